@@ -1,0 +1,59 @@
+"""`inspect`: what a run folder holds. It imports none of the run's code and loads no tensors."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.tracking.display import Display, duration
+from raytrain.tracking.metrics_file import read_rows
+from raytrain.tracking.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Inspection:
+    folder: str
+    finished: bool
+    step: int
+    """The last one that was logged or saved."""
+    steps: int
+    checkpoints: list[int]
+    best_step: int | None
+    metrics: dict[str, float]
+    """The last validation."""
+    mlflow_run_id: str | None
+    recipe: dict[str, Any]
+
+
+def inspect(run: str | os.PathLike[str], *, quiet: bool = False) -> Inspection:
+    folder, display = RunFolder.existing(os.fspath(run)), Display(quiet)
+    identity, recipe, rows = folder.identity(), folder.recipe_keys(), read_rows(folder.metrics_file)
+    last = folder.checkpoints.latest(display.say)
+    validations = {
+        row["step"]: kept for row in rows if (kept := {k: v for k, v in row.items() if k.startswith("val/")})
+    }
+    found = Inspection(
+        folder=str(folder),
+        finished=folder.result_file.is_file(),
+        step=max(int(rows[-1]["step"]) if rows else 0, last.state.step if last else 0),
+        steps=identity.steps,
+        checkpoints=folder.checkpoints.steps(),
+        best_step=last.state.best_step if last else None,
+        metrics=next(reversed(validations.values()), {}),
+        mlflow_run_id=identity.mlflow_run_id,
+        recipe=recipe,
+    )
+    status = "finished" if found.finished else "not finished"
+    spent = duration(rows[-1]["seconds"] if rows else 0)
+    display.say(f"{recipe['name']} in {folder}: {status}, step {found.step} of {found.steps}, {spent} spent")
+    tasks = ", ".join(f"{name} ({task['type']})" for name, task in recipe["tasks"].items())
+    display.say(f"Encoder: {recipe['encoder']['model']}\nTasks: {tasks}")
+    if last:
+        display.say("Trained on {workers} x {device}, in {precision}".format(**last.about))
+    saved = [f"{step} (best)" if step == found.best_step else str(step) for step in found.checkpoints]
+    display.say(f"Checkpoints at steps: {', '.join(saved) or 'none yet'}")
+    if identity.mlflow_run_id:
+        display.say(f"MLflow: run {identity.mlflow_run_id} in {identity.mlflow_uri}")
+    if found.metrics:
+        display.say("")
+        display.metrics(found.metrics, validations.get(found.best_step or 0, {}), found.best_step)
+    return found

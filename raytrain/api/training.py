@@ -1,0 +1,53 @@
+"""`train` and `resume`: everything that the driver does around the loop."""
+
+import os
+import time
+import uuid
+
+from raytrain.recipe.loading import Overrides, Source, load_recipe, parse_overrides
+from raytrain.recipe.schema import Recipe
+from raytrain.storage import Place
+from raytrain.tracking.display import Display
+from raytrain.tracking.run_folder import Result, RunFolder
+
+
+def train(
+    recipe: Source | Recipe,
+    overrides: Overrides = (),
+    *,
+    workers: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+) -> Result:
+    """Train a recipe, given as a path, the name of a shipped one, or a mapping.
+
+    `overrides` are `key=value` strings or a mapping of dotted keys. An `out` that holds this run already is resumed.
+    Raises `InputError` for a mistake, `TrainingError` when training fails and `Stopped` after SIGINT or SIGTERM.
+    """
+    loaded = load_recipe(recipe, with_workers(overrides, workers))
+    from raytrain.api.driver import Driver  # only now, so that a mistyped key is refused before torch loads
+
+    return Driver(loaded, RunFolder(output_folder(out, loaded.name)), address, Display(quiet)).train()
+
+
+def resume(
+    run: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    workers: int | None = None,
+    address: str | None = None,
+    quiet: bool = False,
+) -> Result:
+    """Continue a run from its newest whole checkpoint. `overrides` may raise its length or change a cadence."""
+    keys = RunFolder.existing(os.fspath(run)).recipe_keys()
+    return train(keys, overrides, workers=workers, out=run, address=address, quiet=quiet)
+
+
+def with_workers(overrides: Overrides, workers: int | None) -> Overrides:
+    return parse_overrides(overrides) | ({} if workers is None else {"cluster.workers": workers})
+
+
+def output_folder(out: str | os.PathLike[str] | None, name: str) -> Place:
+    # The suffix keeps runs that start in the same second from resuming each other.
+    return Place.parse(out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")

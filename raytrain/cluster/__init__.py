@@ -1,0 +1,1 @@
+"""Ray at the edge: start-up, resources and TorchTrainer."""

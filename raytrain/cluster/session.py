@@ -1,0 +1,92 @@
+"""Joins a Ray cluster, or starts a private one on this machine."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+from unittest import mock
+
+from raytrain.errors import InputError
+
+# Ray reads most of these when it is imported. A value that the user has set wins.
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # the delay in noticing the end of a run, or a failure
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+_LOCAL_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, this is what makes Ray bind to 127.0.0.1
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+}
+
+
+def cluster_address(address: str | None) -> str | None:
+    """The cluster to join, if any. `ray job submit` sets RAY_ADDRESS."""
+    address = address or os.environ.get("RAY_ADDRESS")
+    return None if address == "local" else address or None
+
+
+def is_connected() -> bool:
+    return "ray" in sys.modules and bool(sys.modules["ray"].is_initialized())
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None, local_cpus: int, log: TextIO) -> Iterator[None]:
+    """Ray is connected inside, and what it prints goes to `log`. A connection that the caller made is left open."""
+    private = not (is_connected() or address)
+    settings = _SETTINGS | (_LOCAL_SETTINGS if private else {})
+    with _defaults_in_environment(settings), _diverted(log), contextlib.ExitStack() as stack:
+        import ray
+
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            _start_private(local_cpus) if private else _join(str(address))
+        yield
+
+
+def _start_private(cpus: int) -> None:
+    import ray
+    from ray._private.node import Node
+
+    # Ray starts its API server even with the dashboard off, and that server asks cloud metadata addresses where it is.
+    with mock.patch.object(Node, "start_api_server"):
+        ray.init(address="local", num_cpus=cpus, include_dashboard=False)
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address=address)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
+@contextlib.contextmanager
+def _defaults_in_environment(settings: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in settings.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextlib.contextmanager
+def _diverted(log: TextIO) -> Iterator[None]:
+    """Ray prints through the standard streams, and so do the handlers of its loggers."""
+    with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
+        try:
+            yield
+        finally:
+            for name in list(logging.root.manager.loggerDict):
+                for handler in logging.getLogger(name).handlers:
+                    if type(handler) is logging.StreamHandler and handler.stream is log:
+                        handler.setStream(sys.__stderr__)

@@ -1,0 +1,47 @@
+"""The loop on one worker: in a TorchTrainer, or in the calling process."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from raytrain.data.feed import read_here
+from raytrain.data.reader import Source
+from raytrain.engine.job import Job
+from raytrain.engine.loop import Trainer
+from raytrain.engine.machine import tuned
+from raytrain.engine.team import Team
+from raytrain.errors import InputError
+from raytrain.tracking.journal import FolderJournal
+from raytrain.tracking.run_folder import RunFolder
+
+
+@contextlib.contextmanager
+def opened_trainer(
+    job: Job, run: RunFolder, owner: str, team: Team, source: Source, threads: int | None
+) -> Iterator[Trainer]:
+    journal = FolderJournal(run, owner, job.recipe.keep_checkpoints) if team.is_leader else None
+    with (
+        tuned(team.device, threads),
+        journal.opened() if journal else contextlib.nullcontext(),
+        contextlib.closing(Trainer(job, team, source, journal)) as trainer,
+    ):
+        yield trainer
+
+
+def own_device(gpus: int | None) -> torch.device:
+    if gpus and not torch.cuda.is_available():
+        raise InputError("cluster.gpus_per_worker asks for a GPU, but this machine has none")
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if gpus != 0 and torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+def train_here(job: Job, run: RunFolder, owner: str) -> None:
+    spec = job.recipe.cluster
+    with opened_trainer(
+        job, run, owner, Team(own_device(spec.gpus_per_worker)), read_here, spec.cpus_per_worker
+    ) as trainer:
+        trainer.run()

@@ -1,0 +1,1 @@
+"""From sample tables to batches on the device."""

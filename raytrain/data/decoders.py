@@ -1,0 +1,131 @@
+"""The bytes of an image or mask file become a uint8 array of fixed shape."""
+
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+
+from raytrain.errors import some
+
+IGNORE = 255
+MAX_PIXELS = 80_000_000
+Pixels = NDArray[np.uint8]
+Colour = tuple[int, int, int]
+UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+
+
+class Decoder(Protocol):
+    """Its `repr` names its cache, so the `repr` must hold whatever changes the pixels."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __call__(self, content: bytes) -> Pixels: ...
+
+
+class NoSuchClass(ValueError):
+    """A readable mask holds a value that is no class. Skipping unreadable files does not cover it."""
+
+
+@dataclass(frozen=True)
+class ImageDecoder:
+    size: tuple[int, int]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.size, 3)
+
+    def __call__(self, content: bytes) -> Pixels:
+        image = _open(content)
+        # A JPEG decodes at a half, a quarter or an eighth of its size when that still covers the target.
+        image.draft("RGB", self.size if _orientation(image) > 4 else self.size[::-1])
+        image = _upright(image)
+        if image.mode.startswith("I"):  # converting 16 bits directly would clip them
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode != "RGB":
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB").convert("RGB")
+        if image.size != self.size[::-1]:
+            image = image.resize(self.size[::-1], Image.Resampling.BILINEAR)
+        return np.asarray(image)
+
+
+@dataclass(frozen=True)
+class MaskCoding:
+    """What the values or colours in mask files mean."""
+
+    classes: tuple[str, ...]
+    meanings: Mapping[int | Colour, int]
+    """A value or a colour, to its class index or `IGNORE`."""
+    ignore_others: bool = False
+
+    @property
+    def by_colour(self) -> bool:
+        return any(isinstance(value, tuple) for value in self.meanings)
+
+
+@dataclass(frozen=True)
+class MaskDecoder:
+    size: tuple[int, int]
+    coding: MaskCoding
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size
+
+    def __call__(self, content: bytes) -> Pixels:
+        mask = open_mask(content, self.coding.by_colour)
+        found = mask_values(mask)
+        unknown = sorted(found - self.coding.meanings.keys())
+        if unknown and not self.coding.ignore_others:
+            raise NoSuchClass(
+                f"the mask holds {some(unknown)}, which is no class (known: {some(list(self.coding.meanings), 12)}). "
+                "Fix the mask, or list the value under the data's classes or ignore"
+            )
+        small = np.asarray(mask.resize(self.size[::-1], Image.Resampling.NEAREST))
+        classes = np.full(self.size, IGNORE, np.uint8)
+        for value in found & self.coding.meanings.keys():
+            same = small == value
+            classes[same.all(axis=-1) if self.coding.by_colour else same] = self.coding.meanings[value]
+        return classes
+
+
+def open_mask(content: bytes, by_colour: bool) -> Image.Image:
+    """A mask as RGB colours, or as one value per pixel: its palette index or grey level."""
+    mask = _upright(_open(content))
+    if by_colour:
+        return mask.convert("RGB")
+    if mask.mode in ("RGB", "RGBA"):
+        red, green, blue = mask.split()[:3]
+        if not red.tobytes() == green.tobytes() == blue.tobytes():
+            raise NoSuchClass("the mask is in colour; give each class's colour, as classes: {road: [255, 0, 255], ...}")
+        return red
+    return mask if mask.mode == "P" else mask.convert("I" if mask.mode.startswith("I") else "L")
+
+
+def mask_values(mask: Image.Image) -> set[int | Colour]:
+    counted = mask.getcolors(4096)
+    if counted is None:
+        raise NoSuchClass("the mask holds thousands of values; save masks without loss, as PNG")
+    return {value for _, value in counted}  # type: ignore[misc]
+
+
+def _open(content: bytes) -> Image.Image:
+    try:
+        image = Image.open(io.BytesIO(content))
+    except Image.UnidentifiedImageError:
+        raise ValueError("not an image file") from None
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"{image.width}x{image.height} is more than {MAX_PIXELS:,} pixels")
+    return image
+
+
+def _orientation(image: Image.Image) -> int:
+    return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    return image if _orientation(image) == 1 else ImageOps.exif_transpose(image)

@@ -1,0 +1,102 @@
+"""One worker's samples of one task, in order, read a window ahead on a background thread."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data.reader import Block, Reader, Source
+from raytrain.data.split import Split, core_count
+from raytrain.plan.seeds import Indices
+
+# Starting a Ray Data execution has a fixed cost, so windows grow until it no longer shows.
+_WINDOW_BYTES = 256 << 20
+_WINDOW_BATCHES = 512
+_BLOCK_BYTES = 32 << 20
+_FIRST_WINDOW_BATCHES = 8
+_GROWTH = 4
+
+
+def read_here(reader: Reader, requests: list[pa.Table]) -> list[Block]:
+    """The source for runs without Ray."""
+    with ThreadPoolExecutor(core_count()) as pool:
+        return list(pool.map(reader.read, requests))
+
+
+class Feed:
+    """Serves the samples at `positions`. `describe` gives each one's `row`, and whatever else should travel with it."""
+
+    def __init__(
+        self,
+        split: Split,
+        source: Source,
+        positions: range,
+        describe: Callable[[Indices], Block],
+        batch: int,
+        expected: int | None = None,
+    ) -> None:
+        self.waited = 0.0
+        self._split, self._source, self._describe, self._batch = split, source, describe, batch
+        self._unread = positions
+        self._expected = len(positions) if expected is None else expected
+        largest = max(1, min(_WINDOW_BATCHES, _WINDOW_BYTES // (batch * split.sample_bytes)))
+        self._largest_window = largest * batch
+        # From the cache a full window is as quick to start as a small one.
+        self._window = self._largest_window if split.is_cached else min(largest, _FIRST_WINDOW_BATCHES) * batch
+        self._blocks: deque[Block] = deque()
+        self._thread = ThreadPoolExecutor(1, "feed")
+        self._next: Future[list[Block]] | None = None
+        self._read_ahead()
+
+    def take(self, count: int) -> Block:
+        """The next `count` samples."""
+        pieces = []
+        while count:
+            if not self._blocks:
+                self._receive()
+            block = self._blocks.popleft()
+            if len(block["row"]) > count:
+                self._blocks.appendleft({name: values[count:] for name, values in block.items()})
+            pieces.append({name: values[:count] for name, values in block.items()})
+            count -= len(pieces[-1]["row"])
+        if len(pieces) == 1:
+            return pieces[0]
+        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _receive(self) -> None:
+        started = time.perf_counter()
+        if self._next is None:  # more is needed than was expected
+            self._expected = len(self._unread)
+            self._read_ahead()
+        assert self._next is not None
+        self._blocks.extend(self._next.result())
+        self._read_ahead()
+        self.waited += time.perf_counter() - started
+
+    def _read_ahead(self) -> None:
+        count = min(self._window, self._expected)
+        window, self._unread = self._unread[:count], self._unread[count:]
+        self._expected -= count
+        self._window = min(self._largest_window, self._window * _GROWTH)
+        self._next = self._thread.submit(self._read, window) if window else None
+
+    def _read(self, window: range) -> list[Block]:
+        described = self._describe(np.arange(window.start, window.stop, window.step))
+        described |= self._split.targets(described["row"])
+        blocks = math.ceil(len(window) * self._split.sample_bytes / _BLOCK_BYTES)
+        if not self._split.is_cached:  # decoding is worth spreading
+            blocks = max(blocks, core_count())
+        size = math.ceil(len(window) / blocks / self._batch) * self._batch
+        pieces = [
+            {name: values[start : start + size] for name, values in described.items()}
+            for start in range(0, len(window), size)
+        ]
+        pixels = self._source(self._split.reader, [self._split.request(piece["row"]) for piece in pieces])
+        return [piece | block for piece, block in zip(pieces, pixels, strict=True)]

@@ -1,0 +1,56 @@
+"""Reads a window of requests through Ray Data: map tasks anywhere in the cluster, results in order.
+
+Each window is a small, finite dataset that is run to its end. A dataset kept open would burn the worker's CPU while it
+waits, and Ray Data's own shuffle and split depend on timing and drop rows.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import ray
+import ray.data
+
+from raytrain.data.reader import Block, Reader
+from raytrain.errors import InputError
+
+
+@dataclass(frozen=True)
+class RaySource:
+    cpus_per_task: int = 1
+
+    def __call__(self, reader: Reader, requests: list[pa.Table]) -> list[Block]:
+        def decode(request: pa.Table) -> pa.Table:
+            try:
+                return pa.table({column: _as_column(pixels) for column, pixels in reader.read(request).items()})
+            except InputError as error:  # travels as data, to arrive without Ray's wrapping
+                return pa.table({"error": [str(error)]})
+
+        window = ray.data.from_blocks(requests)
+        _configure(window.context)
+        decoded = window.map_batches(decode, batch_size=None, batch_format="pyarrow", num_cpus=self.cpus_per_task)
+        blocks = []
+        for table in ray.get(decoded.to_arrow_refs()):
+            if "error" in table.column_names:
+                raise InputError(table["error"][0].as_py())
+            blocks.append({name: _as_pixels(table[name], each.shape) for name, each in reader.decoders.items()})
+        return blocks
+
+
+def _configure(context: ray.data.DataContext) -> None:
+    context.execution_options.preserve_order = True
+    context.target_max_block_size = None  # one block out for each block in
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+
+
+def _as_column(pixels: np.ndarray) -> pa.Array:
+    """Without a copy: one fixed-size value per sample."""
+    return pa.Array.from_buffers(pa.binary(pixels[0].nbytes), len(pixels), [None, pa.py_buffer(pixels)])
+
+
+def _as_pixels(column: pa.ChunkedArray, shape: tuple[int, ...]) -> np.ndarray:
+    """Without a copy: a read-only view of the object store."""
+    (values,) = column.chunks
+    width = values.type.byte_width
+    return np.frombuffer(values.buffers()[1], np.uint8, len(values) * width, values.offset * width).reshape(-1, *shape)

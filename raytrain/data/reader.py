@@ -1,0 +1,84 @@
+"""Turns rows of a sample table into pixels, from the cache where it has them. It runs on any machine."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raytrain.data import samples
+from raytrain.data.cache import Cache
+from raytrain.data.decoders import UNREADABLE, Decoder, NoSuchClass, Pixels
+from raytrain.errors import InputError, some
+from raytrain.storage import Place
+
+Block = dict[str, NDArray[Any]]
+Faults = dict[int, str]
+"""Row, to what is wrong with its file."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A request is a table with `row`, each file column, and that column's stamps."""
+
+    root: Place
+    decoders: Mapping[str, Decoder]
+    caches: Mapping[str, Cache]
+
+    def read(self, request: pa.Table) -> Block:
+        faults: Faults = {}
+        block = {column: self._read_column(request, column, faults) for column in self.decoders}
+        if faults:
+            raise unreadable(faults)
+        return block
+
+    def scan(self, request: pa.Table) -> Faults:
+        """Decode what the cache lacks, keep what fits there, and return the faults."""
+        faults: Faults = {}
+        for column, cache in self.caches.items():
+            lacking = ~cache.holds(request["row"].to_numpy(), request[stamp_column(column)].to_numpy())
+            self._decode(request.filter(lacking), column, faults)
+        return faults
+
+    def _read_column(self, request: pa.Table, column: str, faults: Faults) -> Pixels:
+        cache, rows = self.caches[column], request["row"].to_numpy()
+        held = cache.holds(rows, request[stamp_column(column)].to_numpy())
+        if not held.any():
+            return self._decode(request, column, faults)
+        pixels = cache.get(rows)
+        if not held.all():
+            pixels[~held] = self._decode(request.filter(~held), column, faults)
+        return pixels
+
+    def _decode(self, request: pa.Table, column: str, faults: Faults) -> Pixels:
+        decode = self.decoders[column]
+        # In row order, so that a Parquet row group is read once, and a row that repeats is decoded once.
+        rows, first, places = np.unique(request["row"].to_numpy(), return_index=True, return_inverse=True)
+        stamps = request[stamp_column(column)].to_numpy()[first]
+        pixels = np.empty((len(rows), *decode.shape), np.uint8)
+        for index, reference in enumerate(request[column].take(first).to_pylist()):
+            try:
+                pixels[index] = decode(samples.load(self.root, reference))
+            except UNREADABLE as error:
+                name = self.root.at(reference) if isinstance(reference, str) else f"{column} of sample {rows[index]}"
+                if isinstance(error, NoSuchClass):
+                    raise InputError(f"{name}: {error}") from None
+                faults[int(rows[index])] = f"{name}: {getattr(error, 'strerror', None) or error}"
+                stamps[index] = 0
+        self.caches[column].put(rows, stamps, pixels)
+        return pixels[places]
+
+
+Source = Callable[[Reader, list[pa.Table]], list[Block]]
+"""Reads one block per request, in order: here, or through Ray Data."""
+
+
+def stamp_column(column: str) -> str:
+    return f"{column}.stamp"
+
+
+def unreadable(faults: Faults) -> InputError:
+    listed = some(list(faults.values()), 20, "\n  ")
+    return InputError(f"unreadable files:\n  {listed}\nMend or remove them, or set skip_unreadable: true under data")

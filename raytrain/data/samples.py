@@ -1,0 +1,82 @@
+"""Sample tables, and the files that they point to.
+
+A table has one row per sample. A file column holds, per row, a path, a cell of a Parquet file, or the bytes themselves.
+"""
+
+import functools
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raytrain.data.decoders import MaskCoding
+from raytrain.plan.seeds import key_of
+from raytrain.storage import Place
+
+Reference = str | bytes
+_CELL = re.compile(r"(?P<path>.*)\[(?P<column>[^\[\]]*):(?P<group>\d+):(?P<row>\d+)\]")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """What a format found."""
+
+    root: Place
+    """Paths in the tables lie in this place's file system."""
+    train: pa.Table
+    val: pa.Table | None = None
+    masks: MaskCoding | None = None
+
+
+def cell_reference(path: str, column: str, row_group: int, row: int) -> str:
+    return f"{path}[{column}:{row_group}:{row}]"
+
+
+def load(root: Place, reference: Reference) -> bytes:
+    if isinstance(reference, bytes):
+        return reference
+    if cell := _as_cell(reference):
+        content = _row_group(root.at(cell["path"]), cell["column"], int(cell["group"]))[int(cell["row"])].as_py()
+        return bytes((content["bytes"] if isinstance(content, dict) else content) or b"")
+    return root.at(reference).read()
+
+
+def stamps_of(root: Place, references: Sequence[Reference]) -> NDArray[np.int64]:
+    """Per file, a number that changes with its content; 0 for a missing one."""
+    _row_group.cache_clear()
+    if references and isinstance(references[0], bytes):
+        return np.array([key_of(len(each), zlib.crc32(each)) for each in references], np.int64)  # type: ignore[arg-type]
+    paths = [cell["path"] if (cell := _as_cell(str(each))) else str(each) for each in references]
+    distinct = list(set(paths))
+    versions = dict(zip(distinct, root.versions(distinct), strict=True))
+    return np.array([key_of(versions[path]) if versions[path] else 0 for path in paths], np.int64)
+
+
+def fingerprint(table: pa.Table) -> int:
+    """Changes when any value in the table does."""
+    checksum = 0
+    for start in range(0, len(table), 1 << 18):
+        # `take` writes the values afresh, free of the slicing and chunking that made the table.
+        piece = table.slice(start, 1 << 18)
+        piece = piece.take(np.arange(len(piece))).combine_chunks()
+        for column in piece.columns:
+            for buffer in column.chunk(0).buffers()[1:]:
+                checksum = zlib.crc32(buffer or b"", checksum)
+    return key_of(len(table), checksum)
+
+
+def _as_cell(reference: str) -> re.Match[str] | None:
+    return _CELL.fullmatch(reference) if reference.endswith("]") else None
+
+
+@functools.lru_cache(maxsize=4)
+def _row_group(file: Place, column: str, group: int) -> Any:
+    import pyarrow.parquet as pq
+
+    with file.open() as opened:
+        return pq.ParquetFile(opened).read_row_group(group, [column], use_threads=False).column(0)

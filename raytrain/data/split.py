@@ -1,0 +1,109 @@
+"""One task's training or validation samples, ready to be read."""
+
+import math
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data import samples
+from raytrain.data.cache import Cache
+from raytrain.data.decoders import Decoder
+from raytrain.data.reader import Block, Faults, Reader, stamp_column
+from raytrain.plan.seeds import Indices, key_of
+from raytrain.storage import Place
+
+# Looking up every file of a larger list would take minutes, so later rows are checked when they are first read.
+_ROWS_CHECKED_AHEAD = 200_000
+_SCAN_BYTES = 16 << 20
+_SCAN_ROWS = 512
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cache_bytes(rows: int, decoders: Mapping[str, Decoder]) -> int:
+    return rows * sum(Cache.row_bytes(decoder.shape) for decoder in decoders.values())
+
+
+class Split:
+    def __init__(
+        self, root: Place, table: pa.Table, decoders: Mapping[str, Decoder], cached_share: float, budget: int
+    ) -> None:
+        self.table = table.combine_chunks()  # `take` would otherwise join the chunks at every call
+        self.capacity = min(len(table), math.floor(len(table) * cached_share))
+        self.sample_bytes = sum(math.prod(decoder.shape) for decoder in decoders.values())
+        checked = self.table.slice(0, max(self.capacity, _ROWS_CHECKED_AHEAD))
+        self.stamps = {column: samples.stamps_of(root, checked[column].to_pylist()) for column in decoders}
+        caches = {
+            column: Cache(
+                key_of(decoder, str(root.at("")), samples.fingerprint(checked.select([column]))),
+                self.capacity,
+                decoder.shape,
+                budget,
+            )
+            for column, decoder in decoders.items()
+        }
+        self.reader = Reader(root, decoders, caches)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def is_cached(self) -> bool:
+        return self.capacity == len(self)
+
+    def request(self, rows: Indices) -> pa.Table:
+        """What a reader on any machine needs to produce the pixels of `rows`."""
+        columns = {"row": pa.array(rows)}
+        for column, stamps in self.stamps.items():
+            columns[column] = self.table[column].take(rows)
+            columns[stamp_column(column)] = stamps.take(rows, mode="clip")
+        return pa.table(columns)
+
+    def targets(self, rows: Indices) -> Block:
+        """The table's numeric columns, and the row numbers."""
+        block: Block = {"row": rows}
+        for field in self.table.schema:
+            values, shape = self.table[field.name], [len(rows)]
+            if field.name in self.stamps or not _is_numeric(field.type):
+                continue
+            values = values.take(rows).combine_chunks()
+            while pa.types.is_fixed_size_list(values.type):
+                shape.append(values.type.list_size)
+                values = values.flatten()
+            array = values.to_numpy(zero_copy_only=False).reshape(shape)
+            block[field.name] = array.astype(np.float32) if array.dtype == np.float64 else array
+        return block
+
+    def read(self, rows: Indices) -> Block:
+        return self.reader.read(self.request(rows)) | self.targets(rows)
+
+    def missing(self) -> Faults:
+        return {
+            int(row): f"{self.reader.root.at(self.table[column][row].as_py())}: no such file"
+            for column, stamps in self.stamps.items()
+            for row in np.flatnonzero(stamps == 0)
+        }
+
+    def scan(self, count: int) -> Faults:
+        """Decode the first `count` rows on all cores, which fills the cache, and return their faults."""
+        size = min(_SCAN_ROWS, max(1, _SCAN_BYTES // self.sample_bytes), math.ceil(count / core_count()) or 1)
+
+        def scan_from(start: int) -> Faults:
+            return self.reader.scan(self.request(np.arange(start, min(count, start + size))))
+
+        pool = ThreadPoolExecutor(core_count())
+        try:
+            return {row: why for faults in pool.map(scan_from, range(0, count, size)) for row, why in faults.items()}
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    if pa.types.is_fixed_size_list(kind):
+        return _is_numeric(kind.value_type)
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))

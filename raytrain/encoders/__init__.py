@@ -1,0 +1,1 @@
+"""Backbones behind one feature-map interface."""

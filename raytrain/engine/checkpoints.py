@@ -1,0 +1,141 @@
+"""Checkpoints on disk: `step-<n>/` with `weights.safetensors`, `training.safetensors` and `checkpoint.json`.
+
+`checkpoint.json` is written last and holds the other files' checksums. A folder without it is not a checkpoint, which
+makes saving atomic on object storage too. Nothing here is pickled.
+"""
+
+import dataclasses
+import json
+import re
+import zlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from raytrain.engine.state import State
+from raytrain.errors import InputError
+from raytrain.storage import Place
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+MANIFEST, WEIGHTS, TRAINING = "checkpoint.json", "weights.safetensors", "training.safetensors"
+Tensors = dict[str, "Tensor"]
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A checkpoint in memory, owned by whoever writes it."""
+
+    state: State
+    about: dict[str, Any]
+    files: dict[str, Tensors]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Place
+    state: State
+    about: dict[str, Any]
+    """The tasks' classes and data fingerprints, and what the run was trained on."""
+    checksums: dict[str, int]
+
+    @classmethod
+    def open(cls, folder: Place) -> "Checkpoint":
+        try:
+            manifest = json.loads((folder / MANIFEST).read())
+            refuse_newer(manifest["format"], FORMAT, folder)
+            if manifest.pop("checksum") != _checksum(manifest):
+                raise ValueError("its checksum does not match")
+            return cls(folder, State(**manifest["state"]), manifest["about"], manifest["files"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{folder / MANIFEST} is damaged ({error})") from None
+
+    def read(self, name: str) -> bytes:
+        try:
+            content = (self.folder / name).read()
+        except FileNotFoundError:
+            raise Damaged(f"{self.folder / name} is missing") from None
+        if zlib.crc32(content) != self.checksums[name]:
+            raise Damaged(f"{self.folder / name} is damaged (its checksum does not match)")
+        return content
+
+    def tensors(self, name: str) -> Tensors:
+        import safetensors.torch
+
+        return safetensors.torch.load(self.read(name))
+
+
+class Checkpoints:
+    def __init__(self, folder: Place) -> None:
+        self.folder = folder
+
+    def place(self, step: int) -> Place:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        return [step for step in self._begun() if (self.place(step) / MANIFEST).is_file()]
+
+    def latest(self, say: Callable[[str], None] = lambda _: None, verify: bool = True) -> Checkpoint | None:
+        """The newest checkpoint that is whole."""
+        for step in reversed(self._begun()):
+            if not (self.place(step) / MANIFEST).is_file():
+                say(f"The checkpoint of step {step} was not written to its end; passing over it.")
+                continue
+            try:
+                checkpoint = Checkpoint.open(self.place(step))
+                for name in checkpoint.checksums if verify else ():
+                    checkpoint.read(name)
+                return checkpoint
+            except Damaged as error:
+                say(f"{error}; passing over that checkpoint.")
+        return None
+
+    def best(self) -> Checkpoint | None:
+        latest = self.latest(verify=False)
+        if latest is None or latest.state.best_step not in self.steps():
+            return latest
+        return Checkpoint.open(self.place(latest.state.best_step))
+
+    def write(self, snapshot: Snapshot) -> None:
+        import safetensors.torch
+
+        folder, checksums = self.place(snapshot.state.step), {}
+        for name, tensors in snapshot.files.items():
+            content = safetensors.torch.save({key: value.contiguous() for key, value in tensors.items()})
+            (folder / name).write(content)
+            checksums[name] = zlib.crc32(content)
+        state = dataclasses.asdict(snapshot.state)
+        manifest = {"format": FORMAT, "state": state, "about": snapshot.about, "files": checksums}
+        (folder / MANIFEST).write(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode())
+
+    def prune(self, latest: int, best: int | None) -> None:
+        self._keep_only({*self.steps()[-latest:], best})
+
+    def drop_after(self, step: int) -> None:
+        """Remove what a resume at `step` has passed over."""
+        self._keep_only([each for each in self.steps() if each <= step])
+
+    def _keep_only(self, steps: Collection[int | None]) -> None:
+        for step in self._begun():
+            if step not in steps:
+                (self.place(step) / MANIFEST).remove()
+                self.place(step).remove()
+
+    def _begun(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{8,})", folder.name) for folder in self.folder.folders())
+        return sorted(int(name[1]) for name in names if name)
+
+
+def refuse_newer(found: int, known: int, place: Place) -> None:
+    if found > known:
+        raise InputError(f"{place} has format {found}, and this raytrain reads up to {known}; upgrade raytrain")
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest).encode())

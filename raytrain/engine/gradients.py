@@ -1,0 +1,89 @@
+"""One task's forward and backward passes over this worker's share of a batch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from raytrain.data.device import Batch, select
+from raytrain.engine.machine import seed_device
+from raytrain.engine.model import Model
+from raytrain.engine.team import Team, interleaved
+from raytrain.plan.seeds import key_of
+from raytrain.plan.sharding import group_count
+from raytrain.tasks.base import Outputs, Task
+
+
+@dataclass
+class Shares:
+    """This worker's part of a task's figures. Added up over workers, they are the global batch's."""
+
+    losses: dict[str, Tensor]
+    statistics: list[Tensor]
+    """Batch-norm statistics, in the order of `Model.statistics_of`."""
+
+    def tensors(self) -> list[Tensor]:
+        return [*self.losses.values(), *self.statistics]
+
+
+class Backpropagation:
+    def __init__(self, name: str, task: Task, model: Model, team: Team, seed: int) -> None:
+        self.name, self.task, self.model, self.team, self.seed = name, task, model, team, seed
+        self.groups = group_count(task.spec, team.size)
+        self.own_groups = self.groups // team.size
+
+    def __call__(self, batch: Batch, step: int, factor: Tensor) -> Shares:
+        """Add this worker's part of the gradient of `factor` times the global loss to the parameters."""
+        self.model.begin(self.name, training=True)
+        groups = [select(batch, slice(index, None, self.own_groups)) for index in range(self.own_groups)]
+        counts = self._global_counts(batch)
+        observed = [statistics.live for statistics, _ in self.model.statistics_of(self.name)]
+        shares = Shares({}, [torch.zeros_like(each) for each in observed])
+        pulls: Batch = {}
+        for index, group in enumerate(groups):
+            outputs = self._forward(group, index, step)
+            for total, each in zip(shares.statistics, observed, strict=True):
+                total.add_(each, alpha=1 / self.groups)
+            if index == 0 and self.task.gathered:
+                pulls = self._batch_losses(outputs, groups, step, shares)
+            objective = torch.zeros((), device=self.team.device)
+            for term, values in self.task.losses(outputs, group).items():
+                loss = values.sum() / counts.get(term, self.task.spec.batch)
+                shares.losses[term] = shares.losses.get(term, 0) + loss.detach()
+                objective = objective + loss
+            for output, pull in pulls.items():
+                objective = objective + (outputs[output] * pull[index :: self.own_groups]).sum()
+            if objective.requires_grad:
+                (factor * objective).backward()
+        return shares
+
+    def _forward(self, group: Batch, index: int, step: int) -> Outputs:
+        # Keyed by the group and not by the worker, so that dropout is the same on any number of workers.
+        seed_device(self.team.device, key_of(self.seed, self.name, step, self.team.rank + index * self.team.size))
+        return self.model(self.name, group["image"].contiguous(memory_format=torch.channels_last))
+
+    def _global_counts(self, batch: Batch) -> dict[str, Tensor]:
+        counts = {term: values.sum().float() for term, values in self.task.counts(batch).items()}
+        self.team.add_up(list(counts.values()))
+        return {term: torch.where(count > 0, count, 1) for term, count in counts.items()}
+
+    def _batch_losses(self, first: Outputs, groups: list[Batch], step: int, shares: Shares) -> Batch:
+        """Compute the terms that need the global batch, and return their gradient at this worker's outputs.
+
+        Later groups run here without a graph and again when their turn comes, so memory stays that of one group.
+        """
+        with torch.no_grad():
+            later = [group | self._forward(group, index, step) for index, group in enumerate(groups) if index]
+            own = [groups[0] | first, *later]
+            gathered = {
+                key: self.team.interleave(interleaved([each[key] for each in own])) for key in self.task.gathered
+            }
+        outputs = {
+            key: value.requires_grad_() for key, value in gathered.items() if key in first and first[key].requires_grad
+        }
+        losses = {term: values.mean() for term, values in self.task.batch_losses(gathered).items()}
+        shares.losses |= {term: loss.detach() / self.team.size for term, loss in losses.items()}
+        if not (losses and outputs):
+            return {}
+        pulls = torch.autograd.grad(list(losses.values()), list(outputs.values()), materialize_grads=True)
+        return {key: pull[self.team.rank :: self.team.size] for key, pull in zip(outputs, pulls, strict=True)}

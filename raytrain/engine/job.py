@@ -1,0 +1,32 @@
+"""Everything that a worker needs, prepared and checked once before any worker starts."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from raytrain.data.split import Split
+from raytrain.recipe.schema import Recipe
+from raytrain.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class TaskData:
+    task: Task
+    train: Split
+    val: Split
+    fingerprint: int
+    """Of the sample tables. Positions in the plan mean the same samples only while it is the same."""
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    """With every default filled in."""
+    steps: int
+    data: dict[str, TaskData]
+    first_weights: dict[str, Tensor]
+    """Used only when there is no checkpoint to resume from."""
+
+    @property
+    def tasks(self) -> dict[str, Task]:
+        return {name: each.task for name, each in self.data.items()}

@@ -1,0 +1,122 @@
+"""One encoder and a head per task. Its parts are named `encoder` and `heads.<task>`."""
+
+import fnmatch
+from collections.abc import Collection, Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from raytrain.encoders.timm_models import build_encoder
+from raytrain.engine.machine import seed_device
+from raytrain.engine.statistics import Statistics
+from raytrain.errors import InputError, suggest
+from raytrain.plan.seeds import key_of
+from raytrain.recipe.schema import Recipe
+from raytrain.tasks.base import Outputs, Task
+
+CPU = torch.device("cpu")
+
+
+class Model:
+    def __init__(
+        self,
+        recipe: Recipe,
+        tasks: Mapping[str, Task],
+        device: torch.device = CPU,
+        precision: str = "float32",
+        pretrained: bool = False,
+    ) -> None:
+        self.device, self.dtype = device, getattr(torch, precision)
+        seed_device(CPU, key_of(recipe.seed, "encoder"))
+        self.encoder = build_encoder(recipe.encoder, [spec.size for spec in recipe.tasks.values()], pretrained)
+        self.parts = {"encoder": self.encoder.network}
+        for name, task in tasks.items():
+            seed_device(CPU, key_of(recipe.seed, "head", name))  # a head starts the same whatever stands beside it
+            self.parts[f"heads.{name}"] = task.head(self.encoder.features)
+        for part in self.parts.values():
+            _lay_out(part.to(device))
+        self._frozen = self._freeze(recipe.freeze)
+        self._owner = {name: spec.statistics or name for name, spec in recipe.tasks.items()}
+        self._statistics = {
+            name: Statistics(part, self._owner.values() if name == "encoder" else [name], self._frozen, device)
+            for name, part in self.parts.items()
+        }
+        self.trainable = {
+            name: {key: value for key, value in part.named_parameters(name) if value.requires_grad}
+            for name, part in self.parts.items()
+        }
+        self._training: bool | None = None
+
+    def begin(self, task: str, training: bool) -> None:
+        """Get ready for forward passes of one task."""
+        if training != self._training:
+            self._training = training
+            for part in self.parts.values():
+                part.train(training)
+            for module in self._frozen:
+                module.training = False
+        for statistics, owner in self.statistics_of(task):
+            statistics.use(owner)
+
+    def __call__(self, task: str, images: Tensor) -> Outputs:
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            outputs = self.parts[f"heads.{task}"](self.encoder(images))
+        return {name: value.float() if value.is_floating_point() else value for name, value in outputs.items()}
+
+    def parts_of(self, tasks: Iterable[str]) -> list[str]:
+        return ["encoder", *(f"heads.{task}" for task in tasks)]
+
+    def statistics_of(self, task: str) -> list[tuple[Statistics, str]]:
+        """The batch-norm statistics that a task's forward pass uses, each with the owner it is kept under."""
+        head = f"heads.{task}"
+        return [(self._statistics["encoder"], self._owner[task]), (self._statistics[head], head)]
+
+    def changing(self, tasks: Collection[str]) -> list[Tensor]:
+        """Every tensor that a step of these tasks may change, once."""
+        kept = dict.fromkeys(pair for task in tasks for pair in self.statistics_of(task))
+        parameters = [value.detach() for part in self.parts_of(tasks) for value in self.trainable[part].values()]
+        return parameters + [statistics.kept[owner] for statistics, owner in kept]
+
+    def weights(self) -> dict[str, Tensor]:
+        """Views of the whole model, by name.
+
+        `encoder.*` is a complete state for the timm network, with the first task's statistics. Where tasks keep
+        several sets, each is also under `statistics.<owner>.*`.
+        """
+        named = {}
+        for name, part in self.parts.items():
+            statistics = self._statistics[name]
+            state = part.state_dict() | statistics.named(next(iter(statistics.kept)))
+            named |= {f"{name}.{key}": value for key, value in state.items()}
+        shared = self._statistics["encoder"]
+        for owner in shared.kept if len(shared.kept) > 1 else ():
+            named |= {f"statistics.{owner}.{key}": value for key, value in shared.named(owner).items()}
+        return named
+
+    def matching(self, pattern: str, key: str) -> list[str]:
+        """The modules and tensors that a name in the recipe stands for. `key` is where it was written."""
+        modules = [name for prefix, part in self.parts.items() for name, _ in part.named_modules(prefix=prefix)]
+        tensors = [name for prefix, part in self.parts.items() for name, _ in part.named_parameters(prefix)]
+        if found := [name for name in modules + tensors if is_within(name, [pattern])]:
+            return found
+        raise InputError(f"{key}: the model has no module '{pattern}'; {suggest(pattern, modules)}")
+
+    def _freeze(self, patterns: list[str]) -> set[nn.Module]:
+        names = {name for pattern in patterns for name in self.matching(pattern, "freeze")}
+        modules = set()
+        for prefix, part in self.parts.items():
+            modules |= {module for name, module in part.named_modules(prefix=prefix) if name in names}
+            for name, parameter in part.named_parameters(prefix):
+                parameter.requires_grad &= name not in names
+        return modules
+
+
+def is_within(name: str, patterns: Iterable[str]) -> bool:
+    """Whether a dotted name is one of the modules that `patterns` name, or inside one. `*` is a wildcard."""
+    return any(fnmatch.fnmatchcase(f"{name}.", f"{pattern}.*") for pattern in patterns)
+
+
+def _lay_out(part: nn.Module) -> None:
+    for parameter in part.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,64 @@
+"""The workers of a run, as the loop sees them. With one worker nothing is exchanged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    device_group: Any = None
+    host_group: Any = None
+    """A gloo group, so that agreeing on something never waits for a GPU."""
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over all workers."""
+        if self.size > 1:
+            for work in [distributed.all_reduce(each, group=self.device_group, async_op=True) for each in tensors]:
+                work.wait()
+
+    def interleave(self, own: Tensor) -> Tensor:
+        """All workers' equal shares of a batch, in slot order."""
+        if self.size == 1:
+            return own
+        shares = [torch.empty_like(own, memory_format=torch.contiguous_format) for _ in range(self.size)]
+        distributed.all_gather(shares, own.contiguous(), group=self.device_group)
+        return interleaved(shares)
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any worker raised it."""
+        votes = torch.tensor(flags, dtype=torch.int32)
+        if self.size > 1:
+            distributed.all_reduce(votes, group=self.host_group)
+        return [bool(vote) for vote in votes.tolist()]
+
+    def collect(self, value: T) -> list[T]:
+        """Every worker's value at the leader, and an empty list elsewhere."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_leader else []
+        distributed.gather_object(value, values or None, group=self.host_group, group_dst=0)
+        return values
+
+    def from_leader(self, value: T) -> T:
+        box = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(box, group=self.host_group, group_src=0)
+        return box[0]
+
+
+def interleaved(shares: Sequence[Tensor]) -> Tensor:
+    """Undoes taking every n-th row into each of n shares."""
+    return torch.stack(list(shares), 1).flatten(0, 1)

@@ -1,0 +1,42 @@
+"""The three ways in which a command ends early, and help with their wording."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+
+
+def redact(text: str) -> str:
+    """Remove the user and password from every URI in `text`."""
+    return re.sub(r"(?<=://)(?:[^/\s:@]*:[^\s@]*|[^/\s@]*)@", "", text)
+
+
+class InputError(Exception):
+    """A mistake in what the user gave. The message names the cause and the remedy."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class TrainingError(Exception):
+    """Training could not go on."""
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGINT or SIGTERM ended the run. It can be resumed."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence that offers the nearest known word, or else lists them."""
+    words = sorted(known)
+    nearest = difflib.get_close_matches(word.lower(), words, n=1)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"choose from: {some(words, 30)}"
+
+
+def some(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
+    """The first few items, and a count of the rest."""
+    shown = [str(item) for item in items[:most]]
+    return separator.join([*shown, f"and {len(items) - most} more"] if len(items) > most else shown)

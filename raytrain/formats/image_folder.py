@@ -1,0 +1,28 @@
+"""A folder per class or identity: `root/<label>/*.jpg`, or the same under `root/train` and `root/val`."""
+
+import pyarrow as pa
+
+from raytrain.data.samples import Dataset
+from raytrain.errors import InputError, some
+from raytrain.formats.base import TRAIN_NAMES, VAL_NAMES, FolderFormat, child, files_in, text_column
+from raytrain.storage import Place
+
+
+class ImageFolder(FolderFormat):
+    def read(self) -> Dataset:
+        root = self.folder()
+        train, val = child(root, *TRAIN_NAMES), child(root, *VAL_NAMES)
+        # A folder called `train` that holds only images is a class: pictures of trains.
+        if train is None or not any("/" in path[len(train.path) + 1 :] for path in files_in(train)):
+            return Dataset(root, self._table(root))
+        return Dataset(root, self._table(train), val and self._table(val))
+
+    def _table(self, folder: Place) -> pa.Table:
+        images = files_in(folder)
+        parts = [path[len(folder.path) + 1 :].partition("/") for path in images]
+        loose = [name for name, _, rest in parts if not rest]
+        if len(loose) == len(images):
+            raise self.wrong_layout(f"a folder of images per label in {folder.name}/")
+        if loose:
+            raise InputError(f"{folder} holds images outside any label's folder: {some(loose)}. Move or remove them")
+        return pa.table({"image": text_column(images), "label": text_column([name for name, _, _ in parts])})

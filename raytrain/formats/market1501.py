@@ -1,0 +1,43 @@
+"""Market-1501, and sets laid out like it: identity and camera are in each file's name."""
+
+import posixpath
+import re
+
+import pyarrow as pa
+
+from raytrain.data.samples import Dataset
+from raytrain.errors import InputError
+from raytrain.formats.base import FolderFormat, child, files_in, text_column
+from raytrain.storage import Place
+
+_NAME = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
+_JUNK, _DISTRACTOR = -1, 0
+
+
+class Market1501(FolderFormat):
+    def read(self) -> Dataset:
+        root = child(self.folder(), "market-1501-v15.09.15") or self.folder()
+        train, query, gallery = (child(root, name) for name in ("bounding_box_train", "query", "bounding_box_test"))
+        if train is None or (query is None) != (gallery is None):
+            raise self.wrong_layout("bounding_box_train/, query/ and bounding_box_test/")
+        people = _table(train, (_JUNK, _DISTRACTOR))
+        if query is None or gallery is None:
+            return Dataset(root, people)
+        # The protocol drops junk from every ranking, and keeps distractors as wrong answers.
+        queries, others = _table(query, (_JUNK, _DISTRACTOR)), _table(gallery, (_JUNK,))
+        is_query = pa.array([True] * len(queries) + [False] * len(others))
+        return Dataset(root, people, pa.concat_tables([queries, others]).append_column("is_query", is_query))
+
+
+def _table(folder: Place, left_out: tuple[int, ...]) -> pa.Table:
+    rows = []
+    for path in files_in(folder):
+        match = _NAME.match(posixpath.basename(path))
+        if match is None:
+            raise InputError(f"{folder.at(path)}: expected a name such as 0001_c1s1_001051_00.jpg (identity, camera)")
+        if int(match[1]) not in left_out:
+            rows.append((path, f"{int(match[1]):04d}", int(match[2])))
+    if not rows:
+        raise InputError(f"{folder} holds no images of people")
+    images, labels, cameras = zip(*rows, strict=True)
+    return pa.table({"image": text_column(images), "label": text_column(labels), "camera": pa.array(cameras)})

@@ -1,0 +1,64 @@
+"""Generated pictures of coloured shapes, with masks and labels: data for trying things out without a download."""
+
+import io
+from typing import Annotated, Literal
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image, ImageDraw
+from pydantic import Field
+
+from raytrain.data.decoders import MaskCoding
+from raytrain.data.samples import Dataset
+from raytrain.formats.base import Format, text_column
+from raytrain.recipe.fields import Count
+from raytrain.storage import Place
+
+_SIDE = 64
+_CORNERS = {"disc": 32, "square": 4, "triangle": 3}
+_CODING = MaskCoding(("background", *_CORNERS), {value: value for value in range(len(_CORNERS) + 1)})
+
+
+class Shapes(Format):
+    samples: Annotated[Count, Field(le=200_000)] = 600
+    """Training pictures."""
+    val_samples: Annotated[Count, Field(le=200_000)] = 150
+    """Validation pictures."""
+    label: Literal["shape", "identity"] = "shape"
+    """An identity is a shape in two colours of its own. Validation identities are not among the training ones."""
+    views: Count = 6
+    """Pictures of each identity."""
+
+    def read(self) -> Dataset:
+        return Dataset(Place("/"), self._table(0, self.samples), self._table(1, self.val_samples), _CODING)
+
+    def _table(self, split: int, count: int) -> pa.Table:
+        images, masks, labels = [], [], []
+        for index in range(count):
+            thing = index // self.views if self.label == "identity" else index
+            shape = list(_CORNERS)[thing % len(_CORNERS)]
+            looks, pose = (np.random.default_rng([self.split_seed, split, *key]) for key in ((0, thing), (1, index)))
+            image, mask = _draw(shape, looks, pose)
+            images.append(_encoded(image))
+            masks.append(_encoded(mask))
+            labels.append(f"{split}-{thing}" if self.label == "identity" else shape)
+        files = {"image": pa.array(images, pa.large_binary()), "mask": pa.array(masks, pa.large_binary())}
+        return pa.table({**files, "label": text_column(labels)})
+
+
+def _draw(shape: str, looks: np.random.Generator, pose: np.random.Generator) -> tuple[Image.Image, Image.Image]:
+    blotches = Image.fromarray(pose.integers(0, 110, (4, 4, 3), np.uint8))
+    image, mask = blotches.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC), Image.new("L", (_SIDE, _SIDE))
+    body, dot = (tuple(looks.integers(low, 256, 3).tolist()) for low in (100, 0))
+    radius, rotation = pose.uniform(0.25, 0.4) * _SIDE, pose.uniform(-15, 15)
+    x, y = pose.uniform(radius, _SIDE - radius, 2).tolist()
+    for canvas, fill in ((image, body), (mask, _CODING.classes.index(shape))):
+        ImageDraw.Draw(canvas).regular_polygon((x, y, radius), _CORNERS[shape], rotation, fill)
+    ImageDraw.Draw(image).circle((x, y), 0.35 * radius, dot)
+    return image, mask
+
+
+def _encoded(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()

@@ -1,0 +1,1 @@
+"""Pure functions of (seed, step): which tasks, which samples, at what rate."""

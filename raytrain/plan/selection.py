@@ -1,0 +1,54 @@
+"""Which tasks each step trains. Every worker computes the same answer, so nothing is exchanged."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raytrain.errors import InputError
+from raytrain.plan.schedules import values_at
+from raytrain.plan.seeds import Indices, key_of, uniform
+from raytrain.recipe.schema import Recipe
+
+_CHUNK = 1 << 16
+
+
+class Selection:
+    def __init__(self, recipe: Recipe) -> None:
+        self.spec, self.names, self.key = recipe.selection, list(recipe.tasks), key_of(recipe.seed, "selection")
+        points = [step for weight in self.spec.weights.values() if isinstance(weight, dict) for step in weight]
+        self.last_point = max(points, default=0)
+        for step in sorted({0, *points}) if self.spec.is_weighted else ():
+            if not self._weights(np.array([step])).any():
+                raise InputError(f"selection.weights: all are 0 at step {step}; give one task a share")
+
+    def at(self, step: int) -> list[str]:
+        return [name for name, chosen in zip(self.names, self.table(np.array([step]))[0], strict=True) if chosen]
+
+    def table(self, steps: Indices) -> NDArray[np.bool_]:
+        """One row per step and one column per task."""
+        count = len(self.names)
+        if self.spec.policy == "joint":
+            return np.ones((len(steps), count), bool)
+        if self.spec.policy == "round_robin":
+            chosen = steps % count
+        else:
+            ends = self._weights(steps).cumsum(axis=1)
+            mark = steps % ends[:, -1] if self.spec.policy == "cycle" else uniform(self.key, steps) * ends[:, -1]
+            chosen = (ends > mark[:, None]).argmax(axis=1)
+        return np.asarray(chosen[:, None] == np.arange(count))
+
+    def steps_until(self, updates: int) -> int:
+        """The length of the run in which the first task is selected `updates` times."""
+        start = 0
+        while True:
+            steps = np.arange(start, start + _CHUNK)
+            hits = steps[self.table(steps)[:, 0]]
+            if len(hits) >= updates:
+                return int(hits[updates - 1]) + 1
+            if not len(hits) and start > self.last_point:
+                raise InputError(f"epochs count passes of '{self.names[0]}', which is not selected; give steps instead")
+            start, updates = start + _CHUNK, updates - len(hits)
+
+    def _weights(self, steps: Indices) -> NDArray[np.float64]:
+        weights = np.stack([values_at(self.spec.weights[name], steps) for name in self.names], axis=1)
+        # Rounding up keeps a task in the cycle for as long as its weight is above 0.
+        return np.ceil(weights) if self.spec.policy == "cycle" else weights

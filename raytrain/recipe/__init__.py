@@ -1,0 +1,1 @@
+"""The recipe: its schema, and how files and overrides become one."""

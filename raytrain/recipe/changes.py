@@ -1,0 +1,40 @@
+"""Which differences between two recipes still let one continue the other's run."""
+
+from typing import Any
+
+from raytrain.errors import InputError, some
+from raytrain.recipe import yaml_text
+from raytrain.recipe.schema import Recipe, flatten
+
+# These leave the weights alone. The length does not, and `refuse_changes` lets it rise only.
+_FREE = (
+    *("name", "every", "keep_checkpoints", "cache_gb", "tracking", "cluster", "python_path", "warm_start"),
+    *("steps", "epochs", "validation.patience", "optimizer.max_skipped"),
+)
+
+
+def fixed_keys(recipe: Recipe) -> dict[str, Any]:
+    """The dotted keys that hold for the whole of a run, as `recipe.yaml` stores them."""
+    stored = flatten(yaml_text.parse(recipe.as_yaml(), "the recipe"))
+    free = tuple(f"{key}." for key in _FREE)
+    return {key: value for key, value in stored.items() if not f"{key}.".startswith(free)}
+
+
+def refuse_changes(stored: Recipe, given: Recipe, where: object) -> None:
+    before, after = fixed_keys(stored), fixed_keys(given)
+    if list(stored.tasks) != list(given.tasks):
+        before, after = {"tasks": list(stored.tasks)}, {"tasks": list(given.tasks)}
+    changes = [
+        f"{key} was {before.get(key)} and is now {after.get(key)}"
+        for key in {**before, **after}
+        if before.get(key) != after.get(key)
+    ]
+    for key in ("steps", "epochs"):
+        old, new = getattr(stored, key), getattr(given, key)
+        if old and new and new < old:
+            changes.append(f"{key} was {old:g} and may only rise, not fall to {new:g}")
+    if changes:
+        raise InputError(
+            f"{where} holds a run of another recipe: {some(changes, separator='; ')}. "
+            f"Choose another --out, or continue it as it was with: raytrain resume {where}"
+        )

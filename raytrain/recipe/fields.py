@@ -1,0 +1,76 @@
+"""The kinds of value that recipe keys take."""
+
+import os
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+from raytrain.errors import suggest
+
+
+class Section(BaseModel):
+    """A group of recipe keys. An unknown key is refused."""
+
+    model_config = ConfigDict(
+        allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if given is None:  # a heading with nothing under it
+            return {}
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in given if isinstance(given, dict) else ():
+            if key not in known:
+                context = {"key": str(key), "hint": suggest(str(key), known)}
+                raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
+        return given
+
+
+class FileText(str):
+    """Text from a file. It remembers the file's folder, in case it turns out to be a path."""
+
+    folder = ""
+
+
+def absolute(path: Any) -> Any:
+    """A path as written in a file or on the command line, made independent of the current folder."""
+    if not isinstance(path, str | os.PathLike) or "://" in str(path):
+        return path
+    written = os.path.expanduser(path).replace("\\", "/")
+    return os.path.abspath(os.path.join(getattr(path, "folder", ""), written))
+
+
+def _schedule(given: Any) -> float | dict[int, float]:
+    try:
+        points = {int(step): float(value) for step, value in (given if isinstance(given, dict) else {0: given}).items()}
+    except (TypeError, ValueError):
+        raise ValueError(f"expected a number or a schedule such as {{0: 1, 500: 3}}, not {given!r}") from None
+    if not points or not all(step >= 0 and 0 <= value < float("inf") for step, value in points.items()):
+        raise ValueError(f"expected steps and values of 0 or more, not {given!r}")
+    return dict(sorted(points.items())) if isinstance(given, dict) else points[0]
+
+
+def values_of(schedule: float | dict[int, float]) -> list[float]:
+    return list(schedule.values()) if isinstance(schedule, dict) else [schedule]
+
+
+def _listed(given: Any) -> Any:
+    return [given] if isinstance(given, str | os.PathLike) else given
+
+
+def _square(given: Any) -> Any:
+    return (given, given) if isinstance(given, int) else given
+
+
+OneOrMore = BeforeValidator(_listed)
+Location = Annotated[str, BeforeValidator(absolute)]
+Schedule = Annotated[float | dict[int, float], BeforeValidator(_schedule)]
+Count = Annotated[int, Field(ge=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Amount = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Side = Annotated[int, Field(ge=1, le=16384)]
+Size = Annotated[tuple[Side, Side], BeforeValidator(_square)]

@@ -1,0 +1,123 @@
+"""A file, a name or a mapping, with overrides, becomes a validated `Recipe`."""
+
+import copy
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from raytrain.errors import InputError, some
+from raytrain.recipe import files, yaml_text
+from raytrain.recipe.fields import Section, absolute
+from raytrain.recipe.schema import Recipe
+from raytrain.recipe.task_spec import Augment
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+Overrides = Sequence[str] | Mapping[str, Any]
+S = TypeVar("S", bound=Section)
+
+# Sections that may be written as a bare value, and the key that the value stands for.
+_SHORT_FORMS = {"encoder": "model", "optimizer": "type", "selection": "policy", "warm_start": "source"}
+
+
+def load_recipe(source: Source | Recipe, overrides: Overrides = ()) -> Recipe:
+    keys, folder, origin = read_keys(source.as_dict() if isinstance(source, Recipe) else source, "tasks")
+    _expand(keys, folder)
+    for key, value in parse_overrides(overrides).items():
+        if key in ("steps", "epochs") and value is not None:  # a new length replaces the old, in either unit
+            keys.update(steps=None, epochs=None)
+        set_key(keys, key, value)
+        _expand(keys, folder)
+    _make_importable(keys, folder)
+    return validated(Recipe, keys, origin)
+
+
+def read_keys(source: Source, kind: str) -> tuple[dict[str, Any], Path, str]:
+    """The keys of a recipe or sweep, the folder they came from, and what errors call them."""
+    if isinstance(source, Mapping):
+        return _unshared(source), Path.cwd(), "the given keys"
+    path = files.find(source, kind)
+    return {"name": path.stem, **files.read(path)}, path.parent, str(path)
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if isinstance(overrides, Mapping):
+        return _unshared(overrides)
+    parsed = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, value = override.partition("=")
+        if not (key and equals):
+            raise InputError(f"'{override}' is not an override; write key=value, such as optimizer.lr=1e-3")
+        parsed[key.strip()] = yaml_text.parse(value, f"the value of {key}")
+    return parsed
+
+
+def set_key(keys: dict[Any, Any], dotted: str, value: Any) -> None:
+    parent, _, rest = dotted.partition(".")
+    if not rest or dotted in keys:
+        keys[dotted] = value
+    elif parent == "multipliers":  # module names hold dots themselves
+        keys[parent] = {**(keys.get(parent) or {}), rest: value}
+    else:
+        if not isinstance(keys.get(parent), dict):
+            keys[parent] = {}
+        set_key(keys[parent], rest, value)
+
+
+def validated(section: type[S], keys: dict[str, Any], origin: str) -> S:
+    try:
+        return section.model_validate(keys)
+    except ValidationError as error:
+        raise InputError(some([f"{origin}: {_describe(each)}" for each in error.errors()], 10, "\n")) from None
+
+
+def _describe(error: Any) -> str:
+    path = [*error["loc"], error["ctx"]["key"]] if error["type"] == "unknown_key" else error["loc"]
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "model_type":
+        message = f"expected keys and values, not {error['input']!r}"
+    elif error["type"] == "missing":
+        message = "this key is required"
+    elif error["type"] not in ("unknown_key", "value_error"):
+        message = f"{message[0].lower()}{message[1:]}, not {error['input']!r}"
+    return f"{'.'.join(map(str, path))}: {message}" if path else str(message)
+
+
+def _unshared(value: Any) -> Any:
+    """A copy in which no two keys hold the same dictionary, so that an override changes one place."""
+    return {key: _unshared(inner) for key, inner in value.items()} if isinstance(value, Mapping) else copy.copy(value)
+
+
+def _task_keys(keys: dict[str, Any]) -> list[dict[str, Any]]:
+    tasks = keys.get("tasks")
+    return [task for task in tasks.values() if isinstance(task, dict)] if isinstance(tasks, dict) else []
+
+
+def _expand(keys: dict[str, Any], folder: Path) -> None:
+    """Write short forms out, so that an override can reach inside them."""
+    for section, key in _SHORT_FORMS.items():
+        if isinstance(keys.get(section), str | os.PathLike):
+            keys[section] = {key: keys[section]}
+    for task in _task_keys(keys):
+        if isinstance(task.get("data"), str):
+            task["data"] = files.read(files.find(task["data"], "datasets", [folder, folder.parent]))
+        if task.get("augment") in (False, "none", "off", "no"):
+            task["augment"] = Augment().model_dump()
+
+
+def _make_importable(keys: dict[str, Any], folder: Path) -> None:
+    """Let the user's own classes be imported, now and when the run is resumed from elsewhere."""
+    names = [task.get("type") for task in _task_keys(keys)]
+    names += [task["data"].get("format") for task in _task_keys(keys) if isinstance(task.get("data"), dict)]
+    if any(":" in str(name) for name in names):
+        given = keys.get("python_path") or []
+        folders = [*(given if isinstance(given, list) else [given]), folder, Path.cwd()]
+        keys["python_path"] = list(dict.fromkeys(absolute(each) for each in folders))
+        extend_import_path(keys["python_path"])
+
+
+def extend_import_path(folders: Sequence[str]) -> None:
+    sys.path += [folder for folder in folders if folder not in sys.path]

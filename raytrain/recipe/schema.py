@@ -1,0 +1,232 @@
+"""The keys of a recipe, apart from those of its tasks."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+
+from raytrain import registry
+from raytrain.errors import suggest
+from raytrain.recipe import yaml_text
+from raytrain.recipe.fields import (
+    Amount,
+    Count,
+    Fraction,
+    Location,
+    OneOrMore,
+    Positive,
+    Schedule,
+    Section,
+    values_of,
+)
+from raytrain.recipe.task_spec import TaskSpec
+
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Modules = Annotated[list[str], OneOrMore]
+
+
+class EncoderSpec(Section):
+    model: str = "resnet18"
+    """Any timm name."""
+    pretrained: bool | None = None
+    """Download timm's weights. By default, only when the name has a weights tag, as `resnet18.a1_in1k` does."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """Passed to `timm.create_model`, such as `drop_path_rate`."""
+
+    @model_validator(mode="after")
+    def _download_named_weights(self) -> Self:
+        if self.pretrained is None:
+            self.pretrained = "." in self.model
+        return self
+
+
+class SelectionSpec(Section):
+    policy: Literal["joint", "round_robin", "cycle", "random"] = "joint"
+    """`joint` trains every task in each step. The others train one: in turn, in a weighted cycle, or by chance."""
+    weights: dict[str, Schedule] = Field(default_factory=dict)
+    """Each task's share of the steps under `cycle` (whole numbers) and `random`. A task left out has 1."""
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.policy in ("cycle", "random")
+
+    @model_validator(mode="after")
+    def _weights_fit_policy(self) -> Self:
+        if self.weights and "policy" not in self.model_fields_set:
+            raise ValueError("weights need policy: random or cycle. To weigh losses, set tasks.<name>.weight")
+        values = [value for weight in self.weights.values() for value in values_of(weight)]
+        if self.policy == "cycle" and any(value % 1 for value in values):
+            raise ValueError("the weights of a cycle are whole numbers; use policy: random for fractions")
+        return self
+
+
+class OptimizerSpec(Section):
+    type: Literal["adamw", "adam", "sgd", "rmsprop"] = "adamw"
+    """The update rule."""
+    lr: Schedule | None = None
+    """The peak rate: by default 2e-3 (`sgd` 0.05, `rmsprop` 5e-4), or a tenth of that without batch norm."""
+    weight_decay: Schedule | None = None
+    """On kernels and matrices only. By default 0.05 for `adamw`, 1e-4 for `sgd`, and otherwise 0."""
+    momentum: BelowOne = 0.9
+    """For `sgd`."""
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """For `adam` and `adamw`."""
+    alpha: BelowOne = 0.9
+    """For `rmsprop`: the decay of its mean square."""
+    eps: Positive = 1e-8
+    """Added to the denominator, except in `sgd`."""
+    clip: Positive | None = None
+    """The largest norm of all gradients together."""
+    multipliers: dict[str, Amount] = Field(default_factory=dict)
+    """Rate factors by module, such as `{encoder: 0.1, heads.road: 2}`. The longest matching name wins."""
+    max_skipped: Count = 20
+    """The run ends after this many non-finite steps of a task in a row."""
+
+    @field_validator("multipliers", mode="before")
+    @classmethod
+    def _join_nested_names(cls, given: Any) -> Any:
+        return flatten(given) if isinstance(given, dict) else given
+
+
+class RateSpec(Section):
+    decay: Literal["cosine", "constant", "step", "polynomial", "exponential"] = "cosine"
+    """How the rate falls after the warm-up."""
+    warmup: Amount = 0.1
+    """Steps of linear warm-up or, below 1, their share of the run."""
+    floor: Fraction = 0.0
+    """The lowest rate, as a share of the peak."""
+    power: Positive = 0.9
+    """For `polynomial`."""
+    factor: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """`step` multiplies the rate by this at each of `at`; `exponential` does so smoothly over each `period`."""
+    at: list[Positive] = Field(default_factory=lambda: [0.6, 0.85])
+    """For `step`: steps or, below 1, shares of the run."""
+    period: Count | None = None
+    """For `exponential`: steps; by default all those after the warm-up."""
+
+
+class Every(Section):
+    log: Count = 10
+    """Steps between rows of `metrics.jsonl`."""
+    validation: Count | None = Field(None, alias="validate")
+    """Steps between validations: by default a tenth of the run, and at least 200."""
+    checkpoint: Count | None = None
+    """Steps between checkpoints: by default as `validate`."""
+    checkpoint_seconds: Positive | None = 600.0
+    """Also take a checkpoint when the last one is this old."""
+
+
+class Validation(Section):
+    metric: str = "val/score"
+    """Decides the best checkpoint and early stopping. `val/score` is the mean of the tasks' headline metrics."""
+    mode: Literal["max", "min"] | None = None
+    """Which way is better: by default `min` for a metric named `loss`, else `max`."""
+    smoothing: Count = 5
+    """The `smoothed/` figures are the median of this many validations."""
+    patience: Count | None = None
+    """Stop early after this many validations without improvement."""
+    min_delta: Amount = 0.0
+    """The least change that renews the patience."""
+
+    @model_validator(mode="after")
+    def _losses_fall(self) -> Self:
+        self.mode = self.mode or ("min" if self.metric.endswith("loss") else "max")
+        return self
+
+
+class WarmStart(Section):
+    source: Location
+    """A run folder (its best checkpoint), a checkpoint folder, or a `.safetensors`, `.pt` or `.pth` file."""
+    modules: Modules = Field(default_factory=list)
+    """Load only these, such as `encoder` or `heads.road`. By default all."""
+    exclude: Modules = Field(default_factory=list)
+    """Leave these fresh."""
+
+
+class Tracking(Section):
+    mlflow: bool = True
+    """Record the run in the store that `MLFLOW_TRACKING_URI` names, or else in `mlflow.db` beside the run folder."""
+    experiment: str | None = None
+    """The MLflow experiment: by default `MLFLOW_EXPERIMENT_NAME`, or else the recipe's name."""
+
+
+class Cluster(Section):
+    workers: Annotated[int, Field(ge=0)] | None = None
+    """As `--workers`, which wins."""
+    gpus_per_worker: Literal[0, 1] | None = None
+    """By default 1 where there are GPUs."""
+    cpus_per_worker: Count | None = None
+    """By default the cores are divided among the workers."""
+
+
+def _as_its_type(given: Any) -> Any:
+    if isinstance(given, dict) and isinstance(given.get("type"), str):
+        return registry.task_spec_class(given["type"]).model_validate(given)
+    return given
+
+
+class Recipe(Section):
+    name: Annotated[str, Field(pattern=r"^[^/\\]+$", max_length=200)] = "run"
+    """Names the run folder and the MLflow experiment. By default the file's name."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the first weights, the task selection, the sample order, augmentation and dropout."""
+    steps: Count | None = None
+    """The length, in updates."""
+    epochs: Positive | None = None
+    """The length, in passes over the first task's data. Give this or `steps`."""
+    encoder: EncoderSpec = Field(default_factory=EncoderSpec)
+    """The shared backbone. A bare name stands for `{model: name}`."""
+    tasks: Annotated[dict[str, Annotated[SerializeAsAny[TaskSpec], BeforeValidator(_as_its_type)]], Field(min_length=1)]
+    """Each task, by a name of letters, digits, `_` and `-`."""
+    selection: SelectionSpec = Field(default_factory=SelectionSpec)
+    optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
+    schedule: RateSpec = Field(default_factory=RateSpec)
+    freeze: Modules = Field(default_factory=list)
+    """Modules that never change, batch-norm statistics included, such as `[encoder.conv1, encoder.layer1]`."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The decay of a moving average of the weights, which is then what is validated and delivered."""
+    precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is bfloat16 where the processor or GPU is fast at it, float16 on older GPUs, and else float32."""
+    every: Every = Field(default_factory=lambda: Every.model_validate({}))
+    validation: Validation = Field(default_factory=Validation)
+    keep_checkpoints: Count = 3
+    """How many of the latest checkpoints stay, beside the best."""
+    warm_start: WarmStart | None = None
+    """Weights to start from. A bare path stands for `{source: path}`."""
+    cache_gb: Amount = 20.0
+    """Disk for decoded images on each machine; 0 decodes at every use."""
+    tracking: Tracking = Field(default_factory=Tracking)
+    cluster: Cluster = Field(default_factory=Cluster)
+    python_path: Annotated[list[Location], OneOrMore] = Field(default_factory=list)
+    """Folders with your own task types and formats. The recipe's folder and the current one are always searched."""
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError("give the length as either steps or epochs")
+        for name in self.tasks:
+            if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+                raise ValueError(f"tasks: the name '{name}' may hold only letters, digits, _ and -, up to 64")
+        for name in self.selection.weights.keys() - self.tasks.keys():
+            raise ValueError(f"selection.weights.{name}: no such task; {suggest(name, self.tasks)}")
+        if self.selection.is_weighted:
+            self.selection.weights = {name: self.selection.weights.get(name, 1.0) for name in self.tasks}
+        return self
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values that load as this recipe again."""
+        return self.model_dump(by_alias=True)
+
+    def as_yaml(self) -> str:
+        return yaml_text.dump(self.as_dict())
+
+
+def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as dotted ones. A schedule stays one value."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, dict) and value and all(isinstance(inner, str) for inner in value):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

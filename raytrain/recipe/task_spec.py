@@ -1,0 +1,81 @@
+"""The recipe keys that every task has. A task type adds its own in a subclass of `TaskSpec`."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
+
+from raytrain import registry
+from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Schedule, Section, Size
+
+
+class DataSpec(Section):
+    format: str
+    """The layout of the files, or `package.module:Class` for your own."""
+    val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    """The share held out for validation when the data has no such split."""
+    split_seed: int = 0
+    """Chooses that share. It is apart from `seed`, so that runs of several seeds are scored on the same samples."""
+    skip_unreadable: bool = False
+    """Name and leave out unreadable files instead of stopping."""
+
+
+class Augment(Section):
+    flip: Fraction = 0.0
+    """The chance of a left-right mirror."""
+    scale: tuple[Positive, Positive] = (1.0, 1.0)
+    """The range of zoom factors; above 1 enlarges."""
+    shift: Fraction = 0.0
+    """The largest shift, as a share of the height and of the width."""
+    rotate: Amount = 0.0
+    """The largest rotation, in degrees."""
+    brightness: Fraction = 0.0
+    """The largest offset, as a share of the full range."""
+    contrast: Fraction = 0.0
+    """Contrast is multiplied by 1 plus or minus up to this."""
+    saturation: Fraction = 0.0
+    """Saturation is multiplied by 1 plus or minus up to this."""
+    hue: Fraction = 0.0
+    """The largest hue rotation, as a share of the colour circle."""
+    erase: Fraction = 0.0
+    """The chance that a random rectangle is blanked."""
+
+
+class TaskSpec(Section):
+    default_augment: ClassVar[Augment] = Augment()
+
+    type: str
+    """A task type, or `package.module:Class` for your own."""
+    data: SerializeAsAny[DataSpec]
+    """The dataset's keys, or the name of a file in `datasets/` that holds them."""
+    size: Size = (224, 224)
+    """Height and width that images are resized to."""
+    batch: Annotated[Count, Field(le=1_000_000)] = 32
+    """Samples per step over all workers."""
+    micro_batch: Count | None = None
+    """Samples per forward pass. Set it to save memory, or to get the same weights on any number of workers."""
+    weight: Schedule = 1.0
+    """Multiplies the task's loss."""
+    augment: Augment = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
+    """Changes to the task type's own augmentation; `false` turns it all off."""
+    statistics: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
+    """Tasks that give the same name share the encoder's batch-norm statistics. By default each has its own."""
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _as_its_format(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("format"), str):
+            return registry.format_class(given["format"]).model_validate(given)
+        if isinstance(given, dict):
+            raise ValueError(f"give a format: {', '.join(registry.FORMATS)}")
+        return given
+
+    @field_validator("augment", mode="before")
+    @classmethod
+    def _over_the_default(cls, given: Any) -> Any:
+        return cls.default_augment.model_dump() | (given or {}) if isinstance(given, dict | None) else given
+
+    @model_validator(mode="after")
+    def _whole_micro_batches(self) -> Self:
+        if self.micro_batch and self.batch % self.micro_batch:
+            raise ValueError(f"micro_batch {self.micro_batch} does not divide batch {self.batch}")
+        return self

@@ -1,0 +1,106 @@
+"""YAML as people mean it: `1e-3` is a number, `no` and `01` are text, and a repeated key is a mistake."""
+
+import re
+from typing import Any
+
+import yaml
+
+from raytrain.errors import InputError, redact
+from raytrain.recipe.fields import FileText
+
+MAX_CHARACTERS = 1_000_000
+MAX_DEPTH = 32
+MAX_VALUES = 200_000  # after aliases are expanded
+
+_PLAIN_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+|\.inf)|\.nan",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {  # noqa: RUF012
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"(?:{form})$")) for tag, form in _PLAIN_SCALARS.items()]
+    }
+
+
+class _Dumper(yaml.SafeDumper):
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        # Text is quoted if either this reader or a standard one would take it for something else.
+        standard = super().resolve(kind, value, implicit)
+        return _Loader("").resolve(kind, value, implicit) if standard == self.DEFAULT_SCALAR_TAG else standard
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+_Dumper.add_multi_representer(str, lambda dumper, text: dumper.represent_str(redact(str(text))))
+_Dumper.add_representer(str, _Dumper.yaml_multi_representers[str])
+
+
+def parse(text: str, origin: str, folder: str = "") -> Any:
+    """The value of `text`. Errors name `origin`, and paths in the text count from `folder`."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{origin} is longer than {MAX_CHARACTERS:,} characters")
+    try:
+        _check_depth(text, origin)
+        loader = _Loader(text)
+        node = loader.get_single_node()
+        if node is None:
+            return None
+        _check_nodes(node, origin)
+        return _anchored(loader.construct_document(node), folder)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        advice = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
+        raise InputError(f"{origin}, line {line}: {error.problem}{advice}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{origin}: {error}") from None
+
+
+def dump(value: Any) -> str:
+    """YAML text, with credentials removed."""
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
+
+
+def _check_depth(text: str, origin: str) -> None:
+    depth = 0
+    for event in yaml.parse(text, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise InputError(f"{origin} is nested more than {MAX_DEPTH} deep")
+
+
+def _check_nodes(root: yaml.Node, origin: str) -> None:
+    pending, count = [(root, 0)], 0
+    while pending:
+        node, depth = pending.pop()
+        count += 1
+        if count > MAX_VALUES or depth > MAX_DEPTH:
+            raise InputError(f"{origin}: its aliases expand past {MAX_VALUES:,} values or {MAX_DEPTH} levels")
+        if isinstance(node, yaml.SequenceNode):
+            pending += [(item, depth + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, value in node.value:
+                line = key.start_mark.line + 1
+                if not isinstance(key, yaml.ScalarNode):
+                    raise InputError(f"{origin}, line {line}: a key must be a name or a number")
+                if key.value in seen:
+                    raise InputError(f"{origin}, line {line}: the key '{key.value}' is repeated")
+                seen.add(key.value)
+                pending.append((value, depth + 1))
+
+
+def _anchored(value: Any, folder: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _anchored(inner, folder) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_anchored(inner, folder) for inner in value]
+    if isinstance(value, str) and folder:
+        value = FileText(value)
+        value.folder = folder
+    return value

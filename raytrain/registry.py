@@ -1,0 +1,56 @@
+"""Task types and formats by name. Nothing is imported until a recipe uses it."""
+
+import importlib
+from typing import Any
+
+from raytrain.errors import suggest
+
+# name: (the task class, its recipe keys). The keys live apart, so that a recipe is checked without importing torch.
+TASK_TYPES = {
+    "classification": ("classification.task:Classification", "classification.spec:ClassificationSpec"),
+    "embedding": ("embedding.task:Embedding", "embedding.spec:EmbeddingSpec"),
+    "segmentation": ("segmentation.task:Segmentation", "segmentation.spec:SegmentationSpec"),
+}
+
+FORMATS = {
+    "image_folder": "image_folder:ImageFolder",
+    "image_list": "image_list:ImageList",
+    "kitti_road": "kitti_road:KittiRoad",
+    "market1501": "market1501:Market1501",
+    "mask_folder": "mask_folder:MaskFolder",
+    "parquet": "parquet:Parquet",
+    "shapes": "shapes:Shapes",
+}
+
+
+def task_class(name: str) -> Any:
+    if name in TASK_TYPES:
+        return _load(f"raytrain.tasks.{TASK_TYPES[name][0]}")
+    return _load_users(name, "task type", list(TASK_TYPES), "raytrain.tasks.base:Task")
+
+
+def task_spec_class(name: str) -> Any:
+    return _load(f"raytrain.tasks.{TASK_TYPES[name][1]}") if name in TASK_TYPES else task_class(name).Spec
+
+
+def format_class(name: str) -> Any:
+    if name in FORMATS:
+        return _load(f"raytrain.formats.{FORMATS[name]}")
+    return _load_users(name, "format", list(FORMATS), "raytrain.formats.base:Format")
+
+
+def _load(target: str) -> Any:
+    module, _, attribute = target.partition(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def _load_users(target: str, kind: str, known: list[str], base: str) -> Any:
+    if ":" not in target:
+        raise ValueError(f"unknown {kind} '{target}'; {suggest(target, known)}")
+    try:
+        found = _load(target)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"cannot load '{target}': {error}. Install it, or add its folder to python_path") from error
+    if not (isinstance(found, type) and issubclass(found, _load(base))):
+        raise ValueError(f"'{target}' is not a subclass of {base.replace(':', '.')}")
+    return found

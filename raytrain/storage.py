@@ -1,0 +1,146 @@
+"""Files and folders on a local disk or in object storage, behind one small interface."""
+
+import contextlib
+import functools
+import os
+import posixpath
+import re
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from raytrain.errors import InputError, redact
+
+PARTIAL = ".partial"
+_URI = re.compile(r"(?P<head>\w+://(?:[^/:@]*:[^@]*@)?)(?P<path>[^?]*)(?P<query>\?.*)?")
+
+
+@dataclass(frozen=True, repr=False)
+class Place:
+    """A path in a file system. It prints without credentials."""
+
+    path: str
+    head: str = ""  # "s3://", with the credentials if any; empty for the local disk
+    query: str = ""
+
+    @classmethod
+    def parse(cls, text: "str | os.PathLike[str]") -> "Place":
+        text = os.fspath(text).removeprefix("file://")
+        if match := _URI.fullmatch(text):
+            return cls(match["path"].rstrip("/"), match["head"], match["query"] or "")
+        return cls(os.path.abspath(os.path.expanduser(text)))
+
+    @property
+    def is_local(self) -> bool:
+        return not self.head
+
+    @property
+    def uri(self) -> str:
+        return f"{self.head}{self.path}{self.query}"
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Place":
+        return self.at(posixpath.dirname(self.path))
+
+    @property
+    def filesystem(self) -> Any:
+        return _filesystem(self.head and f"{self.head}{self.path.partition('/')[0]}{self.query}")
+
+    def __repr__(self) -> str:
+        return redact(self.uri)
+
+    def __truediv__(self, name: str) -> "Place":
+        return self.at(posixpath.normpath(posixpath.join(self.path, name)))
+
+    def at(self, path: str) -> "Place":
+        """Another path in the same file system."""
+        return Place(path, self.head, self.query)
+
+    def is_file(self) -> bool:
+        return bool(self.filesystem.get_file_info(self.path).is_file)
+
+    def is_folder(self) -> bool:
+        return bool(self.filesystem.get_file_info(self.path).type == fs.FileType.Directory)
+
+    def children(self) -> list["Place"]:
+        return [self.at(path) for path in sorted(info.path for info in self._list(recursive=False))]
+
+    def folders(self) -> list["Place"]:
+        infos = self._list(recursive=False)
+        return [self.at(path) for path in sorted(info.path for info in infos if info.type == fs.FileType.Directory)]
+
+    def files(self) -> list[str]:
+        """The path of every file below this folder, sorted. Broken links count, so that they get reported."""
+        infos = self._list(recursive=True)
+        return sorted(info.path for info in infos if info.type != fs.FileType.Directory)
+
+    def versions(self, paths: Sequence[str]) -> list[str | None]:
+        """For each path in this file system, text that changes when the file does, or None if it is missing."""
+        if self.is_local:
+            infos = self.filesystem.get_file_info(list(paths))
+        else:  # one request per thousand files instead of one per file
+            folders = {posixpath.dirname(path) for path in paths}
+            listed = {info.path: info for folder in folders for info in self.at(folder)._list(recursive=False)}
+            infos = [listed.get(path) for path in paths]
+        return [f"{info.size}:{info.mtime_ns}" if info and info.is_file else None for info in infos]
+
+    def open(self) -> Any:
+        return self.filesystem.open_input_file(self.path)
+
+    def read(self, start: int = 0) -> bytes:
+        with open(self.path, "rb", buffering=0) if self.is_local else self.open() as file:
+            if start:
+                file.seek(min(start, file.seek(0, os.SEEK_END)))
+            return bytes(file.read())
+
+    def read_text(self) -> str:
+        """The text of a file that the user wrote."""
+        try:
+            return self.read().decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise InputError(f"{self} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
+        except OSError as error:
+            raise InputError(f"cannot read {self}: {error.strerror or error}") from error
+
+    def write(self, content: bytes) -> None:
+        """Replace the file. A reader, or a crash, finds the old content or the new and never a part."""
+        if not self.is_local:
+            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
+                stream.write(content)
+            return
+        partial = Path(f"{self.path}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            (self.filesystem.delete_dir if self.is_folder() else self.filesystem.delete_file)(self.path)
+
+    def _list(self, recursive: bool) -> list[Any]:
+        return list(self.filesystem.get_file_info(fs.FileSelector(self.path, True, recursive)))
+
+
+@functools.cache
+def _filesystem(bucket_uri: str) -> Any:
+    if not bucket_uri:
+        return fs.LocalFileSystem()
+    try:
+        return fs.FileSystem.from_uri(bucket_uri)[0]
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"cannot open {bucket_uri}: {error}") from None

@@ -1,0 +1,1 @@
+"""One folder per task type, each implementing `base.Task`."""

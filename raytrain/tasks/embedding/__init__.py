@@ -1,0 +1,1 @@
+"""Unit vectors whose cosine tells identities apart."""

@@ -1,0 +1,70 @@
+"""Writing and following `metrics.jsonl`."""
+
+import json
+import os
+from collections.abc import Mapping
+
+from raytrain.storage import Place
+
+Row = dict[str, float]
+
+
+class MetricsWriter:
+    def __init__(self, file: Place, last_step: int) -> None:
+        """Continue the file after `last_step`: later rows belong to steps that will be trained again."""
+        self.file = file
+        content = _content(file)
+        end = content.rfind(b"\n") + 1
+        while end:
+            start = content.rfind(b"\n", 0, end - 1) + 1
+            row = _parsed(content[start:end])
+            if row and row["step"] <= last_step:
+                break
+            end = start
+        with open(file.path, "ab") as opened:
+            opened.truncate(end)
+
+    def append(self, row: Mapping[str, float]) -> None:
+        with open(self.file.path, "ab") as opened:
+            opened.write(json.dumps(row).encode() + b"\n")
+
+    def make_durable(self) -> None:
+        with open(self.file.path, "ab") as opened:
+            os.fsync(opened.fileno())
+
+
+class MetricsTail:
+    """Returns each step's row once, in order, even though a restart cuts the file back and writes steps again."""
+
+    def __init__(self, file: Place, after_step: int = 0) -> None:
+        self.file, self.last_step = file, after_step
+        self._start, self._last_line = 0, b""
+
+    def new_rows(self) -> list[Row]:
+        content = _content(self.file, self._start)
+        if not content.startswith(self._last_line):
+            self._start, self._last_line, content = 0, b"", _content(self.file)
+        lines = content[: content.rfind(b"\n") + 1].splitlines(keepends=True)
+        if lines:
+            self._start, self._last_line = self._start + sum(map(len, lines[:-1])), lines[-1]
+        rows = [row for row in map(_parsed, lines) if row and row["step"] > self.last_step]
+        self.last_step = int(rows[-1]["step"]) if rows else self.last_step
+        return rows
+
+
+def read_rows(file: Place) -> list[Row]:
+    return MetricsTail(file).new_rows()
+
+
+def _content(file: Place, start: int = 0) -> bytes:
+    try:
+        return file.read(start)
+    except FileNotFoundError:
+        return b""
+
+
+def _parsed(line: bytes) -> Row | None:
+    try:
+        return dict(json.loads(line))
+    except ValueError:  # a power cut can leave anything in the lines after the last checkpoint
+        return None

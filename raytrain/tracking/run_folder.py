@@ -1,0 +1,142 @@
+"""A run's folder. It is the only channel between workers and driver, so whatever a user saw is also on disk."""
+
+import contextlib
+import dataclasses
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from raytrain.engine.checkpoints import Checkpoints, refuse_newer
+from raytrain.errors import InputError, some
+from raytrain.recipe import yaml_text
+from raytrain.recipe.schema import Recipe
+from raytrain.storage import Place
+
+FORMAT = 1
+
+
+@dataclass
+class Identity:
+    """The content of `run.json`."""
+
+    format: int = FORMAT
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created: float = field(default_factory=time.time)
+    steps: int = 0
+    mlflow_uri: str | None = None
+    mlflow_run_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: str
+    step: int
+    metrics: dict[str, float]
+    """The last validation, under the names of `metrics.jsonl`."""
+    weights: str
+    """The final safetensors file, relative to `folder`."""
+    mlflow_run_id: str | None
+    best_step: int | None
+    best_weights: str | None
+    stopped_early: bool
+    skipped_steps: int
+    seconds: float
+
+
+class RunFolder:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.identity_file = place / "run.json"
+        self.recipe_file = place / "recipe.yaml"
+        self.metrics_file = place / "metrics.jsonl"
+        self.result_file = place / "result.json"
+        self.report_file = place / "report.html"
+        self.control_file = place / ".control"
+        self.ray_log = place / "ray.log"
+        self.previews = place / "previews"
+        self.checkpoints = Checkpoints(place / "checkpoints")
+
+    def __str__(self) -> str:
+        return str(self.place)
+
+    @classmethod
+    def existing(cls, location: "str | Path") -> "RunFolder":
+        run = cls(Place.parse(location))
+        if not run.exists():
+            raise InputError(f"{run} is not a run folder: it has no run.json and recipe.yaml")
+        run.identity()
+        return run
+
+    def exists(self) -> bool:
+        return self.identity_file.is_file() and self.recipe_file.is_file()
+
+    def has_progress(self) -> bool:
+        has_rows = self.metrics_file.is_file() and self.metrics_file.read()
+        return self.exists() and bool(has_rows or self.checkpoints.steps())
+
+    def refuse_foreign_files(self) -> None:
+        if self.place.is_file():
+            raise InputError(f"{self} is a file; --out takes a folder")
+        ours = (self.recipe_file, self.metrics_file, self.result_file, self.report_file, self.checkpoints.folder)
+        if not self.identity_file.is_file() and (
+            taken := [each.name for each in self.place.children() if each in ours]
+        ):
+            raise InputError(
+                f"{self} is not a run folder, and a run would overwrite its {some(taken)}; choose another --out"
+            )
+
+    def identity(self) -> Identity:
+        try:
+            stored = json.loads(self.identity_file.read())
+            refuse_newer(stored["format"], FORMAT, self.place)
+            return Identity(**stored)
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.identity_file} is damaged, or is not raytrain's: {error}") from None
+
+    def write_identity(self, identity: Identity) -> None:
+        write_json(self.identity_file, dataclasses.asdict(identity))
+
+    def recipe_keys(self) -> dict[str, Any]:
+        return dict(yaml_text.parse(self.recipe_file.read_text(), str(self.recipe_file)))
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        self.recipe_file.write(recipe.as_yaml().encode())
+
+    def write_result(self, result: Result) -> None:
+        stored = {key: value for key, value in dataclasses.asdict(result).items() if key != "folder"}
+        write_json(self.result_file, {"format": FORMAT, **stored})
+
+    def preview(self, task: str, step: int) -> Place:
+        return self.previews / f"{task}-{step:08d}.png"
+
+    def previews_by_step(self) -> dict[int, list[Place]]:
+        found: dict[int, list[Place]] = {}
+        for file in self.previews.children():
+            step = file.name.removesuffix(".png").rpartition("-")[2]
+            if step.isdecimal():
+                found.setdefault(int(step), []).append(file)
+        return dict(sorted(found.items()))
+
+
+@contextlib.contextmanager
+def locked(folder: Place) -> Iterator[None]:
+    """Keep other processes out of a folder. The system frees the lock however this one ends."""
+    try:
+        Path(folder.path).mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(Path(folder.path, ".lock")).acquire(blocking=False)
+    except filelock.Timeout:
+        raise InputError(f"another process is writing to {folder}; wait for it, or choose another --out") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}; choose another --out") from None
+    with lock:
+        yield
+
+
+def write_json(file: Place, value: Any) -> None:
+    file.write(json.dumps(value, indent=2).encode() + b"\n")
