@@ -86,7 +86,7 @@ def refuse_unfit(job: Job, model: Model, workers: int) -> None:
         except (RuntimeError, ValueError, AssertionError) as error:
             advice = "Batch norm needs 2: raise batch or micro_batch" if group == 1 else "Try another size"
             raise InputError(
-                f"tasks.{name}: the model cannot train on {group} images of {list(spec.size)} at once: {error}. {advice}"
+                f"tasks.{name}: a pass over {group} images of {list(spec.size)} fails: {error}. {advice}"
             ) from error
         finally:
             model.begin(name, training=False)

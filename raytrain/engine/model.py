@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from raytrain.encoders.narrow_conv import use_narrow_convolutions
 from raytrain.encoders.timm_models import build_encoder
 from raytrain.engine.machine import seed_device
 from raytrain.engine.statistics import Statistics
@@ -35,6 +36,8 @@ class Model:
             self.parts[f"heads.{name}"] = task.head(self.encoder.features)
         for part in self.parts.values():
             _lay_out(part.to(device))
+            if device == CPU:
+                use_narrow_convolutions(part)
         self._frozen = self._freeze(recipe.freeze)
         self._owner = {name: spec.statistics or name for name, spec in recipe.tasks.items()}
         self._statistics = {
@@ -83,7 +86,7 @@ class Model:
         `encoder.*` is a complete state for the timm network, with the first task's statistics. Where tasks keep
         several sets, each is also under `statistics.<owner>.*`.
         """
-        named = {}
+        named: dict[str, Tensor] = {}
         for name, part in self.parts.items():
             statistics = self._statistics[name]
             state = part.state_dict() | statistics.named(next(iter(statistics.kept)))

@@ -33,7 +33,8 @@ class Validator:
     @torch.no_grad()
     def __call__(self) -> tuple[dict[str, float], dict[str, Image.Image]]:
         """The finite metrics, on every worker, and the previews, on the leader."""
-        metrics, previews, headlines = {}, {}, []
+        metrics: dict[str, float] = {}
+        previews, headlines = {}, []
         feeds = {name: self._feed(each) for name, each in self.data.items()}
         try:
             for name, each in self.data.items():
@@ -42,9 +43,11 @@ class Validator:
                 if not self.team.is_leader:
                     continue
                 tally = _merged(tallies)
-                scores = {**each.task.metrics(tally), "samples": len(tally.rows["row"])}
+                found = each.task.metrics(tally)
+                scores = {metric: found[metric] for metric in (*each.task.metric_names, *found)}
+                scores["samples"] = len(tally.rows["row"])
                 metrics |= {f"val/{name}/{metric}": value for metric, value in scores.items()}
-                headline = (each.task.metric_names or list(scores))[0]
+                headline = next(iter(scores))
                 headlines.append(-scores[headline] if headline.endswith("loss") else scores[headline])
                 if preview := each.task.preview(tally, lambda rows, name=name: self._look(name, rows)):  # type: ignore[misc]
                     previews[name] = preview
@@ -70,7 +73,8 @@ class Validator:
         return Feed(data.val, self.source, self._own_rows(data), lambda rows: {"row": rows}, self._batch_size(data))
 
     def _tally(self, name: str, feed: Feed) -> Tally:
-        data, tallies = self.data[name], []
+        data = self.data[name]
+        tallies: list[Tally] = []
         count, size = len(self._own_rows(data)), self._batch_size(data)
         for start in range(0, count, size):
             batch = self.augment[name].normalize(self.upload(feed.take(min(size, count - start))))

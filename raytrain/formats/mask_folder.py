@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
@@ -22,7 +23,7 @@ _LARGEST_GAP = 4
 
 class MaskFolder(FolderFormat):
     classes: Annotated[int, Field(ge=2, le=255)] | list[str] | dict[str, int | Colour] | None = None
-    """A count, names in order of value, or each name's value or colour. By default `classes.txt`, or what masks hold."""
+    """A count, names in order of value, or each name's value or colour. By default `classes.txt`, or the masks'."""
     ignore: int | list[int | Colour] | None = None
     """Values or colours left out of training and scores. By default 255, unless masks hold only 0 and 255."""
 
@@ -60,7 +61,7 @@ class MaskFolder(FolderFormat):
         meanings: dict[int | Colour, int] = {value: IGNORE for value in ignored if type(value) is kind}
         return MaskCoding(tuple(values), meanings | {value: index for index, value in enumerate(values.values())})
 
-    def _found_classes(self, masks: list[Place], ignored: list[int | Colour]) -> list[int | Colour]:
+    def _found_classes(self, masks: list[Place], ignored: Sequence[int | Colour]) -> list[int | Colour]:
         with ThreadPoolExecutor(core_count()) as pool:
             found = {
                 value: mask for mask, values in zip(masks, pool.map(_values, masks), strict=True) for value in values

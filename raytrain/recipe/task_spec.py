@@ -55,7 +55,7 @@ class TaskSpec(Section):
     """Samples per forward pass. Set it to save memory, or to get the same weights on any number of workers."""
     weight: Schedule = 1.0
     """Multiplies the task's loss."""
-    augment: Augment = Field(default_factory=dict, validate_default=True)  # type: ignore[assignment]
+    augment: Augment = Field(default_factory=dict, validate_default=True)
     """Changes to the task type's own augmentation; `false` turns it all off."""
     statistics: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     """Tasks that give the same name share the encoder's batch-norm statistics. By default each has its own."""

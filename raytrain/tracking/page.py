@@ -13,7 +13,8 @@ _STYLE = """
 body { font: 15px system-ui, sans-serif; margin: 2em auto; max-width: 1200px; padding: 0 1em; color: #222 }
 figure { display: inline-block; margin: 0 12px 16px 0; vertical-align: top }
 figcaption { font-weight: 600; max-width: 380px } figcaption span { font-weight: 400; margin-left: .7em }
-img { max-width: 100% } svg text { font-size: 11px; fill: #555 } pre { background: #f5f5f5; padding: 1em; overflow: auto }
+img { max-width: 100% } svg text { font-size: 11px; fill: #555 }
+pre { background: #f5f5f5; padding: 1em; overflow: auto }
 table { border-collapse: collapse } td, th { padding: 3px 14px 3px 0; text-align: left; border-bottom: 1px solid #ddd }
 """
 

@@ -1,0 +1,35 @@
+"""Faster CPU convolutions on maps only a few pixels wide, as the last stages have for small inputs.
+
+oneDNN reuses each weight along a map's rows, so rows of two pixels run at a third of its speed. Making the batch the
+innermost axis of a 3-D convolution gives it long rows, and the same sums.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_WIDEST = 4
+_FEWEST_CHANNELS = 128
+
+
+class NarrowConv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        batch, width = len(input), -(-input.shape[-1] // self.stride[1])
+        if width > _WIDEST or batch < 4 * width or batch % 2:
+            return super().forward(input)
+        # Two halves, because torch keeps a small batch of one away from oneDNN.
+        halves = input.unflatten(0, (2, -1)).permute(0, 2, 3, 4, 1).contiguous(memory_format=torch.channels_last_3d)
+        kernel = self.weight.permute(0, 2, 3, 1)[:, :, :, None].permute(0, 4, 1, 2, 3)
+        output = functional.conv3d(halves, kernel, self.bias, (*self.stride, 1), (*self.padding, 0))  # type: ignore[arg-type]
+        return output.permute(0, 4, 2, 3, 1).flatten(0, 1).permute(0, 3, 1, 2)
+
+
+def use_narrow_convolutions(network: nn.Module) -> None:
+    """Names and weights stay as they are."""
+    if not torch.cpu.get_capabilities().get("avx2"):
+        return
+    for layer in network.modules():
+        if type(layer) is nn.Conv2d and layer.in_channels >= _FEWEST_CHANNELS:
+            form = (layer.kernel_size, layer.groups, layer.dilation, layer.padding, layer.padding_mode)
+            if form == ((3, 3), 1, (1, 1), (1, 1), "zeros"):
+                layer.__class__ = NarrowConv2d
