@@ -8,6 +8,7 @@ from collections.abc import Callable
 from raytrain.api import preparing
 from raytrain.api.signals import Signals
 from raytrain.cluster import resources, session
+from raytrain.cluster.chatter import diverted
 from raytrain.cluster.worker import own_device, train_here
 from raytrain.engine.checkpoints import WEIGHTS, Checkpoint
 from raytrain.engine.job import Job
@@ -86,6 +87,7 @@ class Driver:
         if workers == 0:
             return functools.partial(train_here, job, run, self.owner)
         log = stack.enter_context(open(run.ray_log.path, "a", buffering=1))  # noqa: SIM115
+        stack.enter_context(diverted(log))
         stack.enter_context(session.ray_session(self.address, resources.private_cpus(request) if request else 0, log))
         if request is None:
             request = resources.shared_request(job.recipe.cluster)
@@ -95,7 +97,7 @@ class Driver:
         )
         from raytrain.cluster.torch_trainer import train_on_ray
 
-        return functools.partial(train_on_ray, job, run, self.owner, request)
+        return functools.partial(train_on_ray, job, run, self.owner, request, self.display.say)
 
     def _follow(self, work: Callable[[], None], job: Job, first_step: int) -> None:
         def request_stop() -> None:

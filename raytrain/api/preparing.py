@@ -26,7 +26,7 @@ from raytrain.recipe.task_spec import TaskSpec
 from raytrain.tasks.base import Task
 
 Say = Callable[[str], None]
-_RATES = {"adamw": 2e-3, "adam": 2e-3, "sgd": 0.05, "rmsprop": 5e-4}
+_RATES = {"adamw": 3e-3, "adam": 3e-3, "sgd": 0.05, "rmsprop": 5e-4}
 _WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 1e-4}
 
 

@@ -1,13 +1,13 @@
 """Joins a Ray cluster, or starts a private one on this machine."""
 
 import contextlib
-import logging
 import os
 import sys
 from collections.abc import Iterator
 from typing import TextIO
 from unittest import mock
 
+from raytrain.cluster.chatter import descriptors_diverted
 from raytrain.errors import InputError
 
 # Ray reads most of these when it is imported. A value that the user has set wins.
@@ -38,15 +38,16 @@ def is_connected() -> bool:
 
 @contextlib.contextmanager
 def ray_session(address: str | None, local_cpus: int, log: TextIO) -> Iterator[None]:
-    """Ray is connected inside, and what it prints goes to `log`. A connection that the caller made is left open."""
+    """Ray is connected inside, and its start prints to `log`. A connection that the caller made is left open."""
     private = not (is_connected() or address)
     settings = _SETTINGS | (_LOCAL_SETTINGS if private else {})
-    with _defaults_in_environment(settings), _diverted(log), contextlib.ExitStack() as stack:
+    with _defaults_in_environment(settings), contextlib.ExitStack() as stack:
         import ray
 
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
-            _start_private(local_cpus) if private else _join(str(address))
+            with descriptors_diverted(log):
+                _start_private(local_cpus) if private else _join(str(address))
         yield
 
 
@@ -77,16 +78,3 @@ def _defaults_in_environment(settings: dict[str, str]) -> Iterator[None]:
     finally:
         for name in added:
             os.environ.pop(name, None)
-
-
-@contextlib.contextmanager
-def _diverted(log: TextIO) -> Iterator[None]:
-    """Ray prints through the standard streams, and so do the handlers of its loggers."""
-    with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
-        try:
-            yield
-        finally:
-            for name in list(logging.root.manager.loggerDict):
-                for handler in logging.getLogger(name).handlers:
-                    if type(handler) is logging.StreamHandler and handler.stream is log:
-                        handler.setStream(sys.__stderr__)

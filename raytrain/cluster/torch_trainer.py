@@ -6,13 +6,17 @@ for the controller's next poll, and whose index of checkpoints is not written at
 
 import tempfile
 import threading
+import traceback
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 import ray.train
 import ray.train.torch
+from ray.exceptions import RayError, RayTaskError
 from torch import distributed
 
 from raytrain.cluster.resources import Request
@@ -20,10 +24,39 @@ from raytrain.cluster.worker import opened_trainer
 from raytrain.data.ray_source import RaySource
 from raytrain.data.split import core_count
 from raytrain.engine.job import Job
-from raytrain.engine.team import Team
+from raytrain.engine.team import PeerLost, Team
 from raytrain.errors import InputError, TrainingError
 from raytrain.recipe.loading import extend_import_path
 from raytrain.tracking.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class _Assignment:
+    job: ray.ObjectRef
+    python_path: list[str]
+    run: RunFolder
+    owner: str
+    request: Request
+
+    def work(self) -> None:
+        try:
+            self._train()
+        except (InputError, TrainingError, PeerLost):
+            raise
+        except Exception as error:
+            if isinstance(error, RayError) and not isinstance(error, RayTaskError):  # the cluster's fault
+                raise
+            raise TrainingError(f"a worker failed:\n{traceback.format_exc()}") from None
+
+    def _train(self) -> None:
+        extend_import_path(self.python_path)  # before the job, which may hold the user's classes
+        request, context = self.request, ray.train.get_context()
+        host_group = distributed.new_group(backend="gloo") if request.gpus else None
+        team = Team(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size(), None, host_group)
+        threads = min(request.threads, max(1, core_count() // context.get_local_world_size()))
+        source = RaySource(request.decode_cpus)
+        with opened_trainer(ray.get(self.job), self.run, self.owner, team, source, threads) as trainer:
+            trainer.run()
 
 
 class _Trainer(ray.train.torch.TorchTrainer):
@@ -35,29 +68,36 @@ class _Trainer(ray.train.torch.TorchTrainer):
         return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]
 
 
-def train_on_ray(job: Job, run: RunFolder, owner: str, request: Request) -> None:
-    config = {
-        "job": ray.put(job),
-        "python_path": job.recipe.python_path,
-        "run": run,
-        "owner": owner,
-        "request": request,
-    }
+def train_on_ray(job: Job, run: RunFolder, owner: str, request: Request, say: Callable[[str], None]) -> None:
+    """Restarts happen here, because Ray's own would treat a bug like a lost machine."""
+    assignment = _Assignment(ray.put(job), job.recipe.python_path, run, owner, request)
+    restarts, saved = 0, run.checkpoints.steps()
+    while True:
+        try:
+            return _fit(assignment)
+        except ray.train.TrainingFailedError as error:
+            for failure in getattr(error, "worker_failures", {}).values():
+                if isinstance(failure, InputError | TrainingError):
+                    raise failure from None
+            before, saved = saved, run.checkpoints.steps()
+            restarts = restarts + 1 if saved == before else 1
+            if restarts > job.recipe.cluster.max_restarts:
+                raise TrainingError(
+                    f"workers were lost {restarts} times without progress. The last time: {error}"
+                ) from None
+            say(f"A worker was lost. Restarting from step {max(saved, default=0)}.")
+
+
+def _fit(assignment: _Assignment) -> None:
+    request = assignment.request
     scaling = ray.train.ScalingConfig(
         num_workers=request.workers, use_gpu=bool(request.gpus), resources_per_worker={"CPU": request.cpus}
     )
     with tempfile.TemporaryDirectory(prefix="raytrain-") as unused_storage:
-        trainer = _Trainer(
-            _work,
-            train_loop_config=config,
-            scaling_config=scaling,
-            run_config=ray.train.RunConfig(name=owner, storage_path=unused_storage),
-        )
+        run_config = ray.train.RunConfig(name=f"raytrain-{uuid.uuid4().hex[:8]}", storage_path=unused_storage)
+        trainer = _Trainer(assignment.work, scaling_config=scaling, run_config=run_config)
         trainer.private = request.private
-        try:
-            _off_the_main_thread(trainer.fit)
-        except ray.train.WorkerGroupError as error:
-            raise _cause(error) from None
+        _off_the_main_thread(trainer.fit)
 
 
 def _off_the_main_thread(action: Callable[[], object]) -> None:
@@ -72,21 +112,3 @@ def _off_the_main_thread(action: Callable[[], object]) -> None:
 
     threading.Thread(target=act, daemon=True).start()
     outcome.result()
-
-
-def _work(config: dict[str, Any]) -> None:
-    extend_import_path(config["python_path"])  # before the job, which may hold the user's classes
-    job, request, context = ray.get(config["job"]), config["request"], ray.train.get_context()
-    host_group = distributed.new_group(backend="gloo") if request.gpus else None
-    team = Team(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size(), None, host_group)
-    threads = min(request.threads, max(1, core_count() // context.get_local_world_size()))
-    source = RaySource(request.decode_cpus)
-    with opened_trainer(job, config["run"], config["owner"], team, source, threads) as trainer:
-        trainer.run()
-
-
-def _cause(error: ray.train.WorkerGroupError) -> Exception:
-    for failure in error.worker_failures.values():
-        if isinstance(failure, InputError | TrainingError):
-            return failure
-    return TrainingError(str(error))

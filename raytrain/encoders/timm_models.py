@@ -32,7 +32,7 @@ def _size_options(model: str, sizes: Collection[tuple[int, int]]) -> dict[str, A
 
     if ":" in model or not timm.get_pretrained_cfg_value(model, "fixed_input_size"):
         return {}
-    if timm.is_model_in_modules(model, ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")):
+    if timm.models.is_model_in_modules(model, ("vision_transformer", "vision_transformer_hybrid", "deit", "eva")):
         return {"dynamic_img_size": True, "dynamic_img_pad": True}
     if len(set(sizes)) > 1:
         raise InputError(f"encoder.model: '{model}' takes one input size, but the tasks have {some(list(sizes))}")

@@ -1,6 +1,7 @@
 """The workers of a run, as the loop sees them. With one worker nothing is exchanged."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -8,6 +9,20 @@ import torch
 from torch import Tensor, distributed
 
 T = TypeVar("T")
+
+
+class PeerLost(Exception):
+    """Another worker died or cannot be reached, which a restart may mend."""
+
+
+@contextlib.contextmanager
+def _collective() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # gloo has no error class of its own
+        raise PeerLost(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -23,12 +38,14 @@ class Team:
     def is_leader(self) -> bool:
         return self.rank == 0
 
+    @_collective()
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over all workers."""
         if self.size > 1:
             for work in [distributed.all_reduce(each, group=self.device_group, async_op=True) for each in tensors]:
                 work.wait()
 
+    @_collective()
     def interleave(self, own: Tensor) -> Tensor:
         """All workers' equal shares of a batch, in slot order."""
         if self.size == 1:
@@ -37,6 +54,7 @@ class Team:
         distributed.all_gather(shares, own.contiguous(), group=self.device_group)
         return interleaved(shares)
 
+    @_collective()
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any worker raised it."""
         votes = torch.tensor(flags, dtype=torch.int32)
@@ -44,6 +62,7 @@ class Team:
             distributed.all_reduce(votes, group=self.host_group)
         return [bool(vote) for vote in votes.tolist()]
 
+    @_collective()
     def collect(self, value: T) -> list[T]:
         """Every worker's value at the leader, and an empty list elsewhere."""
         if self.size == 1:
@@ -52,6 +71,7 @@ class Team:
         distributed.gather_object(value, values or None, group=self.host_group, group_dst=0)
         return values
 
+    @_collective()
     def from_leader(self, value: T) -> T:
         box = [value]
         if self.size > 1:

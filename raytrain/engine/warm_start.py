@@ -51,7 +51,7 @@ def warm_start(model: Model, spec: WarmStart) -> Report:
         else:
             target.copy_(found)
             report.loaded.append(name)
-    report.unexpected = [name for name in source if _in_encoder(name) not in targets and is_wanted(name)]
+    report.unexpected = [name for name in sorted(source) if _in_encoder(name) not in targets and is_wanted(name)]
     if not report.loaded:
         raise InputError(f"warm_start: nothing in {spec.source} fits this model: {report}")
     return report

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from raytrain.errors import suggest
@@ -26,6 +26,13 @@ class Section(BaseModel):
             if key not in known:
                 context = {"key": str(key), "hint": suggest(str(key), known)}
                 raise PydanticCustomError("unknown_key", "unknown key; {hint}", context)
+        return given
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, given: Any, info: ValidationInfo) -> Any:
+        if isinstance(given, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+            raise ValueError(f"expected a number, name or keys, not {str(given).lower()}")
         return given
 
 

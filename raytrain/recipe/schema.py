@@ -64,7 +64,7 @@ class OptimizerSpec(Section):
     type: Literal["adamw", "adam", "sgd", "rmsprop"] = "adamw"
     """The update rule."""
     lr: Schedule | None = None
-    """The peak rate: by default 2e-3 (`sgd` 0.05, `rmsprop` 5e-4), or a tenth of that without batch norm."""
+    """The peak rate: by default 3e-3 (`sgd` 0.05, `rmsprop` 5e-4), or a tenth of that without batch norm."""
     weight_decay: Schedule | None = None
     """On kernels and matrices only. By default 0.05 for `adamw`, 1e-4 for `sgd`, and otherwise 0."""
     momentum: BelowOne = 0.9
@@ -91,7 +91,7 @@ class OptimizerSpec(Section):
 class RateSpec(Section):
     decay: Literal["cosine", "constant", "step", "polynomial", "exponential"] = "cosine"
     """How the rate falls after the warm-up."""
-    warmup: Amount = 0.1
+    warmup: Amount = 0.25
     """Steps of linear warm-up or, below 1, their share of the run."""
     floor: Fraction = 0.0
     """The lowest rate, as a share of the peak."""
@@ -157,6 +157,8 @@ class Cluster(Section):
     """By default 1 where there are GPUs."""
     cpus_per_worker: Count | None = None
     """By default the cores are divided among the workers."""
+    max_restarts: Annotated[int, Field(ge=0)] = 3
+    """How often lost workers are replaced without a new checkpoint in between, before the run fails."""
 
 
 def _as_its_type(given: Any) -> Any:

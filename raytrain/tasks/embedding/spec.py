@@ -21,7 +21,7 @@ class EmbeddingSpec(TaskSpec):
     """The weight of the batch-hard, soft-margin triplet loss."""
     scale: Positive = 16.0
     """Multiplies the cosines in the softmax."""
-    label_smoothing: Fraction = 0.1
+    label_smoothing: Fraction = 0.0
     """The share of the softmax target spread over all identities."""
 
     @model_validator(mode="after")

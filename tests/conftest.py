@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Set before Ray or MLflow is imported, which read them then.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+    os.environ.pop(name, None)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["RAYTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "RAYTRAIN_TEST_DATA" not in os.environ:
+        pytest.skip("set RAYTRAIN_TEST_DATA to a folder with market1501/ and kitti_road/")
+    return Path(os.environ["RAYTRAIN_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def cluster(own_cache, tmp_path_factory):
+    """One Ray cluster for the whole session. Its CPUs hold four workers and their decoding."""
+    from raytrain.cluster.session import ray_session
+
+    with (tmp_path_factory.mktemp("ray") / "ray.log").open("w") as log, ray_session(None, 5, log):
+        yield
+
+
+@pytest.fixture(scope="session")
+def mlflow_template(tmp_path_factory):
+    """Creating a database takes seconds, so tests copy this one."""
+    import mlflow
+
+    path = tmp_path_factory.mktemp("mlflow") / "mlflow.db"
+    mlflow.MlflowClient(f"sqlite:///{path}").search_experiments()
+    return path
+
+
+@pytest.fixture
+def mlflow_client(mlflow_template, tmp_path):
+    """The store that a run in `tmp_path` uses by default."""
+    import mlflow
+
+    (tmp_path / "mlflow.db").write_bytes(mlflow_template.read_bytes())
+    return mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")

@@ -1,0 +1,107 @@
+"""Small recipes, and ways to look at what a run wrote."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import raytrain
+from raytrain.api import preparing
+from raytrain.recipe.loading import load_recipe
+
+ENCODER = {"model": "resnet10t", "options": {"channels": [8, 8, 16, 16], "stem_width": 8}}
+# Registering a task type without a line here fails the shared tests, which so cover every type.
+DATA = {
+    "classification": {"format": "shapes", "samples": 30, "val_samples": 21},
+    "segmentation": {"format": "shapes", "samples": 30, "val_samples": 3},
+    "embedding": {"format": "shapes", "label": "identity", "samples": 40, "val_samples": 21, "views": 4},
+}
+
+
+def task(kind, **keys):
+    return {"type": kind, "data": dict(DATA.get(kind, DATA["classification"])), "size": [48, 48], "batch": 8, **keys}
+
+
+def recipe(tasks=None, **keys):
+    defaults = {"steps": 6, "encoder": ENCODER, "precision": "float32", "tracking": {"mlflow": False}}
+    return {**defaults, "every": {"log": 2}, "tasks": tasks or {"shape": task("classification")}, **keys}
+
+
+def train(out, keys, overrides=(), workers=0):
+    return raytrain.train(keys, overrides, workers=workers, out=out, quiet=True)
+
+
+def job_of(keys, overrides=()):
+    loaded = load_recipe(keys, overrides)
+    return preparing.prepare_job(loaded, preparing.prepare_data(loaded, print), print)[0]
+
+
+def weights(result):
+    return load_file(Path(result.folder, result.weights))
+
+
+def checkpoint(folder, step, name="weights"):
+    return load_file(Path(folder, "checkpoints", f"step-{step:08d}", f"{name}.safetensors"))
+
+
+def rows(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def untimed_rows(folder):
+    return [{k: v for k, v in row.items() if k != "seconds" and not k.startswith("speed/")} for row in rows(folder)]
+
+
+def differing(first, second):
+    assert first.keys() == second.keys()
+    return {name for name in first if not torch.equal(first[name], second[name])}
+
+
+def largest_difference(first, second):
+    assert first.keys() == second.keys()
+    return max((first[name] - second[name]).abs().max().item() for name in first)
+
+
+def save_image(path, seed=0, size=(24, 32), **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8)
+    Image.fromarray(pixels).save(path, **options)
+    return pixels
+
+
+def image_folder(root, labels=("cat", "dog"), each=6):
+    for index in range(each * len(labels)):
+        save_image(root / labels[index // each] / f"{index}.png", index)
+    return {"format": "image_folder", "root": str(root)}
+
+
+def start(*arguments, **options):
+    """The command line in a process of its own."""
+    command = [sys.executable, "-m", "raytrain", *map(str, arguments)]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, start_new_session=True, **streams, **options)
+
+
+def finish(process, timeout=180):
+    try:
+        output, errors = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
+    return process.returncode, output, errors
+
+
+def wait_until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return found

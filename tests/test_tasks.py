@@ -1,0 +1,107 @@
+"""Each task type's own mathematics, against worked examples and plain loops."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import job_of, recipe, task
+from torch.nn import functional
+
+from raytrain.encoders.base import Features
+from raytrain.encoders.narrow_conv import NarrowConv2d
+from raytrain.engine.model import Model
+from raytrain.tasks.embedding.losses import batch_hard_triplet
+from raytrain.tasks.embedding.ranking import Entries, ranking_scores
+from raytrain.tasks.segmentation import metrics
+from raytrain.tasks.segmentation.head import Fcn8s, Upsampling
+
+COMPASS = torch.tensor([[1.0, 0], [0, 1], [-1, 0], [0, -1]])
+
+
+@pytest.mark.parametrize(("labels", "loss"), [([0, 0, 1, 1], 0.693147), ([0, 1, 0, 1], 1.028333), ([0] * 4, 0)])
+def test_triplet_examples(labels, loss):
+    features = COMPASS.clone().requires_grad_()
+    found = batch_hard_triplet(features, torch.tensor(labels)).mean()
+    found.backward()
+    assert found.item() == pytest.approx(loss, abs=1e-6)
+    assert features.grad.isfinite().all()
+
+
+def entries(angles, labels, cameras):
+    angles = torch.tensor(angles, dtype=torch.float32)
+    return Entries(torch.stack([angles.cos(), angles.sin()], 1), torch.tensor(labels), torch.tensor(cameras))
+
+
+def test_market_protocol_example():
+    gallery = entries([0.1, 0.2, 0.4, 0.5, 0.6], [1, 2, 1, 0, 1], [1, 1, 2, 2, 3])
+    scores = ranking_scores(entries([0, 0], [1, 9], [1, 1]), gallery)
+    assert (scores["rank1"], scores["rank5"], scores["map"], scores["queries"]) == (0, 1, 0.5, 1)
+    assert scores["map_trapezoid"] == pytest.approx(1 / 3)
+
+
+def test_collapsed_features_do_not_score():
+    assert ranking_scores(entries([0], [1], [1]), entries([0, 0], [1, 2], [2, 2]))["rank1"] == 0
+
+
+def test_ranking_matches_a_plain_loop():
+    generator = torch.Generator().manual_seed(0)
+    labels, cameras = (torch.randint(count, (300,), generator=generator) for count in (40, 3))
+    features = functional.normalize(
+        torch.randn(40, 6, generator=generator)[labels] + 0.6 * torch.randn(300, 6, generator=generator)
+    )
+    firsts, precisions = [], []
+    for query in range(60):
+        ranked = sorted(range(60, 300), key=lambda entry: torch.dist(features[query], features[entry]))
+        kept = [entry for entry in ranked if (labels[entry], cameras[entry]) != (labels[query], cameras[query])]
+        if good := [place for place, entry in enumerate(kept, 1) if labels[entry] == labels[query]]:
+            firsts.append(good[0])
+            precisions.append(np.mean([hit / place for hit, place in enumerate(good, 1)]))
+    everything = Entries(features, labels, cameras)
+    scores = ranking_scores(everything[:60], everything[60:])
+    assert [scores[f"rank{k}"] for k in (1, 5, 20)] == pytest.approx(
+        [np.mean(np.array(firsts) <= k) for k in (1, 5, 20)]
+    )
+    assert scores["map"] == pytest.approx(np.mean(precisions))
+
+
+def test_kitti_example():
+    truth = torch.tensor([1, 1, 1, 1, 0, 0, 0, 0, 255], dtype=torch.uint8)
+    probability = torch.tensor([0.9, 0.7, 0.55, 0.25, 0.65, 0.35, 0.3, 0.1, 0.99])
+    scores = metrics.kitti_scores(metrics.foreground_histogram(truth, probability))
+    assert scores == pytest.approx({"max_f": 0.75, "max_f_threshold": 90 / 255, "average_precision": 0.837662})
+
+
+def test_mean_iou_leaves_out_ignored_pixels_and_absent_classes():
+    truth, guess = torch.tensor([0, 0, 1, 1, 1, 255], dtype=torch.uint8), torch.tensor([0, 1, 1, 1, 0, 2])
+    assert metrics.mean_iou(metrics.count_pairs(truth, guess, 3, 3)) == pytest.approx((1 / 3 + 2 / 4) / 2)
+
+
+@pytest.mark.parametrize("factor", [1, 2, 8, 7])
+def test_upsampling_starts_as_bilinear_interpolation(factor):
+    scores = torch.randn(2, 3, 4, 5, generator=torch.Generator().manual_seed(0))
+    expected = functional.interpolate(scores, scale_factor=factor, mode="bilinear")
+    torch.testing.assert_close(Upsampling(3, factor)(scores, expected.shape), expected)
+
+
+@pytest.mark.parametrize("rounding", [np.ceil, np.floor])
+def test_fcn_fits_any_size_however_the_encoder_rounds(rounding):
+    maps = [torch.zeros(1, 4, int(rounding(75 / stride)), int(rounding(122 / stride))) for stride in (8, 16, 32)]
+    assert Fcn8s(Features([4] * 3, [8, 16, 32]), 5, (75, 122))(maps)["logits"].shape == (1, 5, 75, 122)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_narrow_convolution_has_the_same_values_and_gradients(stride):
+    torch.manual_seed(0)
+    layer, images = NarrowConv2d(128, 16, 3, stride, 1), torch.randn(16, 128, 7, 3, requires_grad=True)
+    found, expected = layer(images), functional.conv2d(images, layer.weight, layer.bias, stride, 1)
+    gradients = [torch.autograd.grad(each.square().sum(), [images, layer.weight]) for each in (found, expected)]
+    torch.testing.assert_close([found, *gradients[0]], [expected, *gradients[1]], atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet", "swin_tiny_patch4_window7_224"])
+def test_every_head_fits_other_kinds_of_encoder(name):
+    tasks = {kind: task(kind, size=[64, 96]) for kind in ("classification", "segmentation", "embedding")}
+    job = job_of(recipe(tasks, encoder=name))
+    model, images = Model(job.recipe, job.tasks), torch.randn(2, 3, 64, 96)
+    assert model("classification", images)["logits"].shape == (2, 3)
+    assert model("segmentation", images)["logits"].shape == (2, 4, 64, 96)
+    assert model("embedding", images)["embedding"].norm(dim=1).tolist() == pytest.approx([1, 1])
