@@ -60,11 +60,11 @@ class _Assignment:
 
 
 class _Trainer(ray.train.torch.TorchTrainer):
-    private = False
-
     def _create_default_callbacks(self) -> list[Any]:
-        # Each of these starts a process. Workers build their own datasets, and a private cluster ends with the run.
-        unused = {"DatasetsCallback", *(["PlacementGroupCleanerCallback"] if self.private else [])}
+        # Each of these starts a process. Workers build their own datasets, and without a dashboard to ask, the
+        # cleaner only delays the end by 12 s.
+        has_dashboard = ray._private.worker.global_worker.node.webui_url
+        unused = {"DatasetsCallback", *([] if has_dashboard else ["PlacementGroupCleanerCallback"])}
         return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]
 
 
@@ -96,7 +96,6 @@ def _fit(assignment: _Assignment) -> None:
     with tempfile.TemporaryDirectory(prefix="raytrain-") as unused_storage:
         run_config = ray.train.RunConfig(name=f"raytrain-{uuid.uuid4().hex[:8]}", storage_path=unused_storage)
         trainer = _Trainer(assignment.work, scaling_config=scaling, run_config=run_config)
-        trainer.private = request.private
         _off_the_main_thread(trainer.fit)
 
 

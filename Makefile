@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# A prefix for the commands that start Ray or MLflow, such as a wrapper that takes the network away.
+RUN ?=
+
+.PHONY: install demo test lint bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(RUN) $(BIN)/raytrain train demo --workers 2
+
+test: install
+	$(RUN) $(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# DATA is a folder that holds market1501/.
+DATA ?= data
+bench: install
+	$(RUN) $(BIN)/python -m benchmarks.batches $(DATA)/market1501
+	$(RUN) $(BIN)/python -m benchmarks.steps $(DATA)/market1501
