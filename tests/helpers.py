@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load
 
 import raytrain
 from raytrain.api import preparing
@@ -45,11 +45,11 @@ def job_of(keys, overrides=()):
 
 
 def weights(result):
-    return load_file(Path(result.folder, result.weights))
+    return load(Path(result.folder, result.weights).read_bytes())
 
 
 def checkpoint(folder, step, name="weights"):
-    return load_file(Path(folder, "checkpoints", f"step-{step:08d}", f"{name}.safetensors"))
+    return load(Path(folder, "checkpoints", f"step-{step:08d}", f"{name}.safetensors").read_bytes())
 
 
 def rows(folder):

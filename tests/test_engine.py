@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import raytrain
 from raytrain import InputError, TrainingError, registry
+from raytrain.data.device import Uploader
 from raytrain.data.feed import read_here
 from raytrain.engine.loop import Trainer
 from raytrain.engine.model import CPU
@@ -37,7 +38,7 @@ def batches(trainer, name):
     """The augmented batches that a fresh trainer is about to see."""
     stream = Stream(name, trainer.job.data[name], 0, trainer.team, read_here, 0, 1)
     while True:
-        yield trainer.step.augment[name](trainer.step.upload(stream.take(trainer.job.recipe.tasks[name].batch)))
+        yield trainer.step.augment[name](Uploader(CPU)(stream.take(trainer.job.recipe.tasks[name].batch)))
 
 
 def plain_copy(trainer, name):
@@ -226,7 +227,7 @@ def test_a_batch_of_only_ignored_pixels_has_no_loss():
     with trainer_of(recipe({"a": task("segmentation")})) as trainer:
         batch = next(batches(trainer, "a"))
         shares = trainer.step.backpropagate["a"](
-            batch | {"mask": torch.full_like(batch["mask"], 255)}, 0, torch.ones(())
+            [batch | {"mask": torch.full_like(batch["mask"], 255)}], 0, torch.ones(())
         )
         assert shares.losses["cross_entropy"] == 0
         assert not any(each.grad.any() for each in trainer.model.trainable["encoder"].values())

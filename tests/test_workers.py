@@ -28,7 +28,7 @@ def shared_recipe(notes):
     """Every task type, with batch norm and dropout."""
     tasks = {kind: task(kind, batch=16, micro_batch=4) for kind in registry.TASK_TYPES}
     tasks["probe"] = task("probes:Probe", batch=16, micro_batch=4, dropout=0.3, notes=str(notes))
-    return recipe(tasks, steps=STEPS, optimizer={"type": "sgd", "lr": 0.001}, every={"log": 2, "checkpoint": 4})
+    return recipe(tasks, steps=STEPS, optimizer={"type": "sgd", "lr": 0.01}, every={"log": 2, "checkpoint": 4})
 
 
 def samples_per_step(notes):
@@ -58,26 +58,26 @@ def test_every_step_has_the_same_samples_and_augmentation(runs, workers):
 
 
 @pytest.mark.parametrize("workers", [1, 2, 4])
-def test_weights_and_losses_agree_up_to_summation_order(runs, workers):
+def test_with_micro_batches_weights_are_bit_equal_on_any_number_of_workers(runs, workers):
     alone, shared = runs[0][0], runs[workers][0]
-    assert largest_difference(weights(alone), weights(shared)) < 1e-4
+    assert not differing(weights(alone), weights(shared))
     assert largest_difference(checkpoint(alone.folder, 4), weights(alone)) > 1e-2
     for expected, found in zip(rows(alone.folder), rows(shared.folder), strict=True):
         losses = [name for name in expected if name.endswith("loss")]
-        assert [found[name] for name in losses] == pytest.approx([expected[name] for name in losses], rel=1e-3)
+        assert [found[name] for name in losses] == pytest.approx([expected[name] for name in losses], rel=1e-5)
 
 
 def test_four_workers_validate_21_samples_and_3_samples_exactly(runs):
     metrics = runs[4][0].metrics
     assert [metrics[f"val/{name}/samples"] for name in ("classification", "embedding", "segmentation")] == [21, 21, 3]
-    assert metrics == pytest.approx(runs[0][0].metrics, abs=1e-3)
+    assert metrics == pytest.approx(runs[0][0].metrics, abs=1e-5)
 
 
 def test_a_run_resumes_on_another_number_of_workers(runs):
     result = runs[4][0]
     expected = weights(result)
     Path(result.folder, result.weights).unlink()
-    assert largest_difference(weights(raytrain.resume(result.folder, workers=0, quiet=True)), expected) < 1e-4
+    assert not differing(weights(raytrain.resume(result.folder, workers=0, quiet=True)), expected)
 
 
 @pytest.fixture(scope="module")

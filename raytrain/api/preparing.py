@@ -60,8 +60,8 @@ def prepare_job(recipe: Recipe, data: dict[str, TaskData], say: Say, resuming: b
     if recipe.validation.metric not in (known := metric_names(tasks)):
         metric = recipe.validation.metric
         raise InputError(f"validation.metric: no task logs '{metric}'; {suggest(metric, known)}")
-    if recipe.selection.weights and not recipe.selection.is_weighted:
-        say(f"selection.weights have no effect under the policy {recipe.selection.policy}.")
+    for key, reason in recipe.idle_keys().items():
+        say(f"{key} has no effect, because {reason}.")
     with torch.random.fork_rng([]):
         model = Model(recipe, tasks, pretrained=bool(recipe.encoder.pretrained) and not resuming)
     for pattern in recipe.optimizer.multipliers:

@@ -16,6 +16,7 @@ from typing import Any
 import ray
 import ray.train
 import ray.train.torch
+import torch
 from ray.exceptions import RayError, RayTaskError
 from torch import distributed
 
@@ -24,6 +25,7 @@ from raytrain.cluster.worker import opened_trainer
 from raytrain.data.ray_source import RaySource
 from raytrain.data.split import core_count
 from raytrain.engine.job import Job
+from raytrain.engine.machine import is_exact
 from raytrain.engine.team import PeerLost, Team
 from raytrain.errors import InputError, TrainingError
 from raytrain.recipe.loading import extend_import_path
@@ -74,7 +76,7 @@ def train_on_ray(job: Job, run: RunFolder, owner: str, request: Request, say: Ca
     restarts, saved = 0, run.checkpoints.steps()
     while True:
         try:
-            return _fit(assignment)
+            return _fit(assignment, is_exact(job.recipe, torch.device("cuda" if request.gpus else "cpu")))
         except ray.train.TrainingFailedError as error:
             for failure in getattr(error, "worker_failures", {}).values():
                 if isinstance(failure, InputError | TrainingError):
@@ -88,13 +90,19 @@ def train_on_ray(job: Job, run: RunFolder, owner: str, request: Request, say: Ca
             say(f"A worker was lost. Restarting from step {max(saved, default=0)}.")
 
 
-def _fit(assignment: _Assignment) -> None:
+def _fit(assignment: _Assignment, exact: bool) -> None:
     request = assignment.request
     scaling = ray.train.ScalingConfig(
         num_workers=request.workers, use_gpu=bool(request.gpus), resources_per_worker={"CPU": request.cpus}
     )
+    # In an exact run the workers' threads can outnumber the cores, and must not spin while they wait.
+    variables = {"OMP_WAIT_POLICY": "PASSIVE"} if exact and request.workers > 1 else {}
     with tempfile.TemporaryDirectory(prefix="raytrain-") as unused_storage:
-        run_config = ray.train.RunConfig(name=f"raytrain-{uuid.uuid4().hex[:8]}", storage_path=unused_storage)
+        run_config = ray.train.RunConfig(
+            name=f"raytrain-{uuid.uuid4().hex[:8]}",
+            storage_path=unused_storage,
+            worker_runtime_env={"env_vars": variables},
+        )
         trainer = _Trainer(assignment.work, scaling_config=scaling, run_config=run_config)
         _off_the_main_thread(trainer.fit)
 

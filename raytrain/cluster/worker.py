@@ -9,7 +9,7 @@ from raytrain.data.feed import read_here
 from raytrain.data.reader import Source
 from raytrain.engine.job import Job
 from raytrain.engine.loop import Trainer
-from raytrain.engine.machine import tuned
+from raytrain.engine.machine import thread_count, tuned
 from raytrain.engine.team import Team
 from raytrain.errors import InputError
 from raytrain.tracking.journal import FolderJournal
@@ -22,7 +22,7 @@ def opened_trainer(
 ) -> Iterator[Trainer]:
     journal = FolderJournal(run, owner, job.recipe.keep_checkpoints) if team.is_leader else None
     with (
-        tuned(team.device, threads),
+        tuned(team.device, thread_count(job.recipe, team.device, threads)),
         journal.opened() if journal else contextlib.nullcontext(),
         contextlib.closing(Trainer(job, team, source, journal)) as trainer,
     ):
@@ -41,7 +41,5 @@ def own_device(gpus: int | None) -> torch.device:
 
 def train_here(job: Job, run: RunFolder, owner: str) -> None:
     spec = job.recipe.cluster
-    with opened_trainer(
-        job, run, owner, Team(own_device(spec.gpus_per_worker)), read_here, spec.cpus_per_worker
-    ) as trainer:
+    with opened_trainer(job, run, owner, Team(own_device(spec.gpus_per_worker)), read_here, None) as trainer:
         trainer.run()

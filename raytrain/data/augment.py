@@ -84,7 +84,7 @@ class Warp:
         self.mirrored = flip < spec.flip
         self.only_mirrors = not (spec.shift or spec.rotate) and spec.scale == (1, 1)
         self.sign = torch.where(self.mirrored, -1.0, 1.0)[:, None]
-        self.zoom = (spec.scale[0] * (spec.scale[1] / spec.scale[0]) ** zoom)[:, None]
+        self.zoom = (spec.scale[0] * (math.log(spec.scale[1] / spec.scale[0]) * zoom).exp())[:, None]
         angle = math.radians(spec.rotate) * (2 * angle[:, None] - 1)
         self.cos, self.sin = angle.cos(), angle.sin()
         # Whole pixels, so that a shift alone does not blur.
@@ -134,7 +134,7 @@ def _planes(images: Tensor) -> Tensor:
 def _erase(images: Tensor, chance: float, draws: Tensor) -> None:
     """Blank a rectangle of 2% to 33% of the area, with sides in a ratio of up to 3.3."""
     happens, area, aspect, top, left = draws[:, :, None].unbind(1)
-    area, aspect = (0.02 + 0.31 * area) * (happens < chance), 3.3 ** (2 * aspect - 1)
+    area, aspect = (0.02 + 0.31 * area) * (happens < chance), (math.log(3.3) * (2 * aspect - 1)).exp()
 
     def covered(side: Tensor, start: Tensor, pixels: int) -> Tensor:
         side = side.sqrt().clamp(max=1)

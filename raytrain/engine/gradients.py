@@ -1,5 +1,6 @@
 """One task's forward and backward passes over this worker's share of a batch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -21,9 +22,22 @@ class Shares:
     losses: dict[str, Tensor]
     statistics: list[Tensor]
     """Batch-norm statistics, in the order of `Model.statistics_of`."""
+    by_slot: Tensor
+    """Each sample's loss."""
 
     def tensors(self) -> list[Tensor]:
-        return [*self.losses.values(), *self.statistics]
+        return [*self.losses.values(), *self.statistics, self.by_slot]
+
+
+def sample_losses(terms: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> Tensor | int:
+    """How hard each sample is: its terms, each divided by the sample's own count."""
+    return sum(
+        each.detach() / counts[term].clamp(min=1) if term in counts else each.detach() for term, each in terms.items()
+    )
+
+
+def _weighted(values: Tensor, batch: Batch) -> Tensor:
+    return values * batch["importance"] if "importance" in batch else values
 
 
 class Backpropagation:
@@ -32,23 +46,30 @@ class Backpropagation:
         self.groups = group_count(task.spec, team.size)
         self.own_groups = self.groups // team.size
 
-    def __call__(self, batch: Batch, step: int, factor: Tensor) -> Shares:
+    def split(self, batch: Batch) -> list[Batch]:
+        """This worker's forward groups."""
+        return [select(batch, slice(index, None, self.own_groups)) for index in range(self.own_groups)]
+
+    def __call__(self, groups: list[Batch], step: int, factor: Tensor) -> Shares:
         """Add this worker's part of the gradient of `factor` times the global loss to the parameters."""
         self.model.begin(self.name, training=True)
-        groups = [select(batch, slice(index, None, self.own_groups)) for index in range(self.own_groups)]
-        counts = self._global_counts(batch)
+        counts = self._global_counts(groups)
         observed = [statistics.live for statistics, _ in self.model.statistics_of(self.name)]
-        shares = Shares({}, [torch.zeros_like(each) for each in observed])
+        by_slot = torch.zeros(self.task.spec.batch, device=self.team.device)
+        shares = Shares({}, [torch.zeros_like(each, dtype=torch.float64) for each in observed], by_slot)
         pulls: Batch = {}
         for index, group in enumerate(groups):
             outputs = self._forward(group, index, step)
             for total, each in zip(shares.statistics, observed, strict=True):
-                total.add_(each, alpha=1 / self.groups)
+                total += each / self.groups
             if index == 0 and self.task.gathered:
                 pulls = self._batch_losses(outputs, groups, step, shares)
+            terms = self.task.losses(outputs, group)
+            if "importance" in group:  # only skipping remembers each sample's loss
+                by_slot[self._group_number(index) :: self.groups] += sample_losses(terms, self.task.counts(group))
             objective = torch.zeros((), device=self.team.device)
-            for term, values in self.task.losses(outputs, group).items():
-                loss = values.sum() / counts.get(term, self.task.spec.batch)
+            for term, values in terms.items():
+                loss = _weighted(values, group).sum() / counts.get(term, self.task.spec.batch)
                 shares.losses[term] = shares.losses.get(term, 0) + loss.detach()
                 objective = objective + loss
             for output, pull in pulls.items():
@@ -57,15 +78,21 @@ class Backpropagation:
                 (factor * objective).backward()
         return shares
 
+    def _group_number(self, index: int) -> int:
+        return self.team.rank + index * self.team.size
+
     def _forward(self, group: Batch, index: int, step: int) -> Outputs:
         # Keyed by the group and not by the worker, so that dropout is the same on any number of workers.
-        seed_device(self.team.device, key_of(self.seed, self.name, step, self.team.rank + index * self.team.size))
-        return self.model(self.name, group["image"].contiguous(memory_format=torch.channels_last))
+        seed_device(self.team.device, key_of(self.seed, self.name, step, self._group_number(index)))
+        return self.model(self.name, group["image"])
 
-    def _global_counts(self, batch: Batch) -> dict[str, Tensor]:
-        counts = {term: values.sum().float() for term, values in self.task.counts(batch).items()}
+    def _global_counts(self, groups: list[Batch]) -> dict[str, Tensor]:
+        counts: dict[str, Tensor] = {}
+        for group in groups:
+            for term, values in self.task.counts(group).items():
+                counts[term] = counts.get(term, 0) + _weighted(values, group).double().sum()
         self.team.add_up(list(counts.values()))
-        return {term: torch.where(count > 0, count, 1) for term, count in counts.items()}
+        return {term: torch.where(count > 0, count, 1).float() for term, count in counts.items()}
 
     def _batch_losses(self, first: Outputs, groups: list[Batch], step: int, shares: Shares) -> Batch:
         """Compute the terms that need the global batch, and return their gradient at this worker's outputs.
@@ -75,13 +102,15 @@ class Backpropagation:
         with torch.no_grad():
             later = [group | self._forward(group, index, step) for index, group in enumerate(groups) if index]
             own = [groups[0] | first, *later]
-            gathered = {
-                key: self.team.interleave(interleaved([each[key] for each in own])) for key in self.task.gathered
-            }
+            keys = [*self.task.gathered, *own[0].keys() & {"importance"}]
+            gathered = {key: self.team.interleave(interleaved([each[key] for each in own])) for key in keys}
         outputs = {
             key: value.requires_grad_() for key, value in gathered.items() if key in first and first[key].requires_grad
         }
-        losses = {term: values.mean() for term, values in self.task.batch_losses(gathered).items()}
+        terms = self.task.batch_losses(gathered)
+        if self.team.is_leader:
+            shares.by_slot += sample_losses(terms, {})
+        losses = {term: _weighted(values, gathered).mean() for term, values in terms.items()}
         shares.losses |= {term: loss.detach() / self.team.size for term, loss in losses.items()}
         if not (losses and outputs):
             return {}

@@ -122,6 +122,7 @@ class Trainer:
     def _training_tensors(self) -> Tensors:
         """What a resume needs beside the delivered weights."""
         groups = {"optimizer": self.step.optimizer.state(), "live": self.model.weights() if self.job.recipe.ema else {}}
+        groups |= {f"mining.{task}": miner.state() for task, miner in self.step.miners.items()}
         return {f"{group}.{name}": value for group, named in groups.items() for name, value in named.items()}
 
     def _snapshot(self) -> Snapshot:

@@ -7,6 +7,10 @@ from collections.abc import Iterator
 
 import torch
 
+from raytrain.data.split import core_count
+from raytrain.recipe.schema import Recipe
+
+_MOST_STEADY_THREADS = 8
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
@@ -23,6 +27,20 @@ def tuned(device: torch.device, threads: int | None = None) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
+
+
+def is_exact(recipe: Recipe, device: torch.device) -> bool:
+    """Whether the run is made to give the same bits on any number of workers.
+
+    Training amplifies a difference in the last bit to whole percents within 20 steps, so nearly equal is not enough.
+    """
+    return device.type == "cpu" and all(spec.micro_batch for spec in recipe.tasks.values())
+
+
+def thread_count(recipe: Recipe, device: torch.device, share: int | None) -> int | None:
+    """A worker's share of the cores or, since threads decide the order of sums, a count that ignores the workers."""
+    steady = min(core_count(), _MOST_STEADY_THREADS) if is_exact(recipe, device) else None
+    return recipe.cluster.cpus_per_worker or steady or share
 
 
 def keep_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """Figures of the steps since the last logged row. They stay on the device until someone asks."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -40,7 +41,9 @@ class Meters:
         self._values = {key: value for key, value in self._values.items() if not key.startswith(("sum:", "count:"))}
         counts = {key.removeprefix("count:"): count for key, count in values.items() if key.startswith("count:")}
         means = {name: values[f"sum:{name}"] / count for name, count in counts.items() if count}
-        return means | {"train/skipped": int(values["skipped"])}
+        return {name: mean for name, mean in means.items() if math.isfinite(mean)} | {
+            "train/skipped": int(values["skipped"])
+        }
 
     def refuse_streak(self, limits: Mapping[str, int], step: int) -> None:
         values = self.read()

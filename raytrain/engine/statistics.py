@@ -37,7 +37,7 @@ class Statistics:
 
     def update(self, owner: str, observed: Tensor, accepted: Tensor) -> None:
         kept = self.kept[owner]
-        kept.copy_(torch.where(accepted & (self._momentum > 0), kept.lerp(observed, self._momentum), kept))
+        kept.copy_(torch.where(accepted & (self._momentum > 0), kept.lerp(observed.float(), self._momentum), kept))
 
     def named(self, owner: str) -> dict[str, Tensor]:
         return {name: self.kept[owner][place] for name, place in self._places.items()}

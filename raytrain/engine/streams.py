@@ -23,7 +23,8 @@ class Stream:
         self._augment_key = key_of(seed, name, "augment")
         share = data.task.spec.batch // team.size
         positions = owned(start, _ENDLESS, team.rank, team.size)
-        self.feed = Feed(data.train, source, positions, self._describe, share, expected=steps * share)
+        mines = data.task.spec.mining.is_on  # and so takes an unknown number of samples per step
+        self.feed = Feed(data.train, source, positions, self._describe, share, steps * share * (8 if mines else 1))
 
     def take(self, count: int) -> Block:
         """This worker's samples among the next `count` positions."""

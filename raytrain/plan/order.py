@@ -10,8 +10,12 @@ from raytrain.plan.seeds import Indices, mix, permute
 class Order(Protocol):
     unit: int
     """How many consecutive positions belong together."""
+    kind_count: int
+    """How many equally likely things the units are drawn from: samples, or identities."""
 
     def rows(self, positions: Indices) -> Indices: ...
+
+    def kinds(self, positions: Indices) -> Indices: ...
 
 
 class Shuffled:
@@ -20,11 +24,13 @@ class Shuffled:
     unit = 1
 
     def __init__(self, samples: int, key: int) -> None:
-        self.samples, self.key = samples, key
+        self.kind_count, self.key = samples, key
 
     def rows(self, positions: Indices) -> Indices:
-        passes, index = np.divmod(positions, self.samples)
-        return permute(index, self.samples, mix(self.key, passes))
+        passes, index = np.divmod(positions, self.kind_count)
+        return permute(index, self.kind_count, mix(self.key, passes))
+
+    kinds = rows
 
 
 class ByIdentity:
@@ -39,11 +45,15 @@ class ByIdentity:
         self.sorted_rows = np.argsort(labels, kind="stable")
         self.counts = np.bincount(labels)
         self.starts = np.cumsum(self.counts) - self.counts
-        self.visits_per_round = len(self.counts) // identities_per_batch * identities_per_batch
+        self.kind_count = len(self.counts)
+        self.visits_per_round = self.kind_count // identities_per_batch * identities_per_batch
+
+    def kinds(self, positions: Indices) -> Indices:
+        rounds, turn = np.divmod(positions // self.unit, self.visits_per_round)
+        return permute(turn, self.kind_count, mix(self.key, 2 * rounds))
 
     def rows(self, positions: Indices) -> Indices:
         visits, image = np.divmod(positions, self.unit)
-        rounds, turn = np.divmod(visits, self.visits_per_round)
-        identity = permute(turn, len(self.counts), mix(self.key, 2 * rounds))
+        identity = self.kinds(positions)
         count = self.counts[identity]
         return self.sorted_rows[self.starts[identity] + permute(image % count, count, mix(self.key, 2 * visits + 1))]

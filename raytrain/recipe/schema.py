@@ -19,7 +19,7 @@ from raytrain.recipe.fields import (
     Section,
     values_of,
 )
-from raytrain.recipe.task_spec import TaskSpec
+from raytrain.recipe.task_spec import Mining, TaskSpec
 
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Modules = Annotated[list[str], OneOrMore]
@@ -214,6 +214,22 @@ class Recipe(Section):
         if self.selection.is_weighted:
             self.selection.weights = {name: self.selection.weights.get(name, 1.0) for name in self.tasks}
         return self
+
+    def idle_keys(self) -> dict[str, str]:
+        """The keys that other keys leave without effect, each with the reason."""
+        idle = {}
+        if self.selection.weights and not self.selection.is_weighted:
+            idle["selection.weights"] = f"selection.policy is {self.selection.policy}, not random or cycle"
+        for name, task in self.tasks.items():
+            mining, key = task.mining, f"tasks.{name}.mining"
+            if mining.schedule != "none" and mining.step == 0:
+                idle[key] = f"{key}.step is 0; for a constant ratio, give any step and set base and ceil to it"
+            elif mining.schedule == "none":
+                changed = [
+                    each for each in ("base", "step", "ceil") if getattr(mining, each) != getattr(Mining(), each)
+                ]
+                idle |= {f"{key}.{each}": f"{key}.schedule is none, not step or smooth" for each in changed}
+        return idle
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values that load as this recipe again."""

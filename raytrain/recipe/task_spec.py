@@ -1,11 +1,11 @@
 """The recipe keys that every task has. A task type adds its own in a subclass of `TaskSpec`."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from raytrain import registry
-from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Schedule, Section, Size
+from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Schedule, Section, Size, values_of
 
 
 class DataSpec(Section):
@@ -40,6 +40,33 @@ class Augment(Section):
     """The chance that a random rectangle is blanked."""
 
 
+class Mining(Section):
+    schedule: Literal["none", "step", "smooth"] = "none"
+    """How the candidates grow: by whole batches (`step`) or sample by sample (`smooth`)."""
+    base: Schedule = 1.0
+    """Candidates per trained sample at the start, 1 or more."""
+    step: Schedule = 0.0
+    """Steps after which that ratio has grown by 1. With 0 nothing is mined."""
+    ceil: Schedule = 0.0
+    """The highest ratio; 0 stands for 32."""
+    skip_easy: Annotated[float, Field(ge=0, le=0.95)] = 0.0
+    """Instead of a schedule: the chance of passing over a sample whose last loss was below the mean."""
+
+    @property
+    def is_on(self) -> bool:
+        return self.schedule != "none" or self.skip_easy > 0
+
+    @model_validator(mode="after")
+    def _one_method(self) -> Self:
+        if min(values_of(self.base)) < 1:
+            raise ValueError("base must be 1 or more")
+        if max(values_of(self.ceil)) > 1024:
+            raise ValueError("ceil must be 1024 or less")
+        if self.skip_easy and self.schedule != "none":
+            raise ValueError("skip_easy replaces a schedule; give one or the other")
+        return self
+
+
 class TaskSpec(Section):
     default_augment: ClassVar[Augment] = Augment()
 
@@ -57,6 +84,8 @@ class TaskSpec(Section):
     """Multiplies the task's loss."""
     augment: Augment = Field(default_factory=dict, validate_default=True)
     """Changes to the task type's own augmentation; `false` turns it all off."""
+    mining: Mining = Field(default_factory=Mining)
+    """Train on hard samples."""
     statistics: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     """Tasks that give the same name share the encoder's batch-norm statistics. By default each has its own."""
 

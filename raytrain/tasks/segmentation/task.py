@@ -73,6 +73,7 @@ class Segmentation(Task):
         tiles = []
         for image, truth, guess in zip(batch["image"], batch["mask"], outputs["logits"].argmax(1), strict=True):
             for caption, mask in (("truth", truth.numpy()), ("prediction", guess.numpy())):
-                tinted = np.where(mask[..., None] == 0, image.numpy(), (image.numpy() + colours[mask]) / 2)
+                grey = image.numpy().mean(-1, keepdims=True)
+                tinted = np.where(mask[..., None] == 0, grey, 0.45 * grey + 0.55 * colours[mask])
                 tiles.append(drawing.tile(tinted, caption))
         return drawing.sheet(tiles, 4)
