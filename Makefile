@@ -29,3 +29,5 @@ DATA ?= data
 bench: install
 	$(RUN) $(BIN)/python -m benchmarks.batches $(DATA)/market1501
 	$(RUN) $(BIN)/python -m benchmarks.steps $(DATA)/market1501
+	$(RUN) $(BIN)/python -m benchmarks.mining $(DATA)/market1501
+	$(RUN) $(BIN)/python -m benchmarks.sweeps

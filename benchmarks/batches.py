@@ -39,7 +39,7 @@ def data_loader(root: Path, augmented: bool) -> float:
 
 
 def prepared(root: Path, cache_gb: float):
-    from raytrain.api.preparing import prepare_data
+    from raytrain.engine.preparing import prepare_data
     from raytrain.recipe.loading import load_recipe
 
     recipe = load_recipe("reid", {"tasks.people.data.root": root, "tasks.people.batch": BATCH, "cache_gb": cache_gb})
@@ -51,8 +51,7 @@ def ray_data(root: Path, augmented: bool, cache_gb: float) -> float:
     from raytrain.cluster.session import ray_session
     from raytrain.data.augment import Augmenter
     from raytrain.data.device import Uploader
-    from raytrain.data.split import core_count
-    from raytrain.engine.machine import keep_freed_memory
+    from raytrain.data.host import core_count, keep_freed_memory
     from raytrain.engine.model import CPU
     from raytrain.engine.streams import Stream
     from raytrain.engine.team import Team

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from raytrain.data.split import core_count
+from raytrain.data.host import core_count
 
 
 def isolated(measure: Callable[[], float]) -> float:

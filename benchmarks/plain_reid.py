@@ -58,9 +58,11 @@ class Network(nn.Module):
         self.backbone, self.neck = backbone, nn.BatchNorm1d(width)
         self.centres = nn.Parameter(0.01 * torch.randn(identities, width))
 
-    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Tensor:
+        return functional.normalize(self.neck(self.backbone(images)).float())
+
+    def losses(self, features: Tensor, labels: Tensor) -> Tensor:
         """Cosine softmax plus batch-hard triplet, per sample."""
-        features = functional.normalize(self.neck(self.backbone(images)).float())
         logits = 16 * features @ functional.normalize(self.centres).T
         distances, same = torch.cdist(features, features), labels[:, None] == labels
         margin = distances.masked_fill(~same, 0).amax(1) - distances.masked_fill(same, 9).amin(1)

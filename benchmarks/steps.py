@@ -31,7 +31,7 @@ def plain(root: Path, tuned: bool) -> float:
         if step == WARM_UP:
             started = time.perf_counter()
         with torch.autocast("cpu", enabled=tuned and has_bfloat16()):
-            loss = network(images.to(memory_format=layout), labels).mean()
+            loss = network.losses(network(images.to(memory_format=layout)), labels).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -9,11 +9,12 @@ if TYPE_CHECKING:
     from raytrain.api.checking import check
     from raytrain.api.inspecting import inspect
     from raytrain.api.training import resume, train
+    from raytrain.api.tuning import tune
 
-__all__ = ["InputError", "Stopped", "TrainingError", "check", "inspect", "resume", "train"]
+__all__ = ["InputError", "Stopped", "TrainingError", "check", "inspect", "resume", "train", "tune"]
 
 # Imported on first use, so that `--help` and Ray's helper processes never load torch.
-_MODULES = {"check": "checking", "inspect": "inspecting", "resume": "training", "train": "training"}
+_MODULES = {"check": "checking", "inspect": "inspecting", "resume": "training", "train": "training", "tune": "tuning"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,7 @@
 """Small recipes, and ways to look at what a run wrote."""
 
+import contextlib
+import copy
 import json
 import os
 import signal
@@ -9,12 +11,19 @@ import time
 from pathlib import Path
 
 import numpy as np
+import timm
 import torch
 from PIL import Image
 from safetensors.torch import load
 
 import raytrain
-from raytrain.api import preparing
+from raytrain.data.device import Uploader
+from raytrain.data.feed import read_here
+from raytrain.engine import preparing
+from raytrain.engine.loop import Trainer
+from raytrain.engine.model import CPU
+from raytrain.engine.streams import Stream
+from raytrain.engine.team import Team
 from raytrain.recipe.loading import load_recipe
 
 ENCODER = {"model": "resnet10t", "options": {"channels": [8, 8, 16, 16], "stem_width": 8}}
@@ -105,3 +114,21 @@ def wait_until(condition, timeout=120):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
     return found
+
+
+def trainer_of(keys, overrides=(), device=CPU):
+    return contextlib.closing(Trainer(job_of(keys, overrides), Team(device), read_here, None))
+
+
+def batches(trainer, name):
+    """The augmented batches that a fresh trainer is about to see."""
+    stream = Stream(name, trainer.job.data[name], 0, trainer.team, read_here, 0, 1)
+    while True:
+        yield trainer.step.augment[name](Uploader(CPU)(stream.take(trainer.job.recipe.tasks[name].batch)))
+
+
+def plain_copy(trainer, name):
+    """An untouched timm network and the task's head, with the trainer's weights."""
+    network = timm.create_model(ENCODER["model"], features_only=True, **ENCODER["options"])
+    network.load_state_dict({k[8:]: v for k, v in trainer.model.weights().items() if k.startswith("encoder.")})
+    return torch.nn.Sequential(network, copy.deepcopy(trainer.model.parts[f"heads.{name}"]))

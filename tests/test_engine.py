@@ -1,51 +1,40 @@
 """The engine in this process, against plain PyTorch and against itself."""
 
-import contextlib
-import copy
 import statistics
 from pathlib import Path
 
 import pytest
 import timm
 import torch
-from helpers import ENCODER, checkpoint, differing, job_of, recipe, rows, task, train, untimed_rows, weights
+from helpers import (
+    ENCODER,
+    batches,
+    checkpoint,
+    differing,
+    job_of,
+    plain_copy,
+    recipe,
+    rows,
+    task,
+    train,
+    trainer_of,
+    untimed_rows,
+    weights,
+)
 from safetensors.torch import save_file
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import raytrain
 from raytrain import InputError, TrainingError, registry
-from raytrain.data.device import Uploader
-from raytrain.data.feed import read_here
-from raytrain.engine.loop import Trainer
 from raytrain.engine.model import CPU
 from raytrain.engine.state import State
-from raytrain.engine.streams import Stream
-from raytrain.engine.team import Team
 from raytrain.recipe.schema import Validation
 from raytrain.tasks.embedding.losses import batch_hard_triplet
 
 EVERY_TYPE = pytest.mark.parametrize("kind", registry.TASK_TYPES)
 ALL_TASKS = {kind: task(kind) for kind in registry.TASK_TYPES}
 CONSTANT = {"decay": "constant", "warmup": 0}
-
-
-def trainer_of(keys, overrides=(), device=CPU):
-    return contextlib.closing(Trainer(job_of(keys, overrides), Team(device), read_here, None))
-
-
-def batches(trainer, name):
-    """The augmented batches that a fresh trainer is about to see."""
-    stream = Stream(name, trainer.job.data[name], 0, trainer.team, read_here, 0, 1)
-    while True:
-        yield trainer.step.augment[name](Uploader(CPU)(stream.take(trainer.job.recipe.tasks[name].batch)))
-
-
-def plain_copy(trainer, name):
-    """An untouched timm network and the task's head, with the trainer's weights."""
-    network = timm.create_model(ENCODER["model"], features_only=True, **ENCODER["options"])
-    network.load_state_dict({k[8:]: v for k, v in trainer.model.weights().items() if k.startswith("encoder.")})
-    return torch.nn.Sequential(network, copy.deepcopy(trainer.model.parts[f"heads.{name}"]))
 
 
 def copied(tensors):
@@ -164,7 +153,17 @@ class HostReads(TorchDispatchMode):
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "rmsprop"])
 def test_a_step_never_reads_a_tensor_on_the_host(optimizer):
     keys = recipe(ALL_TASKS, optimizer={"type": optimizer, "clip": 1}, ema=0.9)
-    with trainer_of(keys, ["tasks.embedding.micro_batch=4"]) as trainer, HostReads() as reads:
+    with (
+        trainer_of(
+            keys,
+            [
+                "tasks.embedding.micro_batch=4",
+                "tasks.embedding.mining={schedule: step, base: 3, step: 1}",
+                "tasks.segmentation.mining.skip_easy=0.5",
+            ],
+        ) as trainer,
+        HostReads() as reads,
+    ):
         trainer.step(0)
         assert reads.found == []
         torch.ones(()).item()

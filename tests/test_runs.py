@@ -19,8 +19,8 @@ import raytrain
 from raytrain import InputError
 from raytrain.cli.main import app
 from raytrain.storage import Place
+from raytrain.tracking.locking import locked
 from raytrain.tracking.metrics_file import MetricsTail, MetricsWriter
-from raytrain.tracking.run_folder import locked
 
 
 def recipe_file(folder, keys):

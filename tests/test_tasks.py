@@ -105,3 +105,11 @@ def test_every_head_fits_other_kinds_of_encoder(name):
     assert model("classification", images)["logits"].shape == (2, 3)
     assert model("segmentation", images)["logits"].shape == (2, 4, 64, 96)
     assert model("embedding", images)["embedding"].norm(dim=1).tolist() == pytest.approx([1, 1])
+
+
+def test_deepsort_has_its_published_size():
+    job = job_of(recipe({"a": task("embedding", size=[128, 64])}, encoder="deepsort"))
+    model = Model(job.recipe, job.tasks)
+    assert sum(each.numel() for each in model.trainable["encoder"].values()) == 2_800_864
+    shapes = [tuple(each.shape[1:]) for each in model.encoder(torch.rand(2, 3, 128, 64))]
+    assert shapes == [(32, 64, 32), (64, 32, 16), (128, 16, 8), (128, 1, 1)]

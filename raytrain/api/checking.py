@@ -32,7 +32,7 @@ def check(
 ) -> Check:
     """Read every file of a recipe and run each task's forward pass. Raises `InputError` for a mistake."""
     loaded, display = load_recipe(recipe, with_workers(overrides, workers)), Display(quiet)
-    from raytrain.api import preparing
+    from raytrain.engine import preparing
 
     data = preparing.prepare_data(loaded, display.say)
     job, model = preparing.prepare_job(loaded, data, display.say)

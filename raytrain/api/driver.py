@@ -5,24 +5,22 @@ import functools
 import uuid
 from collections.abc import Callable
 
-from raytrain.api import preparing
 from raytrain.api.signals import Signals
 from raytrain.cluster import resources, session
-from raytrain.cluster.chatter import diverted
 from raytrain.cluster.worker import own_device, train_here
-from raytrain.engine.checkpoints import WEIGHTS, Checkpoint
+from raytrain.engine import preparing
 from raytrain.engine.job import Job
 from raytrain.engine.model import Model
-from raytrain.errors import InputError, Stopped
+from raytrain.errors import Stopped
 from raytrain.plan.sharding import refuse_unshared
-from raytrain.recipe.changes import refuse_changes
-from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.schema import Recipe
+from raytrain.tracking import records
 from raytrain.tracking.display import Display, duration
 from raytrain.tracking.journal import direct
-from raytrain.tracking.mlflow_sync import MlflowSync
+from raytrain.tracking.locking import locked
+from raytrain.tracking.mlflow_sync import RunMirror, following
 from raytrain.tracking.report import write_report
-from raytrain.tracking.run_folder import Identity, Result, RunFolder, locked
+from raytrain.tracking.run_folder import Result, RunFolder
 
 
 class Driver:
@@ -45,24 +43,23 @@ class Driver:
             preparing.refuse_unfit(job, model, request.workers if request else self.recipe.cluster.workers or 1)
             if not claimed:
                 stack.enter_context(locked(run.place))
-            record(run, job, checkpoint)
+            records.claim(run, job, checkpoint)
 
             finished = checkpoint is not None and checkpoint.state.is_finished(job.steps, job.recipe.validation)
             work = None if finished else self._get_workers(job, model, request, stack)
-            sync = MlflowSync(run, job.recipe, say) if job.recipe.tracking.mlflow else None
-            with sync.following() if sync else contextlib.nullcontext():
+            mirror = RunMirror(run)
+            with following(mirror, run.place, job.recipe, say):
                 if work:
                     self._follow(work, job, checkpoint.state.step if checkpoint else 0)
                 checkpoint = run.checkpoints.latest(verify=False)
                 assert checkpoint is not None
                 finished = checkpoint.state.is_finished(job.steps, job.recipe.validation)
-                if sync:
-                    sync.status = "FINISHED" if finished else "KILLED"
+                mirror.status = "FINISHED" if finished else "KILLED"
             write_report(run, job.recipe)
             if not finished:
                 say(f"Stopped and saved at step {checkpoint.state.step}. Continue with: raytrain resume {run}")
                 raise Stopped(self.signals.received or 15)
-            result = conclude(run, job.steps, checkpoint)
+            result = records.conclude(run, job.steps, checkpoint)
         self._summarise(result)
         return result
 
@@ -86,9 +83,9 @@ class Driver:
         preparing.fill_caches(job.data)
         if workers == 0:
             return functools.partial(train_here, job, run, self.owner)
-        log = stack.enter_context(open(run.ray_log.path, "a", buffering=1))  # noqa: SIM115
-        stack.enter_context(diverted(log))
-        stack.enter_context(session.ray_session(self.address, resources.private_cpus(request) if request else 0, log))
+        stack.enter_context(
+            session.logged_session(self.address, resources.private_cpus(request) if request else 0, run.ray_log)
+        )
         if request is None:
             request = resources.shared_request(job.recipe.cluster)
             preparing.refuse_unfit(job, model, request.workers)
@@ -118,46 +115,3 @@ class Driver:
         self.display.metrics(result.metrics, best.state.metrics if best else {}, result.best_step)
         self.display.say(f"\nWeights:  {self.run.place / result.weights}")
         self.display.next_commands(self.run, result.step)
-
-
-def record(run: RunFolder, job: Job, checkpoint: Checkpoint | None) -> None:
-    """Make the folder this job's, or refuse if it holds another's."""
-    # A run that never took a step has nothing to lose, so a mended recipe may use its folder.
-    continuing = run.has_progress()
-    if continuing:
-        refuse_changes(load_recipe(run.recipe_keys()), job.recipe, run)
-    if checkpoint and job.steps < checkpoint.state.step:
-        raise InputError(f"{run} has done {checkpoint.state.step} steps, more than this recipe's {job.steps}")
-    for name, each in job.data.items():
-        if checkpoint and checkpoint.about["tasks"][name]["fingerprint"] != each.fingerprint:
-            raise InputError(
-                f"tasks.{name}.data: samples were added, removed or relabelled since {run} began, so it cannot resume "
-                f"exactly. Restore them, or start a new run from its weights with warm_start={run}"
-            )
-    same = continuing or (run.exists() and job.recipe.as_yaml() == run.recipe_file.read_text())
-    identity = run.identity() if same else Identity()
-    identity.steps = job.steps
-    run.write_identity(identity)
-    run.write_recipe(job.recipe)
-
-
-def conclude(run: RunFolder, steps: int, last: Checkpoint) -> Result:
-    def weights_at(step: int) -> str:
-        return f"{run.checkpoints.folder.name}/{run.checkpoints.place(step).name}/{WEIGHTS}"
-
-    state = last.state
-    result = Result(
-        folder=str(run),
-        step=state.step,
-        metrics=state.metrics,
-        weights=weights_at(state.step),
-        mlflow_run_id=run.identity().mlflow_run_id,
-        best_step=state.best_step,
-        best_weights=weights_at(state.best_step) if state.best_step else None,
-        stopped_early=state.step < steps,
-        skipped_steps=int(state.meters["skipped"]),
-        seconds=round(state.seconds, 3),
-    )
-    run.write_result(result)
-    run.control_file.remove()
-    return result

@@ -6,6 +6,7 @@ from typing import Any
 
 from raytrain.tracking.display import Display, duration
 from raytrain.tracking.metrics_file import read_rows
+from raytrain.tracking.mlflow_sync import read_link
 from raytrain.tracking.run_folder import RunFolder
 
 
@@ -27,7 +28,7 @@ class Inspection:
 def inspect(run: str | os.PathLike[str], *, quiet: bool = False) -> Inspection:
     folder, display = RunFolder.existing(os.fspath(run)), Display(quiet)
     identity, recipe, rows = folder.identity(), folder.recipe_keys(), read_rows(folder.metrics_file)
-    last = folder.checkpoints.latest(display.say)
+    last, link = folder.checkpoints.latest(display.say), read_link(folder.place)
     validations = {
         row["step"]: kept for row in rows if (kept := {k: v for k, v in row.items() if k.startswith("val/")})
     }
@@ -39,7 +40,7 @@ def inspect(run: str | os.PathLike[str], *, quiet: bool = False) -> Inspection:
         checkpoints=folder.checkpoints.steps(),
         best_step=last.state.best_step if last else None,
         metrics=next(reversed(validations.values()), {}),
-        mlflow_run_id=identity.mlflow_run_id,
+        mlflow_run_id=link.run_id,
         recipe=recipe,
     )
     status = "finished" if found.finished else "not finished"
@@ -51,8 +52,8 @@ def inspect(run: str | os.PathLike[str], *, quiet: bool = False) -> Inspection:
         display.say("Trained on {workers} x {device}, in {precision}".format(**last.about))
     saved = [f"{step} (best)" if step == found.best_step else str(step) for step in found.checkpoints]
     display.say(f"Checkpoints at steps: {', '.join(saved) or 'none yet'}")
-    if identity.mlflow_run_id:
-        display.say(f"MLflow: run {identity.mlflow_run_id} in {identity.mlflow_uri}")
+    if link.run_id:
+        display.say(f"MLflow: run {link.run_id} in {link.uri}")
     if found.metrics:
         display.say("")
         display.metrics(found.metrics, validations.get(found.best_step or 0, {}), found.best_step)

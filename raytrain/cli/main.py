@@ -51,6 +51,19 @@ def resume(run: RunArgument, overrides: Overrides = None, workers: Workers = Non
 
 
 @app.command()
+def tune(
+    sweep: Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped sweep.")],
+    overrides: Overrides = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Workers per trial. Default: the sweep's.")] = None,
+    out: Out = None,
+    address: Address = None,
+) -> None:
+    """Search a recipe's keys with Ray Tune."""
+    with _exit_status():
+        raytrain.tune(sweep, overrides or (), workers=workers, out=out, address=address)
+
+
+@app.command()
 def check(recipe: RecipeArgument, overrides: Overrides = None, workers: Workers = None) -> None:
     """Look for mistakes in a recipe and its data, without training."""
     with _exit_status():

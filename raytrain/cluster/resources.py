@@ -1,13 +1,16 @@
 """How many workers run, and with what. A request that could never be scheduled is refused: Ray would wait for ever."""
 
+import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from raytrain.data.split import core_count
+from raytrain.data.host import core_count
 from raytrain.errors import InputError
 from raytrain.recipe.schema import Cluster
+from raytrain.recipe.sweep import Sweep
 
 _LOCAL_WORKERS_PER_CORE = 4
 
@@ -53,16 +56,50 @@ def shared_request(spec: Cluster) -> Request:
     gpus = min(1, present) if spec.gpus_per_worker is None else spec.gpus_per_worker
     workers = spec.workers or max(1, gpus * int(sum(node.gpus for node in live_nodes())))
 
-    def capacity(cpus_each: int) -> int:
-        return int(sum(min(node.cpus // cpus_each, node.gpus if gpus else math.inf) for node in nodes))
-
-    if workers > (most := capacity(spec.cpus_per_worker or 1)):
+    if workers > (most := _capacity(nodes, spec.cpus_per_worker or 1, gpus)):
         raise _too_many(workers, most, f"the cluster, with at most {cpus:g} CPUs and {present} GPUs,")
     # GPU workers need few CPUs. CPU workers take what they can while a quarter stays free for decoding.
     present_cpus = sum(node.cpus for node in live_nodes())
     wanted = 2 if gpus else max(1, int(0.75 * present_cpus / workers))
-    each = spec.cpus_per_worker or next(count for count in range(wanted, 0, -1) if capacity(count) >= workers)
+    each = spec.cpus_per_worker or next(
+        count for count in range(wanted, 0, -1) if _capacity(nodes, count, gpus) >= workers
+    )
     return Request(workers, each, gpus, each, int(present_cpus - workers * each >= 1), private=False)
+
+
+@dataclass(frozen=True)
+class Trials:
+    request: Request
+    """Of each trial."""
+    concurrency: int
+
+    @property
+    def private_cpus(self) -> int:
+        decoders = core_count() if self.request.workers > 1 else 0  # a one-worker trial reads its data itself
+        return self.concurrency * self.request.workers + decoders
+
+
+def private_trials(spec: Cluster, sweep: Sweep) -> Trials:
+    return _trials(spec, sweep, private_request, [Node(core_count(), torch.cuda.device_count())])
+
+
+def shared_trials(spec: Cluster, sweep: Sweep) -> Trials:
+    return _trials(spec, sweep, shared_request, largest_cluster())
+
+
+def _trials(spec: Cluster, sweep: Sweep, request_for: Callable[[Cluster], Request], nodes: list[Node]) -> Trials:
+    """Tune does not count a trial's workers, so all the trials that run at once are requested as one team."""
+    one = request_for(spec.model_copy(update={"workers": sweep.workers}))
+    places = _capacity(nodes, spec.cpus_per_worker or 1, one.gpus)
+    if sweep.workers > 1 and not (one.private or one.gpus):
+        places -= 1  # for Ray Data
+    concurrency = max(1, min(places // sweep.workers, sweep.trial_count, sweep.concurrency or places))
+    together = request_for(spec.model_copy(update={"workers": concurrency * sweep.workers}))
+    return Trials(dataclasses.replace(together, workers=sweep.workers), concurrency)
+
+
+def _capacity(nodes: list[Node], cpus_each: int, gpus_each: int) -> int:
+    return int(sum(min(node.cpus // cpus_each, node.gpus if gpus_each else math.inf) for node in nodes))
 
 
 def live_nodes() -> list[Node]:

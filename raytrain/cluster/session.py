@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import TextIO
 from unittest import mock
 
-from raytrain.cluster.chatter import descriptors_diverted
+from raytrain.cluster.chatter import descriptors_diverted, diverted
 from raytrain.errors import InputError
+from raytrain.storage import Place
 
 # Ray reads most of these when it is imported. A value that the user has set wins.
 _SETTINGS = {
@@ -16,6 +17,8 @@ _SETTINGS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # the delay in noticing the end of a run, or a failure
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a leg's closing report has no score
 }
 _LOCAL_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, this is what makes Ray bind to 127.0.0.1
@@ -48,6 +51,13 @@ def ray_session(address: str | None, local_cpus: int, log: TextIO) -> Iterator[N
             stack.callback(ray.shutdown)
             with descriptors_diverted(log):
                 _start_private(local_cpus) if private else _join(str(address))
+        yield
+
+
+@contextlib.contextmanager
+def logged_session(address: str | None, local_cpus: int, log_file: Place) -> Iterator[None]:
+    """A session in which all that Ray prints goes to `log_file`."""
+    with open(log_file.path, "a", buffering=1) as log, diverted(log), ray_session(address, local_cpus, log):
         yield
 
 

@@ -5,11 +5,9 @@ for the controller's next poll, and whose index of checkpoints is not written at
 """
 
 import tempfile
-import threading
 import traceback
 import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,13 +20,14 @@ from torch import distributed
 
 from raytrain.cluster.resources import Request
 from raytrain.cluster.worker import opened_trainer
+from raytrain.data.host import core_count
 from raytrain.data.ray_source import RaySource
-from raytrain.data.split import core_count
 from raytrain.engine.job import Job
 from raytrain.engine.machine import is_exact
 from raytrain.engine.team import PeerLost, Team
 from raytrain.errors import InputError, TrainingError
 from raytrain.recipe.loading import extend_import_path
+from raytrain.tracking.background import in_background
 from raytrain.tracking.run_folder import RunFolder
 
 
@@ -39,6 +38,7 @@ class _Assignment:
     run: RunFolder
     owner: str
     request: Request
+    until: int | None
 
     def work(self) -> None:
         try:
@@ -58,7 +58,7 @@ class _Assignment:
         threads = min(request.threads, max(1, core_count() // context.get_local_world_size()))
         source = RaySource(request.decode_cpus)
         with opened_trainer(ray.get(self.job), self.run, self.owner, team, source, threads) as trainer:
-            trainer.run()
+            trainer.run(self.until)
 
 
 class _Trainer(ray.train.torch.TorchTrainer):
@@ -70,9 +70,11 @@ class _Trainer(ray.train.torch.TorchTrainer):
         return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]
 
 
-def train_on_ray(job: Job, run: RunFolder, owner: str, request: Request, say: Callable[[str], None]) -> None:
+def train_on_ray(
+    job: Job, run: RunFolder, owner: str, request: Request, say: Callable[[str], None], until: int | None = None
+) -> None:
     """Restarts happen here, because Ray's own would treat a bug like a lost machine."""
-    assignment = _Assignment(ray.put(job), job.recipe.python_path, run, owner, request)
+    assignment = _Assignment(ray.put(job), job.recipe.python_path, run, owner, request, until)
     restarts, saved = 0, run.checkpoints.steps()
     while True:
         try:
@@ -104,18 +106,5 @@ def _fit(assignment: _Assignment, exact: bool) -> None:
             worker_runtime_env={"env_vars": variables},
         )
         trainer = _Trainer(assignment.work, scaling_config=scaling, run_config=run_config)
-        _off_the_main_thread(trainer.fit)
-
-
-def _off_the_main_thread(action: Callable[[], object]) -> None:
-    """On the main thread `fit` would take over SIGINT, and kill the workers without a checkpoint."""
-    outcome: Future[object] = Future()
-
-    def act() -> None:
-        try:
-            outcome.set_result(action())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=act, daemon=True).start()
-    outcome.result()
+        # On the main thread `fit` would take over SIGINT, and kill the workers without a checkpoint.
+        in_background(trainer.fit).result()

@@ -9,8 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
+from raytrain.data.host import core_count
 from raytrain.data.reader import Block, Reader, Source
-from raytrain.data.split import Split, core_count
+from raytrain.data.split import Split
 from raytrain.plan.seeds import Indices
 
 # Starting a Ray Data execution has a fixed cost, so windows grow until it no longer shows.

@@ -11,6 +11,7 @@ import pyarrow as pa
 import ray
 import ray.data
 
+from raytrain.data.host import keep_freed_memory
 from raytrain.data.reader import Block, Reader
 from raytrain.errors import InputError
 
@@ -21,6 +22,7 @@ class RaySource:
 
     def __call__(self, reader: Reader, requests: list[pa.Table]) -> list[Block]:
         def decode(request: pa.Table) -> pa.Table:
+            keep_freed_memory()
             try:
                 return pa.table({column: _as_column(pixels) for column, pixels in reader.read(request).items()})
             except InputError as error:  # travels as data, to arrive without Ray's wrapping

@@ -1,7 +1,6 @@
 """One task's training or validation samples, ready to be read."""
 
 import math
-import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +10,7 @@ import pyarrow as pa
 from raytrain.data import samples
 from raytrain.data.cache import Cache
 from raytrain.data.decoders import Decoder
+from raytrain.data.host import core_count
 from raytrain.data.reader import Block, Faults, Reader, stamp_column
 from raytrain.plan.seeds import Indices, key_of
 from raytrain.storage import Place
@@ -19,10 +19,6 @@ from raytrain.storage import Place
 _ROWS_CHECKED_AHEAD = 200_000
 _SCAN_BYTES = 16 << 20
 _SCAN_ROWS = 512
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def cache_bytes(rows: int, decoders: Mapping[str, Decoder]) -> int:

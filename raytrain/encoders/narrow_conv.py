@@ -20,7 +20,7 @@ class NarrowConv2d(nn.Conv2d):
         # Two halves, because torch keeps a small batch of one away from oneDNN.
         halves = input.unflatten(0, (2, -1)).permute(0, 2, 3, 4, 1).contiguous(memory_format=torch.channels_last_3d)
         kernel = self.weight.permute(0, 2, 3, 1)[:, :, :, None].permute(0, 4, 1, 2, 3)
-        output = functional.conv3d(halves, kernel, self.bias, (*self.stride, 1), (*self.padding, 0))  # type: ignore[arg-type]
+        output = functional.conv3d(halves, kernel, self.bias, (*self.stride, 1), (*self.padding, 0))
         return output.permute(0, 4, 2, 3, 1).flatten(0, 1).permute(0, 3, 1, 2)
 
 

@@ -8,7 +8,7 @@ from raytrain.errors import InputError, some, suggest
 from raytrain.recipe.schema import EncoderSpec
 
 
-def build_encoder(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained: bool) -> Encoder:
+def build_timm(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained: bool) -> Encoder:
     import timm  # takes seconds, so it waits until the data is already on its way
 
     if ":" not in spec.model and not timm.is_model(spec.model):

@@ -51,5 +51,5 @@ class Exchange:
         return gradients
 
     def _move_to_sum(self, parameter: Tensor) -> None:
-        self.sums[parameter] += parameter.grad  # type: ignore[operator]
+        self.sums[parameter] += parameter.grad  # type: ignore[arg-type]
         parameter.grad = None

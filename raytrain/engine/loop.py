@@ -38,6 +38,9 @@ class Journal(Protocol):
 
     def save(self, snapshot: Snapshot) -> None: ...
 
+    def flush(self) -> None:
+        """Wait for the writes so far, and raise their errors."""
+
 
 class Trainer:
     def __init__(self, job: Job, team: Team, source: Source, journal: Journal | None) -> None:
@@ -52,26 +55,29 @@ class Trainer:
         self.step = Step(job, self.model, team, self.streams, self.meters)
         self.validator = Validator(job.data, self.model, self.step.augment, team, source)
         self._restore(checkpoint)
+        self._saved_at, self._stopping = time.monotonic(), False
 
     @property
     def is_finished(self) -> bool:
         return self.state.is_finished(self.job.steps, self.job.recipe.validation)
 
-    def run(self) -> None:
-        """Train until the end, or until the journal asks for a stop."""
+    def can_go_on(self, until: int | None) -> bool:
+        return not (self.is_finished or self._stopping or (until and self.state.step >= until))
+
+    def run(self, until: int | None = None, pause_at_validation: bool = False) -> None:
+        """Train until the end, the step `until`, or the journal's request to stop. Each of these is saved."""
         state, every, pace = self.state, self.job.recipe.every, _Pace(self.streams)
-        origin, saved_at = time.monotonic() - state.seconds, time.monotonic()
-        stopping = False
-        while not (self.is_finished or stopping):
+        origin = time.monotonic() - state.seconds
+        while self.can_go_on(until):
             for task in self.step(state.step):
                 state.updates[task] = state.updates.get(task, 0) + 1
                 pace.samples += self.job.recipe.tasks[task].batch
             state.step += 1
 
-            overdue = bool(every.checkpoint_seconds and time.monotonic() - saved_at >= every.checkpoint_seconds)
-            stopping, overdue = self.team.any(bool(self.journal and self.journal.stop_requested), overdue)
+            overdue = bool(every.checkpoint_seconds and time.monotonic() - self._saved_at >= every.checkpoint_seconds)
+            self._stopping, overdue = self.team.any(bool(self.journal and self.journal.stop_requested), overdue)
             validating = self._is_due(every.validation)
-            saving = stopping or overdue or self._is_due(every.checkpoint)
+            saving = self._stopping or overdue or state.step == until or self._is_due(every.checkpoint)
             if validating or saving or self._is_due(_STEPS_BETWEEN_STREAK_CHECKS):
                 self._refuse_streak()
             if validating or self._is_due(every.log):
@@ -81,11 +87,15 @@ class Trainer:
                     seconds = round(time.monotonic() - origin, 3)
                     self.journal.log({"step": state.step, "seconds": seconds, **row, **figures}, previews)
                 pace.restart()
+            state.seconds = time.monotonic() - origin
             if saving or self.is_finished or state.best_step == state.step:
-                saved_at = time.monotonic()
-                state.seconds = saved_at - origin
+                self._saved_at = time.monotonic()
                 if self.journal:
                     self.journal.save(self._snapshot())
+            if validating and pause_at_validation:
+                break
+        if self.journal:
+            self.journal.flush()
 
     def close(self) -> None:
         for stream in self.streams.values():

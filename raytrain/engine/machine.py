@@ -1,17 +1,14 @@
 """Settings that make this machine fast: threads, the allocator and the number format."""
 
 import contextlib
-import ctypes
-import platform
 from collections.abc import Iterator
 
 import torch
 
-from raytrain.data.split import core_count
+from raytrain.data.host import core_count, keep_freed_memory
 from raytrain.recipe.schema import Recipe
 
 _MOST_STEADY_THREADS = 8
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
 @contextlib.contextmanager
@@ -41,13 +38,6 @@ def thread_count(recipe: Recipe, device: torch.device, share: int | None) -> int
     """A worker's share of the cores or, since threads decide the order of sums, a count that ignores the workers."""
     steady = min(core_count(), _MOST_STEADY_THREADS) if is_exact(recipe, device) else None
     return recipe.cluster.cpus_per_worker or steady or share
-
-
-def keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel at once, so that each step would fault its activations in again."""
-    if platform.libc_ver()[0] == "glibc":
-        for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 1 << 30), (_M_TOP_PAD, 64 << 20)):
-            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def chosen_precision(setting: str, device: torch.device) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from raytrain.encoders.catalogue import build_encoder
 from raytrain.encoders.narrow_conv import use_narrow_convolutions
-from raytrain.encoders.timm_models import build_encoder
 from raytrain.engine.machine import seed_device
 from raytrain.engine.statistics import Statistics
 from raytrain.errors import InputError, suggest

@@ -23,6 +23,10 @@ def metric_names(tasks: Mapping[str, Task]) -> list[str]:
     return ["val/score", *(f"val/{name}/{metric}" for name, task in tasks.items() for metric in task.metric_names)]
 
 
+def headlines(tasks: Mapping[str, Task]) -> dict[str, str]:
+    return {name: f"val/{name}/{task.metric_names[0]}" for name, task in tasks.items() if task.metric_names}
+
+
 class Validator:
     def __init__(
         self, data: Mapping[str, TaskData], model: Model, augment: Mapping[str, Augmenter], team: Team, source: Source
@@ -34,7 +38,7 @@ class Validator:
     def __call__(self) -> tuple[dict[str, float], dict[str, Image.Image]]:
         """The finite metrics, on every worker, and the previews, on the leader."""
         metrics: dict[str, float] = {}
-        previews, headlines = {}, []
+        previews, merits = {}, []
         feeds = {name: self._feed(each) for name, each in self.data.items()}
         try:
             for name, each in self.data.items():
@@ -48,14 +52,14 @@ class Validator:
                 scores["samples"] = len(tally.rows["row"])
                 metrics |= {f"val/{name}/{metric}": value for metric, value in scores.items()}
                 headline = next(iter(scores))
-                headlines.append(-scores[headline] if headline.endswith("loss") else scores[headline])
+                merits.append(-scores[headline] if headline.endswith("loss") else scores[headline])
                 if preview := each.task.preview(tally, lambda rows, name=name: self._look(name, rows)):  # type: ignore[misc]
                     previews[name] = preview
         finally:
             for feed in feeds.values():
                 feed.close()
         if self.team.is_leader:
-            metrics["val/score"] = statistics.fmean(headlines)
+            metrics["val/score"] = statistics.fmean(merits)
         finite = {
             name: value if isinstance(value, int) else float(value)
             for name, value in metrics.items()

@@ -10,8 +10,8 @@ import pyarrow as pa
 from pydantic import Field
 
 from raytrain.data.decoders import IGNORE, UNREADABLE, Colour, MaskCoding, NoSuchClass, mask_values, open_mask
+from raytrain.data.host import core_count
 from raytrain.data.samples import Dataset
-from raytrain.data.split import core_count
 from raytrain.errors import InputError, some
 from raytrain.formats.base import TRAIN_NAMES, VAL_NAMES, FolderFormat, child, files_in, lines_of, stem, text_column
 from raytrain.storage import Place

@@ -13,22 +13,26 @@ _FREE = (
 )
 
 
+def is_free(key: str) -> bool:
+    return f"{key}.".startswith(tuple(f"{free}." for free in _FREE))
+
+
 def fixed_keys(recipe: Recipe) -> dict[str, Any]:
     """The dotted keys that hold for the whole of a run, as `recipe.yaml` stores them."""
     stored = flatten(yaml_text.parse(recipe.as_yaml(), "the recipe"))
-    free = tuple(f"{key}." for key in _FREE)
-    return {key: value for key, value in stored.items() if not f"{key}.".startswith(free)}
+    return {key: value for key, value in stored.items() if not is_free(key)}
+
+
+def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    return [f"{key} was {before.get(key)} and is now {after.get(key)}" for key in changed]
 
 
 def refuse_changes(stored: Recipe, given: Recipe, where: object) -> None:
     before, after = fixed_keys(stored), fixed_keys(given)
     if list(stored.tasks) != list(given.tasks):
         before, after = {"tasks": list(stored.tasks)}, {"tasks": list(given.tasks)}
-    changes = [
-        f"{key} was {before.get(key)} and is now {after.get(key)}"
-        for key in {**before, **after}
-        if before.get(key) != after.get(key)
-    ]
+    changes = differences(before, after)
     for key in ("steps", "epochs"):
         old, new = getattr(stored, key), getattr(given, key)
         if old and new and new < old:

@@ -23,8 +23,8 @@ S = TypeVar("S", bound=Section)
 _SHORT_FORMS = {"encoder": "model", "optimizer": "type", "selection": "policy", "warm_start": "source"}
 
 
-def load_recipe(source: Source | Recipe, overrides: Overrides = ()) -> Recipe:
-    keys, folder, origin = read_keys(source.as_dict() if isinstance(source, Recipe) else source, "tasks")
+def load_recipe(source: Source | Recipe, overrides: Overrides = (), origin: str = "") -> Recipe:
+    keys, folder, source_name = read_keys(source.as_dict() if isinstance(source, Recipe) else source, "tasks")
     _expand(keys, folder)
     for key, value in parse_overrides(overrides).items():
         if key in ("steps", "epochs") and value is not None:  # a new length replaces the old, in either unit
@@ -32,7 +32,7 @@ def load_recipe(source: Source | Recipe, overrides: Overrides = ()) -> Recipe:
         set_key(keys, key, value)
         _expand(keys, folder)
     _make_importable(keys, folder)
-    return validated(Recipe, keys, origin)
+    return validated(Recipe, keys, origin or source_name)
 
 
 def read_keys(source: Source, kind: str) -> tuple[dict[str, Any], Path, str]:

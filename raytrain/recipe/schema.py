@@ -27,7 +27,7 @@ Modules = Annotated[list[str], OneOrMore]
 
 class EncoderSpec(Section):
     model: str = "resnet18"
-    """Any timm name."""
+    """Any timm name, or `deepsort`."""
     pretrained: bool | None = None
     """Download timm's weights. By default, only when the name has a weights tag, as `resnet18.a1_in1k` does."""
     options: dict[str, Any] = Field(default_factory=dict)

@@ -1,8 +1,9 @@
-"""Work that repeats on a thread of its own."""
+"""Work on a thread of its own."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 
 
 @contextlib.contextmanager
@@ -24,3 +25,17 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+
+
+def in_background(action: Callable[[], object]) -> Future[object]:
+    """Unlike an executor's, this thread does not keep the process from ending."""
+    outcome: Future[object] = Future()
+
+    def act() -> None:
+        try:
+            outcome.set_result(action())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=act, daemon=True).start()
+    return outcome

@@ -6,17 +6,20 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from raytrain.storage import Place
 from raytrain.tracking.background import repeating
 from raytrain.tracking.metrics_file import MetricsTail, Row
+from raytrain.tracking.mlflow_sync import read_link
 from raytrain.tracking.run_folder import RunFolder
 
 _POLL_SECONDS = 0.25
@@ -36,20 +39,26 @@ class Display:
         self.console.print(table(columns, rows))
 
     @contextlib.contextmanager
-    def progress(self, run: RunFolder, tasks: Sequence[str], first_step: int, steps: int) -> Iterator[None]:
-        progress = Progress(tasks, first_step, steps)
-        tail = MetricsTail(run.metrics_file, first_step)
+    def live(self, draw: Callable[[], RenderableType]) -> Iterator[None]:
+        """Call `draw` a few times a second, and once at the end. A terminal shows what it returns."""
         live = Live(
-            progress.panel(),
-            console=self.console,
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
+            console=self.console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
+        with live if self.console.is_terminal else contextlib.nullcontext():
+            try:
+                with repeating(lambda: live.update(draw(), refresh=self.console.is_terminal), _POLL_SECONDS):
+                    yield
+            finally:
+                with contextlib.suppress(OSError):
+                    draw()
+
+    def progress(
+        self, run: RunFolder, tasks: Sequence[str], first_step: int, steps: int
+    ) -> AbstractContextManager[None]:
+        progress, tail = Progress(tasks, first_step, steps), MetricsTail(run.metrics_file, first_step)
         printed_at = -_SECONDS_BETWEEN_LINES
 
-        def refresh() -> None:
+        def draw() -> Group:
             nonlocal printed_at
             for row in tail.new_rows():
                 progress.take(row)
@@ -59,15 +68,9 @@ class Display:
                     printed_at = time.monotonic()
                 if scores:
                     self.say(f"step {row['step']} validation  {scores}")
-                live.update(progress.panel(), refresh=self.console.is_terminal)
+            return progress.panel()
 
-        with live if self.console.is_terminal else contextlib.nullcontext():
-            try:
-                with repeating(refresh, _POLL_SECONDS):
-                    yield
-            finally:
-                with contextlib.suppress(OSError):
-                    refresh()
+        return self.live(draw)
 
     def metrics(self, last: Mapping[str, float], best: Mapping[str, float], best_step: int | None) -> None:
         rows = [
@@ -81,14 +84,18 @@ class Display:
         self.table(["task", "metric", "last", f"at the best step ({best_step})"], rows)
 
     def next_commands(self, run: RunFolder, steps: int) -> None:
-        folder, identity = shlex.quote(str(run)), run.identity()
+        folder = shlex.quote(str(run))
         self.say(f"Previews: {run.previews}\nReport:   {run.report_file}\n\nNext:")
         self.say(f"  {command('raytrain')} inspect {folder}")
         self.say(f"  {command('raytrain')} resume {folder} steps={2 * steps}")
-        if identity.mlflow_uri and identity.mlflow_uri.startswith("http"):
-            self.say(f"  open {identity.mlflow_uri} for the MLflow run {identity.mlflow_run_id}")
-        elif identity.mlflow_uri:
-            self.say(f"  {command('mlflow')} ui --backend-store-uri {shlex.quote(identity.mlflow_uri)}")
+        self.mlflow_command(run.place)
+
+    def mlflow_command(self, folder: Place) -> None:
+        link = read_link(folder)
+        if link.uri and link.uri.startswith("http"):
+            self.say(f"  open {link.uri} for the MLflow run {link.run_id}")
+        elif link.uri:
+            self.say(f"  {command('mlflow')} ui --backend-store-uri {shlex.quote(link.uri)}")
 
 
 class Progress:

@@ -37,7 +37,6 @@ class FolderJournal:
     def opened(self) -> Iterator["FolderJournal"]:
         with self._writer, repeating(self._poll, _POLL_SECONDS):
             yield self
-        self._raise_failures()
 
     def rewind(self) -> Checkpoint | None:
         self._refuse_if_replaced()
@@ -68,6 +67,10 @@ class FolderJournal:
         if self._saving:  # storage slower than the cadence slows training, instead of filling the memory
             self._saving.result()
         self._saving = self._submit(write)
+
+    def flush(self) -> None:
+        while self._pending:
+            self._pending.popleft().result()
 
     def _submit(self, write: Callable[[], None]) -> Future[None]:
         self._raise_failures()

@@ -4,175 +4,153 @@ What MLflow already holds decides what is sent, so a run that was cut off or out
 """
 
 import contextlib
-import logging
+import dataclasses
+import json
 import os
-import re
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock
+from typing import Protocol
 
 from raytrain.engine.checkpoints import MANIFEST, WEIGHTS
 from raytrain.errors import redact
-from raytrain.recipe.changes import fixed_keys
+from raytrain.recipe.changes import is_free
 from raytrain.recipe.schema import Recipe, flatten
 from raytrain.storage import Place
 from raytrain.tracking.background import repeating
 from raytrain.tracking.metrics_file import MetricsTail
-from raytrain.tracking.run_folder import RunFolder
+from raytrain.tracking.mlflow_store import Remote, Store
+from raytrain.tracking.run_folder import RunFolder, write_json
 
+LINK = "mlflow.json"
 _SYNC_SECONDS = 3.0
-_SETTINGS = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-    # By default one call to an absent server blocks for minutes.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "5",
-}
 
 
-def tracking_uri(folder: Place, used_before: str | None) -> str:
-    """The store for a run or sweep in `folder`. One that began in a store stays there."""
+@dataclass(frozen=True)
+class Link:
+    """Where a run or sweep is in MLflow."""
+
+    uri: str | None = None
+    run_id: str | None = None
+
+
+def read_link(folder: Place) -> Link:
+    return Link(**json.loads((folder / LINK).read())) if (folder / LINK).is_file() else Link()
+
+
+def linked_run(store: Store, folder: Place, key: str, name: str, tags: Mapping[str, str]) -> Remote:
+    link = read_link(folder)
+    remote = store.run(link.run_id if link.uri == store.uri else None, key, name, tags)
+    write_json(folder / LINK, dataclasses.asdict(Link(store.uri, remote.id)))
+    return remote
+
+
+def tracking_uri(folder: Place) -> str:
+    """The store for a run or sweep in `folder`. Unless told otherwise, one that began in a store stays there."""
     given = os.environ.get("MLFLOW_TRACKING_URI")
     if given and given.startswith("sqlite:///"):
         given = f"sqlite:///{os.path.abspath(given.removeprefix('sqlite:///'))}"
     beside = folder.parent.path if folder.is_local else Path.home() / ".local/share/raytrain"
-    return given or used_before or f"sqlite:///{beside}/mlflow.db"
+    return given or read_link(folder).uri or f"sqlite:///{beside}/mlflow.db"
 
 
-class Store:
-    """A connection to one experiment."""
+class Mirror(Protocol):
+    def connect(self, store: Store) -> None: ...
 
-    def __init__(self, uri: str, experiment: str) -> None:
-        for name, value in _SETTINGS.items():
-            os.environ.setdefault(name, value)
-        import mlflow
+    def send(self) -> None: ...
 
-        logging.getLogger("alembic").setLevel(logging.ERROR)
-        database = Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:///") else None
-        if database:
-            database.parent.mkdir(parents=True, exist_ok=True)
-        # MLflow takes no lock while it creates a database's tables.
-        with FileLock(database.with_name(f".{database.name}.lock")) if database else contextlib.nullcontext():
-            self.client = mlflow.MlflowClient(uri)
-            found = self.client.get_experiment_by_name(experiment)
-            if found and found.lifecycle_stage == "deleted":
-                self.client.restore_experiment(found.experiment_id)
-            artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
-            self.experiment_id = found.experiment_id if found else self.client.create_experiment(experiment, artifacts)
-
-    def run(self, key: str, name: str, tags: Mapping[str, str]) -> Any:
-        """The MLflow run with this key, made if need be. Searching by key survives a crash just after it was made."""
-        found = self.client.search_runs([self.experiment_id], f"tags.`raytrain.id` = '{key}'", max_results=1)
-        if found:
-            return found[0]
-        return self.client.create_run(self.experiment_id, tags={**tags, "raytrain.id": key}, run_name=name)
-
-    def upload(self, run_id: str, file: Place, folder: str | None = None) -> None:
-        if file.is_local:
-            self.client.log_artifact(run_id, file.path, folder)
-            return
-        with tempfile.TemporaryDirectory() as temporary:
-            Path(temporary, file.name).write_bytes(file.read())
-            self.client.log_artifact(run_id, os.path.join(temporary, file.name), folder)
+    def finish(self) -> None: ...
 
 
-def experiment_name(recipe: Recipe) -> str:
-    return recipe.tracking.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or recipe.name
+@contextlib.contextmanager
+def following(mirror: Mirror, folder: Place, recipe: Recipe, say: Callable[[str], None]) -> Iterator[None]:
+    """Keep the mirror up to date while inside, and finish it at the end, if the recipe wants MLflow."""
+    if not recipe.tracking.mlflow:
+        yield
+        return
+    uri = tracking_uri(folder)
+    experiment = recipe.tracking.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or recipe.name
+    connected = warned = False
 
-
-class MlflowSync:
-    def __init__(self, run: RunFolder, recipe: Recipe, say: Callable[[str], None]) -> None:
-        self.run, self.recipe, self.say = run, recipe, say
-        self.identity = run.identity()
-        self.uri = tracking_uri(run.place, self.identity.mlflow_uri)
-        self.status = "FAILED"
-        """What the MLflow run ends as."""
-        self._store: Store | None = None
-        self._warned = False
-
-    @property
-    def run_id(self) -> str | None:
-        return self.identity.mlflow_run_id
-
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
+    def attempt(action: Callable[[], None]) -> None:
+        nonlocal connected, warned
         try:
-            with repeating(lambda: self._attempt(ending=False), _SYNC_SECONDS):
-                yield
-        finally:
-            if not self._attempt(ending=True):
-                self.say(f"MLflow is not up to date. It catches up at the next: raytrain resume {self.run}")
-
-    def _attempt(self, ending: bool) -> bool:
-        try:
-            store = self._store = self._store or self._connect()
-            self._send_rows(store)
-            if ending:
-                self._finish(store)
-            return True
+            if not connected:
+                mirror.connect(Store(uri, experiment))
+            action()
+            connected = True
         except Exception as error:  # whatever goes wrong there, training goes on
-            self._store = None
-            if not self._warned:
-                self._warned = True
+            if not warned:
                 reason = str(error).partition("\n")[0][:200]
-                self.say(redact(f"MLflow at {self.uri} cannot be written to; training goes on. {reason}"))
-            return False
+                say(redact(f"MLflow at {uri} cannot be written to; training goes on. {reason}"))
+            connected, warned = False, True
 
-    def _connect(self) -> Store:
-        store = Store(self.uri, experiment_name(self.recipe))
-        from mlflow.entities import Param, RunTag
+    try:
+        with repeating(lambda: attempt(mirror.send), _SYNC_SECONDS):
+            yield
+    finally:
+        attempt(mirror.finish)
+        if not connected:
+            say(f"MLflow is not up to date. It catches up when {folder} is next resumed, even if it has finished.")
 
-        if self.run_id and self.identity.mlflow_uri == redact(self.uri):
-            remote = store.client.get_run(self.run_id)
-        else:
-            remote = store.run(self.identity.id, self.run.place.name, {})
-            self.identity.mlflow_uri, self.identity.mlflow_run_id = redact(self.uri), remote.info.run_id
-            self.run.write_identity(self.identity)
-        # A parameter can never change in MLflow, so the keys that a resume may change are tags.
-        fixed = fixed_keys(self.recipe)
-        free = {key: value for key, value in flatten(self.recipe.as_dict()).items() if key not in fixed}
-        known = remote.data.params
-        params = [Param(_key(key), str(value)) for key, value in fixed.items() if _key(key) not in known]
-        tags = [RunTag(_key(key), redact(str(value))) for key, value in {**free, "folder": self.run}.items()]
-        store.client.log_batch(self.run_id, params=params, tags=tags)
-        store.client.update_run(self.run_id, "RUNNING")
-        store.upload(remote.info.run_id, self.run.recipe_file)
-        self._sent_until = {metric.key: metric.step for metric in remote.data.to_proto().metrics}
-        self._sent_previews = {Path(each.path).name for each in store.client.list_artifacts(self.run_id, "previews")}
-        self._tail = MetricsTail(self.run.metrics_file)
-        return store
 
-    def _send_rows(self, store: Store) -> None:
-        from mlflow.entities import Metric
+class RunCopier:
+    """Sends what is new in a run folder to its MLflow run."""
 
-        rows, now = self._tail.new_rows(), int(time.time() * 1000)
-        metrics = [
-            Metric(_key(name), value, now - int(1000 * (rows[-1]["seconds"] - row["seconds"])), int(row["step"]))
+    def __init__(self, run: RunFolder, remote: Remote) -> None:
+        self.run, self.remote = run, remote
+        self._tail = MetricsTail(run.metrics_file)
+        self._previews = remote.artifacts("previews")
+        self._is_described = False
+
+    def send(self) -> None:
+        rows, now = self._tail.new_rows(), time.time()
+        if not self._is_described and self.run.recipe_file.is_file():
+            keys = flatten(self.run.recipe_keys()) | {"folder": self.run}
+            tags = {key: value for key, value in keys.items() if is_free(key) or key == "folder"}
+            self.remote.describe({key: value for key, value in keys.items() if key not in tags}, tags)
+            self.remote.upload(self.run.recipe_file)
+            self._is_described = True
+        self.remote.log(
+            (name, value, now - (rows[-1]["seconds"] - row["seconds"]), int(row["step"]))
             for row in rows
             for name, value in row.items()
-            if name != "step" and row["step"] > self._sent_until.get(_key(name), -1)
-        ]
-        if metrics:
-            store.client.log_batch(self.run_id, metrics)
-        if any("val/score" in row for row in rows):
+            if name != "step"
+        )
+        if any(name.startswith("val/") for row in rows for name in row):
             for file in (file for files in self.run.previews_by_step().values() for file in files):
-                if file.name not in self._sent_previews:
-                    store.upload(str(self.run_id), file, "previews")
-                    self._sent_previews.add(file.name)
+                if file.name not in self._previews:
+                    self.remote.upload(file, "previews")
+                    self._previews.add(file.name)
 
-    def _finish(self, store: Store) -> None:
+    def send_checkpoints(self) -> None:
+        for role, checkpoint in (
+            ("best", self.run.checkpoints.best()),
+            ("final", self.run.checkpoints.latest(verify=False)),
+        ):
+            if checkpoint:
+                for name in (WEIGHTS, MANIFEST):
+                    self.remote.upload(checkpoint.folder / name, f"checkpoints/{role}")
+
+
+class RunMirror:
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.status = "FAILED"
+        """What the MLflow run ends as."""
+
+    def connect(self, store: Store) -> None:
+        self._copier = RunCopier(
+            self.run, linked_run(store, self.run.place, self.run.identity().id, self.run.place.name, {})
+        )
+        self._copier.remote.set_status("RUNNING")
+
+    def send(self) -> None:
+        self._copier.send()
+
+    def finish(self) -> None:
+        self._copier.send()
         if self.status == "FINISHED":
-            kept = {"best": self.run.checkpoints.best(), "final": self.run.checkpoints.latest(verify=False)}
-            for role, checkpoint in kept.items():
-                for name in (WEIGHTS, MANIFEST) if checkpoint else ():
-                    store.upload(str(self.run_id), checkpoint.folder / name, f"checkpoints/{role}")  # type: ignore[union-attr]
-        store.client.set_terminated(self.run_id, self.status)
-
-
-def _key(name: str) -> str:
-    """MLflow allows few characters in a key."""
-    return re.sub(r"[^\w\-./ ]", "_", name)[:250]
+            self._copier.send_checkpoints()
+        self._copier.remote.set_status(self.status)

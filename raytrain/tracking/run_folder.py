@@ -1,16 +1,13 @@
 """A run's folder. It is the only channel between workers and driver, so whatever a user saw is also on disk."""
 
-import contextlib
 import dataclasses
 import json
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import filelock
 
 from raytrain.engine.checkpoints import Checkpoints, refuse_newer
 from raytrain.errors import InputError, some
@@ -29,8 +26,6 @@ class Identity:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: float = field(default_factory=time.time)
     steps: int = 0
-    mlflow_uri: str | None = None
-    mlflow_run_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -81,15 +76,8 @@ class RunFolder:
         return self.exists() and bool(has_rows or self.checkpoints.steps())
 
     def refuse_foreign_files(self) -> None:
-        if self.place.is_file():
-            raise InputError(f"{self} is a file; --out takes a folder")
         ours = (self.recipe_file, self.metrics_file, self.result_file, self.report_file, self.checkpoints.folder)
-        if not self.identity_file.is_file() and (
-            taken := [each.name for each in self.place.children() if each in ours]
-        ):
-            raise InputError(
-                f"{self} is not a run folder, and a run would overwrite its {some(taken)}; choose another --out"
-            )
+        refuse_foreign_files(self.place, self.identity_file, (*ours, self.previews, self.place / "sweep.json"), "run")
 
     def identity(self) -> Identity:
         try:
@@ -124,19 +112,15 @@ class RunFolder:
         return dict(sorted(found.items()))
 
 
-@contextlib.contextmanager
-def locked(folder: Place) -> Iterator[None]:
-    """Keep other processes out of a folder. The system frees the lock however this one ends."""
-    try:
-        Path(folder.path).mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(Path(folder.path, ".lock")).acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another process is writing to {folder}; wait for it, or choose another --out") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}; choose another --out") from None
-    with lock:
-        yield
-
-
 def write_json(file: Place, value: Any) -> None:
     file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def refuse_foreign_files(folder: Place, mark: Place, ours: Collection[Place], kind: str) -> None:
+    """A folder without the file `mark` may be written to only if it has none of the files `ours`."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file; --out takes a folder")
+    if not mark.is_file() and (taken := [each.name for each in folder.children() if each in ours]):
+        raise InputError(
+            f"{folder} is not a {kind} folder, and a {kind} would overwrite its {some(taken)}; choose another --out"
+        )

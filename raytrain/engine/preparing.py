@@ -30,11 +30,14 @@ _RATES = {"adamw": 3e-3, "adam": 3e-3, "sgd": 0.05, "rmsprop": 5e-4}
 _WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 1e-4}
 
 
-def prepare_data(recipe: Recipe, say: Say) -> dict[str, TaskData]:
+def prepare_data(recipe: Recipe, say: Say, known: dict[str, Dataset] | None = None) -> dict[str, TaskData]:
+    """`known` remembers the datasets that were read, for the next call."""
+    known = {} if known is None else known
     datasets, tasks = {}, {}
     for name, spec in recipe.tasks.items():
         with _naming(f"tasks.{name}"):
-            datasets[name] = spec.data.read()  # type: ignore[attr-defined]
+            key = spec.data.model_dump_json()
+            datasets[name] = known[key] = known.get(key) or spec.data.read()  # type: ignore[attr-defined]
             tasks[name] = _task(spec, datasets[name])
     budget = int(recipe.cache_gb * 2**30)
     share = min(

@@ -1,0 +1,96 @@
+"""One attempt at a sweep: check it, run what is left of it, and write what was found."""
+
+import contextlib
+import shlex
+import uuid
+
+from raytrain.api import sweep_checks
+from raytrain.api.signals import Signals
+from raytrain.cluster import resources, session
+from raytrain.cluster.population import Population
+from raytrain.engine import preparing
+from raytrain.engine.validation import headlines
+from raytrain.errors import Stopped, TrainingError
+from raytrain.recipe.changes import fixed_keys
+from raytrain.recipe.schema import Recipe, flatten
+from raytrain.recipe.sweep import Sweep
+from raytrain.tracking import sweep_report
+from raytrain.tracking.display import Display, command
+from raytrain.tracking.journal import direct
+from raytrain.tracking.locking import locked
+from raytrain.tracking.mlflow_sweep import SweepMirror
+from raytrain.tracking.mlflow_sync import following, read_link
+from raytrain.tracking.sweep_folder import SweepFolder, SweepResult
+
+
+def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | None, display: Display) -> SweepResult:
+    signals, address = Signals(), session.cluster_address(address)
+    with signals.caught(), contextlib.ExitStack() as stack:
+        sweep_checks.refuse_bad_space(sweep, recipe)
+        plan = None if address or session.is_connected() else resources.private_trials(recipe.cluster, sweep)
+        folder.refuse_foreign_files()
+        job, scorer = sweep_checks.first_job(sweep, recipe, display.say)
+        recipe = sweep_checks.scheduled(sweep, recipe, job.steps)
+        stack.enter_context(locked(folder.place))
+        ledger = folder.ledger(_definition(sweep, recipe, scorer.factors))
+        population = Population(sweep, recipe, scorer, folder, ledger)
+        if not population.is_done:
+            preparing.fill_caches(job.data)
+            stack.enter_context(session.logged_session(address, plan.private_cpus if plan else 0, folder.ray_log))
+            plan = plan or resources.shared_trials(recipe.cluster, sweep)
+        folder.write_ledger(ledger)
+        mirror = SweepMirror(folder, ledger, sweep)
+        with following(mirror, folder.place, recipe, display.say):
+            if plan and not population.is_done:
+                _run(population, plan, signals, display)
+            best = population.best()
+            if best:
+                folder.best_file.write(population.recipe_of(best).as_yaml().encode())
+            sweep_report.write_report(
+                folder, population.trials, best, sweep, scorer, list(headlines(job.tasks).values())
+            )
+            mirror.best = best
+            mirror.status = "KILLED" if not population.is_done else "FINISHED" if best else "FAILED"
+        result = folder.write_result(population.trials, best, scorer.description, read_link(folder.place).run_id)
+    display.console.print(sweep_report.trial_table(population.trials, sweep, best))
+    if not population.is_done:
+        display.say(f"Stopped. The same command with --out {shlex.quote(str(folder))} continues the sweep.")
+        raise Stopped(signals.received or 15)
+    if best is None:
+        raise TrainingError(f"every trial failed. The first: {population.trials[0].error}")
+    display.say(f"\nBest by {scorer.description}: trial {best.id}, with {best.score:.4f}\nReport: {folder.report_file}")
+    display.say(f"\nNext:\n  {command('raytrain')} train {shlex.quote(str(folder.best_file))}")
+    display.mlflow_command(folder.place)
+    return result
+
+
+def _run(population: Population, plan: resources.Trials, signals: Signals, display: Display) -> None:
+    from raytrain.cluster.tuner import run_trials
+
+    sweep, owner = population.sweep, uuid.uuid4().hex
+
+    def request_stop() -> None:
+        display.say("Stopping the trials at a checkpoint. Signal again to stop at once.")
+        population.is_stopping = True
+        for number in list(population.running):
+            direct(population.folder.trial(number), owner, stop=True)
+
+    display.say(f"{sweep.trial_count} trials, {plan.concurrency} at a time, in {population.folder}")
+    with signals.caught(request_stop), sweep_report.live_table(display, population.trials, sweep):
+        run_trials(population, plan.request, plan.concurrency, owner)
+
+
+def _definition(sweep: Sweep, recipe: Recipe, factors: dict[str, float]) -> dict[str, object]:
+    """More trials may be added to a sweep, except to a population. Its scores must keep their meaning."""
+    own = sweep.model_dump(include={"space", "mode", "search", "scheduler"}, exclude_none=True)
+    keys = flatten(own) | {
+        "metric": factors,
+        "steps": recipe.steps,
+        "epochs": recipe.epochs,
+        "warm_start": recipe.as_dict()["warm_start"],
+    }
+    if sweep.scheduler != "none":
+        keys["every.validate"] = recipe.every.validation
+    if sweep.scheduler == "pbt":
+        keys["trials"] = sweep.trial_count
+    return keys | fixed_keys(recipe)

@@ -1,0 +1,118 @@
+"""Runs a population's legs as Ray Tune trials."""
+
+import dataclasses
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import Searcher
+
+from raytrain.cluster.population import Population
+from raytrain.cluster.resources import Request
+from raytrain.cluster.trial import Setting, TrialActor
+from raytrain.tracking.background import in_background
+from raytrain.tracking.journal import direct
+
+_ASHA_KEEPS_ONE_IN = 2
+_NO_LAST_STEP = 2**40
+
+
+def run_trials(population: Population, request: Request, concurrency: int, owner: str) -> None:
+    recipe = population.recipe
+    setting = Setting(recipe.as_dict(), population.folder, population.scorer, request, owner)
+    # With workers of its own a trial's actor only waits, but Tune refuses to reserve nothing at all.
+    own = {"CPU": request.cpus, "GPU": request.gpus} if request.workers == 1 else {"memory": 1 << 20}
+    trainable = tune.with_resources(
+        tune.with_parameters(TrialActor, setting=setting), tune.PlacementGroupFactory([own])
+    )
+    with tempfile.TemporaryDirectory(prefix="raytrain-") as unused_storage:
+        tuner = tune.Tuner(
+            trainable,
+            tune_config=tune.TuneConfig(
+                search_alg=_Legs(population, concurrency, owner),
+                scheduler=_asha(population) if population.sweep.scheduler == "asha" else None,
+                num_samples=-1,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                storage_path=unused_storage,
+                verbose=0,
+                callbacks=[_Bookkeeper(population, owner)],
+                failure_config=tune.FailureConfig(max_failures=recipe.cluster.max_restarts),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        )
+        in_background(tuner.fit).result()  # on the main thread, Tune would take over SIGINT
+
+
+class _Unsaved:
+    """Tune pickles what it is given into snapshots that nothing here reads: the ledger is the sweep's state."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
+
+
+class _Legs(_Unsaved, Searcher):
+    def __init__(self, population: Population, concurrency: int, owner: str) -> None:
+        super().__init__(metric="merit", mode="max")
+        self.population, self.concurrency, self.owner = population, concurrency, owner
+
+    def suggest(self, trial_id: str) -> Any:
+        population = self.population
+        if len(population.running) >= self.concurrency:
+            return None
+        if leg := population.next_leg():
+            direct(population.folder.trial(leg.trial), self.owner)
+            return {"leg": dataclasses.asdict(leg)}
+        return None if population.running else Searcher.FINISHED
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        pass
+
+    def save(self, checkpoint_path: str) -> None:
+        open(checkpoint_path, "w").close()
+
+
+class _Bookkeeper(_Unsaved, tune.Callback):
+    def __init__(self, population: Population, owner: str) -> None:
+        self.population, self.owner = population, owner
+
+    def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
+        if "figures" in result:
+            self.population.record(trial.config["leg"]["trial"], result["step"], dict(result["figures"]))
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        number, result = trial.config["leg"]["trial"], trial.last_result
+        if "status" not in result:  # the scheduler ended it
+            direct(self.population.folder.trial(number), self.owner, stop=True)
+        self.population.end_leg(number, result.get("status", "stopped"), result.get("error"))
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self.population.end_leg(trial.config["leg"]["trial"], "failed", f"its process was lost: {trial.get_error()}")
+
+
+class _Asha(ASHAScheduler):
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        verdict: str = super().on_trial_result(tune_controller, trial, result)
+        return self.CONTINUE if result.get("is_last") else verdict
+
+
+@dataclass(frozen=True)
+class _PastTrial:
+    trial_id: str
+
+
+def _asha(population: Population) -> ASHAScheduler:
+    """Rungs at the first, second, fourth... validation, which remember the trials from before an interruption."""
+    first_rung = population.recipe.every.validation
+    scheduler = _Asha("step", "merit", "max", _NO_LAST_STEP, first_rung, _ASHA_KEEPS_ONE_IN)
+    for trial in population.trials:
+        if trial.status in ("finished", "stopped"):
+            past = _PastTrial(f"past-{trial.id}")
+            scheduler.on_trial_add(None, past)
+            for step, score in trial.scores:
+                scheduler.on_trial_result(None, past, {"step": step, "merit": population.scorer.sign * score})
+    return scheduler

@@ -1,0 +1,20 @@
+"""The cores and memory of the machine that a process runs on."""
+
+import ctypes
+import functools
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel at once, so that each step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 1 << 30), (_M_TOP_PAD, 64 << 20)):
+            ctypes.CDLL(None).mallopt(setting, value)
