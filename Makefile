@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A prefix for the commands that start Ray or MLflow, such as a wrapper that takes the network away.
 RUN ?=
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench drills
 
 install: .venv/installed
 
@@ -31,3 +31,10 @@ bench: install
 	$(RUN) $(BIN)/python -m benchmarks.steps $(DATA)/market1501
 	$(RUN) $(BIN)/python -m benchmarks.mining $(DATA)/market1501
 	$(RUN) $(BIN)/python -m benchmarks.sweeps
+	$(RUN) $(BIN)/python -m benchmarks.scale
+
+# As root, on Linux: each drill makes network namespaces of its own.
+drills: install
+	$(BIN)/python -m drills.faults
+	$(BIN)/python -m drills.jobs
+	$(BIN)/python -m drills.outage

@@ -17,6 +17,8 @@ from pyarrow import fs
 from raytrain.errors import InputError, redact
 
 PARTIAL = ".partial"
+# Where `ray job submit --working-dir` unpacks its copy. The path is new for each cluster and each change of the files.
+JOB_FOLDER = re.compile(r"/[^\s'\",\[\]{}]*/working_dir_files/[^/\s'\",\[\]{}]+")
 _URI = re.compile(r"(?P<head>\w+://(?:[^/:@]*:[^@]*@)?)(?P<path>[^?]*)(?P<query>\?.*)?")
 
 
@@ -97,10 +99,22 @@ class Place:
         return self.filesystem.open_input_file(self.path)
 
     def read(self, start: int = 0) -> bytes:
-        with open(self.path, "rb", buffering=0) if self.is_local else self.open() as file:
+        file: Any = open(self.path, "rb", buffering=0) if self.is_local else self.open()  # noqa: SIM115
+        with file:
             if start:
-                file.seek(min(start, file.seek(0, os.SEEK_END)))
+                file.seek(start if self.is_local else min(start, file.size()))
             return bytes(file.read())
+
+    def read_if_there(self, start: int = 0) -> bytes:
+        try:
+            return self.read(start)
+        except FileNotFoundError:
+            return b""
+
+    def relative(self, path: str) -> str:
+        """A path of this file system, counted from this folder."""
+        inside = path.removeprefix(f"{self.path}/")
+        return inside if inside != path else posixpath.relpath(f"/{path}", f"/{self.path}")
 
     def read_text(self) -> str:
         """The text of a file that the user wrote."""
@@ -144,3 +158,9 @@ def _filesystem(bucket_uri: str) -> Any:
         return fs.FileSystem.from_uri(bucket_uri)[0]
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"cannot open {bucket_uri}: {error}") from None
+
+
+def job_folder() -> str | None:
+    """The copy of the working folder that this process runs in, if it is part of a Ray job."""
+    found = JOB_FOLDER.match(os.getcwd())
+    return found[0] if found else None

@@ -5,8 +5,9 @@ tasks:
   road:
     type: segmentation
     data: kitti_road
-    size: [96, 320]
+    size: [144, 480]
     batch: 4
+    weight: 4
   people:
     type: embedding
     data: market1501

@@ -15,8 +15,8 @@ def read(format, root, **keys):
     return registry.format_class(format)(format=format, root=str(root), **keys).read()
 
 
-def listed(table, root):
-    return [(row["image"].removeprefix(f"{root}/"), row["label"]) for row in table.to_pylist()]
+def listed(table):
+    return [(row["image"], row["label"]) for row in table.to_pylist()]
 
 
 def data_of(kind, data, **keys):
@@ -36,7 +36,7 @@ def test_image_folder_ignores_stray_files_and_follows_links(tmp_path):
     save_image(tmp_path / "elsewhere/f.jpg")
     (root / "dog").symlink_to(tmp_path / "elsewhere")
     expected = [("cat/old/b.jpeg", "cat"), ("cat/é a.PNG", "cat"), ("dog/f.jpg", "dog"), ("train/c.jpg", "train")]
-    assert listed(read("image_folder", root).train, root) == expected
+    assert listed(read("image_folder", root).train) == expected
 
 
 def test_image_folder_with_splits(tmp_path):
@@ -83,10 +83,10 @@ def test_fewer_identities_than_a_batch_needs(tmp_path):
 def test_lists_as_people_save_them(tmp_path, text):
     (tmp_path / "train.txt").write_bytes(text.encode())
     if text.startswith("big"):
-        with pytest.raises(InputError, match=r"train\.txt, line 1: expected one label"):
+        with pytest.raises(InputError, match=r"train\.txt, line 1: expected an image"):
             read("image_list", tmp_path)
     else:
-        assert listed(read("image_list", tmp_path).train, tmp_path) == [
+        assert listed(read("image_list", tmp_path).train) == [
             ("pets/a b.png", "big cat"),
             ("pets/c.png", "dog"),
         ]
@@ -219,7 +219,7 @@ def test_real_kitti_road(real_data):
     data = data_of("segmentation", {"format": "kitti_road", "root": real_data / "kitti_road"}, size=[375, 1242])
     assert (len(data.train), len(data.val)) == (192, 39)
     for row in range(0, 39, 6):
-        with open(data.val.table["mask"][row].as_py(), "rb") as file:
+        with (data.val.reader.root / data.val.table["mask"][row].as_py()).open() as file:
             colours = np.asarray(Image.open(io.BytesIO(file.read())).convert("RGB").resize((1242, 375), 0))
         expected = np.where(colours[..., 0] > 0, colours[..., 2] > 0, 255)  # the development kit's rule
         assert np.array_equal(data.val.read(np.array([row]))["mask"][0], expected)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from raytrain.api.training import with_workers
 from raytrain.errors import some
-from raytrain.plan.sharding import sharing_counts
+from raytrain.plan.sharding import sharing_counts, usable_counts
 from raytrain.recipe.loading import Overrides, Source, load_recipe
 from raytrain.recipe.schema import Recipe
 from raytrain.tracking.display import Display
@@ -28,7 +28,7 @@ class Check:
 
 
 def check(
-    recipe: Source | Recipe, overrides: Overrides = (), *, workers: int | None = None, quiet: bool = False
+    recipe: Source | Recipe, overrides: Overrides = (), *, workers: int | str | None = None, quiet: bool = False
 ) -> Check:
     """Read every file of a recipe and run each task's forward pass. Raises `InputError` for a mistake."""
     loaded, display = load_recipe(recipe, with_workers(overrides, workers)), Display(quiet)
@@ -36,7 +36,7 @@ def check(
 
     data = preparing.prepare_data(loaded, display.say)
     job, model = preparing.prepare_job(loaded, data, display.say)
-    preparing.refuse_unfit(job, model, loaded.cluster.workers or 1)
+    preparing.refuse_unfit(job, model, usable_counts(loaded, *loaded.cluster.worker_range())[-1])
     preparing.fill_caches(data, everything=True)
     tasks = {name: TaskCheck(len(each.train), len(each.val), list(each.task.classes)) for name, each in data.items()}
     parameters = sum(each.numel() for part in model.trainable.values() for each in part.values())

@@ -2,21 +2,20 @@
 
 import contextlib
 import functools
-import uuid
 from collections.abc import Callable
 
 from raytrain.api.signals import Signals
-from raytrain.cluster import resources, session
+from raytrain.cluster import nodes, resources, session
 from raytrain.cluster.worker import own_device, train_here
 from raytrain.engine import preparing
 from raytrain.engine.job import Job
 from raytrain.engine.model import Model
 from raytrain.errors import Stopped
-from raytrain.plan.sharding import refuse_unshared
+from raytrain.plan.sharding import usable_counts
 from raytrain.recipe.schema import Recipe
 from raytrain.tracking import records
+from raytrain.tracking.control import Control
 from raytrain.tracking.display import Display, duration
-from raytrain.tracking.journal import direct
 from raytrain.tracking.locking import locked
 from raytrain.tracking.mlflow_sync import RunMirror, following
 from raytrain.tracking.report import write_report
@@ -27,7 +26,7 @@ class Driver:
     def __init__(self, recipe: Recipe, run: RunFolder, address: str | None, display: Display) -> None:
         self.recipe, self.run, self.display = recipe, run, display
         self.address = session.cluster_address(address)
-        self.owner = uuid.uuid4().hex
+        self.control = Control(run)
         self.signals = Signals()
 
     def train(self) -> Result:
@@ -40,7 +39,7 @@ class Driver:
             checkpoint = run.checkpoints.latest(say) if claimed else None
             data = preparing.prepare_data(self.recipe, say)
             job, model = preparing.prepare_job(self.recipe, data, say, resuming=checkpoint is not None)
-            preparing.refuse_unfit(job, model, request.workers if request else self.recipe.cluster.workers or 1)
+            preparing.refuse_unfit(job, model, request.most if request else self._counts()[-1])
             if not claimed:
                 stack.enter_context(locked(run.place))
             records.claim(run, job, checkpoint)
@@ -50,14 +49,15 @@ class Driver:
             mirror = RunMirror(run)
             with following(mirror, run.place, job.recipe, say):
                 if work:
-                    self._follow(work, job, checkpoint.state.step if checkpoint else 0)
+                    self._follow(work, job, checkpoint.state.step if checkpoint else 0, mirror)
                 checkpoint = run.checkpoints.latest(verify=False)
-                assert checkpoint is not None
-                finished = checkpoint.state.is_finished(job.steps, job.recipe.validation)
+                finished = checkpoint is not None and checkpoint.state.is_finished(job.steps, job.recipe.validation)
                 mirror.status = "FINISHED" if finished else "KILLED"
             write_report(run, job.recipe)
-            if not finished:
-                say(f"Stopped and saved at step {checkpoint.state.step}. Continue with: raytrain resume {run}")
+            if not (checkpoint and finished):
+                self.control.clear()
+                step = checkpoint.state.step if checkpoint else 0
+                say(f"Stopped and saved at step {step}. Continue with: raytrain resume {run}")
                 raise Stopped(self.signals.received or 15)
             result = records.conclude(run, job.steps, checkpoint)
         self._summarise(result)
@@ -69,9 +69,12 @@ class Driver:
         if spec.workers == 0:
             own_device(spec.gpus_per_worker)
         private = spec.workers != 0 and not (self.address or session.is_connected())
-        request = resources.private_request(spec) if private else None
-        refuse_unshared(self.recipe, request.workers if request else spec.workers or 1)
+        request = resources.private_request(self.recipe) if private else None
+        self._counts()
         return request
+
+    def _counts(self) -> list[int]:
+        return usable_counts(self.recipe, *self.recipe.cluster.worker_range())
 
     def _get_workers(
         self, job: Job, model: Model, request: resources.Request | None, stack: contextlib.ExitStack
@@ -80,30 +83,30 @@ class Driver:
         for name, each in job.data.items():
             classes = f", {len(each.task.classes)} classes" if each.task.classes else ""
             self.display.say(f"{name}: {len(each.train):,} training and {len(each.val):,} validation samples{classes}")
-        preparing.fill_caches(job.data)
+        if request or workers == 0:
+            preparing.fill_caches(job.data)
         if workers == 0:
-            return functools.partial(train_here, job, run, self.owner)
-        stack.enter_context(
-            session.logged_session(self.address, resources.private_cpus(request) if request else 0, run.ray_log)
-        )
+            return functools.partial(train_here, job, run)
+        stack.enter_context(session.logged_session(self.address, request.private_cpus if request else 0, run.ray_log))
         if request is None:
-            request = resources.shared_request(job.recipe.cluster)
-            preparing.refuse_unfit(job, model, request.workers)
-        self.display.say(
-            f"Workers: {request.workers}, on {'GPU' if request.gpus else 'CPU'}. Ray's output: {run.ray_log}"
-        )
-        from raytrain.cluster.torch_trainer import train_on_ray
+            request = resources.shared_request(job.recipe)
+            preparing.refuse_unfit(job, model, request.most)
+            if len(nodes.largest_cluster()) == 1:  # with several nodes, each fills its own cache as it reads
+                preparing.fill_caches(job.data)
+        self.display.say(f"Ray's output: {run.ray_log}")
+        from raytrain.cluster.supervisor import Supervisor
 
-        return functools.partial(train_on_ray, job, run, self.owner, request, self.display.say)
+        return Supervisor(job, run, request, self.display.say).train
 
-    def _follow(self, work: Callable[[], None], job: Job, first_step: int) -> None:
+    def _follow(self, work: Callable[[], None], job: Job, first_step: int, mirror: RunMirror) -> None:
         def request_stop() -> None:
+            self.control.stop()
+            mirror.is_stopping = True
             self.display.say("Stopping after this step. Signal again to stop at once.")
-            direct(self.run, self.owner, stop=True)
 
         self.display.say(f"Resuming {self.run} from step {first_step}" if first_step else f"Training in {self.run}")
         self.run.result_file.remove()
-        direct(self.run, self.owner)
+        self.control.clear()
         with self.signals.caught(request_stop), self.display.progress(self.run, list(job.data), first_step, job.steps):
             work()
 

@@ -34,11 +34,9 @@ def refuse_bad_space(sweep: Sweep, recipe: Recipe) -> None:
                     "optimizer.lr and weight_decay, and a mining's base, step and ceil"
                 )
     for key in sweep.space:
-        reasons = [
-            [why for idle, why in each.idle_keys().items() if f"{key}.".startswith(f"{idle}.")] for each in recipes
-        ]
+        reasons = [_why_idle(each, key) for each in recipes]
         if all(reasons):
-            raise InputError(f"space: {key} has no effect, because {reasons[0][0]}")
+            raise InputError(f"space: {key} has no effect, because {reasons[0]}")
     if sweep.scheduler == "pbt" and recipe.validation.patience:
         raise InputError("validation.patience would end trials that pbt still needs; remove it")
 
@@ -73,3 +71,8 @@ def _takes_a_schedule(recipe: Recipe, config: search.Config, key: str, value: ob
     except InputError:
         return False
     return not key.startswith("encoder.")  # its options take anything
+
+
+def _why_idle(recipe: Recipe, key: str) -> str | None:
+    idle = recipe.idle_keys(defaults_too=True)
+    return next((why for name, why in idle.items() if f"{key}.".startswith(f"{name}.")), None)

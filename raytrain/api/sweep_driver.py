@@ -1,22 +1,24 @@
 """One attempt at a sweep: check it, run what is left of it, and write what was found."""
 
 import contextlib
+import json
 import shlex
-import uuid
 
 from raytrain.api import sweep_checks
 from raytrain.api.signals import Signals
 from raytrain.cluster import resources, session
 from raytrain.cluster.population import Population
+from raytrain.cluster.reach import within_reach
 from raytrain.engine import preparing
 from raytrain.engine.validation import headlines
 from raytrain.errors import Stopped, TrainingError
 from raytrain.recipe.changes import fixed_keys
 from raytrain.recipe.schema import Recipe, flatten
 from raytrain.recipe.sweep import Sweep
+from raytrain.storage import JOB_FOLDER
 from raytrain.tracking import sweep_report
+from raytrain.tracking.control import Control
 from raytrain.tracking.display import Display, command
-from raytrain.tracking.journal import direct
 from raytrain.tracking.locking import locked
 from raytrain.tracking.mlflow_sweep import SweepMirror
 from raytrain.tracking.mlflow_sync import following, read_link
@@ -27,18 +29,19 @@ def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | 
     signals, address = Signals(), session.cluster_address(address)
     with signals.caught(), contextlib.ExitStack() as stack:
         sweep_checks.refuse_bad_space(sweep, recipe)
-        plan = None if address or session.is_connected() else resources.private_trials(recipe.cluster, sweep)
+        plan = None if address or session.is_connected() else resources.private_trials(recipe, sweep)
         folder.refuse_foreign_files()
         job, scorer = sweep_checks.first_job(sweep, recipe, display.say)
         recipe = sweep_checks.scheduled(sweep, recipe, job.steps)
         stack.enter_context(locked(folder.place))
         ledger = folder.ledger(_definition(sweep, recipe, scorer.factors))
         population = Population(sweep, recipe, scorer, folder, ledger)
+        folder.write_ledger(ledger)
         if not population.is_done:
             preparing.fill_caches(job.data)
             stack.enter_context(session.logged_session(address, plan.private_cpus if plan else 0, folder.ray_log))
-            plan = plan or resources.shared_trials(recipe.cluster, sweep)
-        folder.write_ledger(ledger)
+            plan = plan or resources.shared_trials(recipe, sweep)
+            within_reach(job, folder.ledger_file, display.say, may_ship=False)  # each trial lists the data itself
         mirror = SweepMirror(folder, ledger, sweep)
         with following(mirror, folder.place, recipe, display.say):
             if plan and not population.is_done:
@@ -67,17 +70,17 @@ def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | 
 def _run(population: Population, plan: resources.Trials, signals: Signals, display: Display) -> None:
     from raytrain.cluster.tuner import run_trials
 
-    sweep, owner = population.sweep, uuid.uuid4().hex
+    sweep = population.sweep
 
     def request_stop() -> None:
         display.say("Stopping the trials at a checkpoint. Signal again to stop at once.")
         population.is_stopping = True
         for number in list(population.running):
-            direct(population.folder.trial(number), owner, stop=True)
+            Control(population.folder.trial(number)).stop()
 
     display.say(f"{sweep.trial_count} trials, {plan.concurrency} at a time, in {population.folder}")
     with signals.caught(request_stop), sweep_report.live_table(display, population.trials, sweep):
-        run_trials(population, plan.request, plan.concurrency, owner)
+        run_trials(population, plan.request, plan.concurrency)
 
 
 def _definition(sweep: Sweep, recipe: Recipe, factors: dict[str, float]) -> dict[str, object]:
@@ -93,4 +96,4 @@ def _definition(sweep: Sweep, recipe: Recipe, factors: dict[str, float]) -> dict
         keys["every.validate"] = recipe.every.validation
     if sweep.scheduler == "pbt":
         keys["trials"] = sweep.trial_count
-    return keys | fixed_keys(recipe)
+    return dict(json.loads(JOB_FOLDER.sub(".", json.dumps(keys | fixed_keys(recipe)))))

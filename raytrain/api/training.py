@@ -4,9 +4,10 @@ import os
 import time
 import uuid
 
+from raytrain.errors import InputError
 from raytrain.recipe.loading import Overrides, Source, load_recipe, parse_overrides
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import Place
+from raytrain.storage import JOB_FOLDER, Place, job_folder
 from raytrain.tracking.display import Display
 from raytrain.tracking.run_folder import Result, RunFolder
 
@@ -15,7 +16,7 @@ def train(
     recipe: Source | Recipe,
     overrides: Overrides = (),
     *,
-    workers: int | None = None,
+    workers: int | str | None = None,
     out: str | os.PathLike[str] | None = None,
     address: str | None = None,
     quiet: bool = False,
@@ -35,7 +36,7 @@ def resume(
     run: str | os.PathLike[str],
     overrides: Overrides = (),
     *,
-    workers: int | None = None,
+    workers: int | str | None = None,
     address: str | None = None,
     quiet: bool = False,
 ) -> Result:
@@ -44,10 +45,17 @@ def resume(
     return train(keys, overrides, workers=workers, out=run, address=address, quiet=quiet)
 
 
-def with_workers(overrides: Overrides, workers: int | None) -> Overrides:
+def with_workers(overrides: Overrides, workers: int | str | None) -> Overrides:
     return parse_overrides(overrides) | ({} if workers is None else {"cluster.workers": workers})
 
 
 def output_folder(out: str | os.PathLike[str] | None, name: str) -> Place:
     # The suffix keeps runs that start in the same second from resuming each other.
-    return Place.parse(out or f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+    new = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    place = Place.parse(out or (f"~/raytrain/{new}" if job_folder() else new))
+    if JOB_FOLDER.match(place.path):
+        raise InputError(
+            f"--out {out} lies in the job's copy of the working folder, which Ray deletes. "
+            "Give an absolute path on a disk that all nodes share, or s3://..."
+        )
+    return place

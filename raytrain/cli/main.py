@@ -24,7 +24,10 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values.", show_default=False)
 ]
 Workers = Annotated[
-    int | None, typer.Option(min=0, help="Ray Train workers; 0 trains in this process. Default: one per GPU, else 1.")
+    str | None,
+    typer.Option(
+        metavar="N|MIN:MAX", help="Ray Train workers; 0 trains in this process. Default: one per GPU, else 1."
+    ),
 ]
 Out = Annotated[str | None, typer.Option(help="The folder to write, or to continue. Default: a new one in runs/.")]
 Address = Annotated[str | None, typer.Option(help="A Ray cluster to join. Default: RAY_ADDRESS, else a private one.")]

@@ -3,11 +3,14 @@
 import contextlib
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TextIO
 from unittest import mock
 
 from raytrain.cluster.chatter import descriptors_diverted, diverted
+from raytrain.cluster.scratch import scratch
 from raytrain.errors import InputError
 from raytrain.storage import Place
 
@@ -16,6 +19,7 @@ _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would upload the current folder
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",  # the delay in noticing the end of a run, or a failure
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the supervisor watches for drains
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a leg's closing report has no score
@@ -24,7 +28,6 @@ _LOCAL_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, this is what makes Ray bind to 127.0.0.1
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
 
@@ -48,26 +51,42 @@ def ray_session(address: str | None, local_cpus: int, log: TextIO) -> Iterator[N
         import ray
 
         if not ray.is_initialized():
+            folder = stack.enter_context(scratch()) if private else None
             stack.callback(ray.shutdown)
             with descriptors_diverted(log):
-                _start_private(local_cpus) if private else _join(str(address))
+                _start_private(local_cpus, folder) if folder else _join(str(address))
         yield
 
 
 @contextlib.contextmanager
 def logged_session(address: str | None, local_cpus: int, log_file: Place) -> Iterator[None]:
     """A session in which all that Ray prints goes to `log_file`."""
-    with open(log_file.path, "a", buffering=1) as log, diverted(log), ray_session(address, local_cpus, log):
+    with _appending(log_file) as log, diverted(log), ray_session(address, local_cpus, log):
         yield
 
 
-def _start_private(cpus: int) -> None:
+@contextlib.contextmanager
+def _appending(file: Place) -> Iterator[TextIO]:
+    if file.is_local:
+        with open(file.path, "a", buffering=1) as log:
+            yield log
+        return
+    with tempfile.TemporaryFile("w+") as log:
+        try:
+            yield log
+        finally:
+            log.seek(0)
+            with contextlib.suppress(OSError):
+                file.write(file.read_if_there() + log.read().encode())
+
+
+def _start_private(cpus: int, folder: Path) -> None:
     import ray
     from ray._private.node import Node
 
     # Ray starts its API server even with the dashboard off, and that server asks cloud metadata addresses where it is.
     with mock.patch.object(Node, "start_api_server"):
-        ray.init(address="local", num_cpus=cpus, include_dashboard=False)
+        ray.init(address="local", num_cpus=cpus, include_dashboard=False, _temp_dir=str(folder))
 
 
 def _join(address: str) -> None:

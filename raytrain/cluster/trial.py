@@ -21,7 +21,7 @@ from raytrain.errors import InputError, TrainingError
 from raytrain.recipe.loading import load_recipe
 from raytrain.tracking import records
 from raytrain.tracking.background import in_background
-from raytrain.tracking.journal import direct
+from raytrain.tracking.control import Control
 from raytrain.tracking.metrics_file import MetricsTail
 from raytrain.tracking.report import write_report
 from raytrain.tracking.run_folder import RunFolder
@@ -39,7 +39,6 @@ class Setting:
     folder: SweepFolder
     scorer: Scorer
     request: Request
-    owner: str
 
 
 class TrialActor(tune.Trainable):
@@ -69,7 +68,7 @@ class TrialActor(tune.Trainable):
         job = self._prepared(leg, run)
         tail = MetricsTail(run.metrics_file)
         figures: dict[str, float] = {}
-        work = self._train_here if setting.request.workers == 1 else self._train_on_workers
+        work = self._train_here if setting.request.most == 1 else self._train_on_workers
         with contextlib.closing(work(job, run, leg.until)) as pauses:
             for _ in pauses:
                 for row in tail.new_rows():
@@ -97,7 +96,7 @@ class TrialActor(tune.Trainable):
         checkpoint = run.checkpoints.latest()
         data = preparing.prepare_data(recipe, print, self.datasets)
         job, model = preparing.prepare_job(recipe, data, print, resuming=checkpoint is not None)
-        preparing.refuse_unfit(job, model, self.setting.request.workers)
+        preparing.refuse_unfit(job, model, self.setting.request.most)
         records.claim(run, job, checkpoint)
         return job
 
@@ -105,7 +104,7 @@ class TrialActor(tune.Trainable):
         """Pauses after each validation. Starting a TorchTrainer, or Ray Data, would cost more than a short trial."""
         request = self.setting.request
         team = Team(own_device(request.gpus))
-        with opened_trainer(job, run, self.setting.owner, team, read_here, request.threads) as trainer:
+        with opened_trainer(job, run, Control(run).new_turn(), team, read_here, request.threads) as trainer:
             yield
             while trainer.can_go_on(until):
                 trainer.run(until, pause_at_validation=True)
@@ -113,9 +112,9 @@ class TrialActor(tune.Trainable):
 
     def _train_on_workers(self, job: Job, run: RunFolder, until: int | None) -> Generator[None, None, None]:
         """Trains on while Tune decides, and stops its workers itself, so that none is left behind."""
-        from raytrain.cluster.torch_trainer import train_on_ray
+        from raytrain.cluster.supervisor import Supervisor
 
-        training = in_background(lambda: train_on_ray(job, run, self.setting.owner, self.setting.request, print, until))
+        training = in_background(Supervisor(job, run, self.setting.request, print, until).train)
         try:
             while futures.wait([training], _POLL_SECONDS).not_done:
                 yield
@@ -123,5 +122,5 @@ class TrialActor(tune.Trainable):
             training.result()
         finally:
             if not training.done():
-                direct(run, self.setting.owner, stop=True)
+                Control(run).stop()
                 futures.wait([training])

@@ -1,7 +1,6 @@
 """Runs a population's legs as Ray Tune trials."""
 
 import dataclasses
-import tempfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,36 +10,37 @@ from ray.tune.search import Searcher
 
 from raytrain.cluster.population import Population
 from raytrain.cluster.resources import Request
+from raytrain.cluster.scratch import scratch
 from raytrain.cluster.trial import Setting, TrialActor
 from raytrain.tracking.background import in_background
-from raytrain.tracking.journal import direct
+from raytrain.tracking.control import Control
 
 _ASHA_KEEPS_ONE_IN = 2
 _NO_LAST_STEP = 2**40
 
 
-def run_trials(population: Population, request: Request, concurrency: int, owner: str) -> None:
+def run_trials(population: Population, request: Request, concurrency: int) -> None:
     recipe = population.recipe
-    setting = Setting(recipe.as_dict(), population.folder, population.scorer, request, owner)
+    setting = Setting(recipe.as_dict(), population.folder, population.scorer, request)
     # With workers of its own a trial's actor only waits, but Tune refuses to reserve nothing at all.
-    own = {"CPU": request.cpus, "GPU": request.gpus} if request.workers == 1 else {"memory": 1 << 20}
+    own = {"CPU": request.cpus, "GPU": request.gpus} if request.most == 1 else {"memory": 1 << 20}
     trainable = tune.with_resources(
         tune.with_parameters(TrialActor, setting=setting), tune.PlacementGroupFactory([own])
     )
-    with tempfile.TemporaryDirectory(prefix="raytrain-") as unused_storage:
+    with scratch() as unused_storage:
         tuner = tune.Tuner(
             trainable,
             tune_config=tune.TuneConfig(
-                search_alg=_Legs(population, concurrency, owner),
+                search_alg=_Legs(population, concurrency),
                 scheduler=_asha(population) if population.sweep.scheduler == "asha" else None,
                 num_samples=-1,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
             run_config=tune.RunConfig(
-                storage_path=unused_storage,
+                storage_path=str(unused_storage),
                 verbose=0,
-                callbacks=[_Bookkeeper(population, owner)],
+                callbacks=[_Bookkeeper(population)],
                 failure_config=tune.FailureConfig(max_failures=recipe.cluster.max_restarts),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
@@ -56,16 +56,16 @@ class _Unsaved:
 
 
 class _Legs(_Unsaved, Searcher):
-    def __init__(self, population: Population, concurrency: int, owner: str) -> None:
+    def __init__(self, population: Population, concurrency: int) -> None:
         super().__init__(metric="merit", mode="max")
-        self.population, self.concurrency, self.owner = population, concurrency, owner
+        self.population, self.concurrency = population, concurrency
 
     def suggest(self, trial_id: str) -> Any:
         population = self.population
         if len(population.running) >= self.concurrency:
             return None
         if leg := population.next_leg():
-            direct(population.folder.trial(leg.trial), self.owner)
+            Control(population.folder.trial(leg.trial)).clear()
             return {"leg": dataclasses.asdict(leg)}
         return None if population.running else Searcher.FINISHED
 
@@ -77,8 +77,8 @@ class _Legs(_Unsaved, Searcher):
 
 
 class _Bookkeeper(_Unsaved, tune.Callback):
-    def __init__(self, population: Population, owner: str) -> None:
-        self.population, self.owner = population, owner
+    def __init__(self, population: Population) -> None:
+        self.population = population
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
         if "figures" in result:
@@ -87,7 +87,7 @@ class _Bookkeeper(_Unsaved, tune.Callback):
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         number, result = trial.config["leg"]["trial"], trial.last_result
         if "status" not in result:  # the scheduler ended it
-            direct(self.population.folder.trial(number), self.owner, stop=True)
+            Control(self.population.folder.trial(number)).stop()
         self.population.end_leg(number, result.get("status", "stopped"), result.get("error"))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:

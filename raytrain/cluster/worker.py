@@ -12,15 +12,16 @@ from raytrain.engine.loop import Trainer
 from raytrain.engine.machine import thread_count, tuned
 from raytrain.engine.team import Team
 from raytrain.errors import InputError
+from raytrain.tracking.control import Control
 from raytrain.tracking.journal import FolderJournal
 from raytrain.tracking.run_folder import RunFolder
 
 
 @contextlib.contextmanager
 def opened_trainer(
-    job: Job, run: RunFolder, owner: str, team: Team, source: Source, threads: int | None
+    job: Job, run: RunFolder, turn: str, team: Team, source: Source, threads: int | None
 ) -> Iterator[Trainer]:
-    journal = FolderJournal(run, owner, job.recipe.keep_checkpoints) if team.is_leader else None
+    journal = FolderJournal(run, turn, job.recipe.keep_checkpoints) if team.is_leader else None
     with (
         tuned(team.device, thread_count(job.recipe, team.device, threads)),
         journal.opened() if journal else contextlib.nullcontext(),
@@ -39,7 +40,9 @@ def own_device(gpus: int | None) -> torch.device:
     )
 
 
-def train_here(job: Job, run: RunFolder, owner: str) -> None:
+def train_here(job: Job, run: RunFolder) -> None:
     spec = job.recipe.cluster
-    with opened_trainer(job, run, owner, Team(own_device(spec.gpus_per_worker)), read_here, None) as trainer:
+    with opened_trainer(
+        job, run, Control(run).new_turn(), Team(own_device(spec.gpus_per_worker)), read_here, None
+    ) as trainer:
         trainer.run()

@@ -10,22 +10,29 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain.data.host import core_count
-from raytrain.data.reader import Block, Reader, Source
+from raytrain.data.reader import WINDOW_BYTES, Block, Reader, Source
 from raytrain.data.split import Split
 from raytrain.plan.seeds import Indices
 
 # Starting a Ray Data execution has a fixed cost, so windows grow until it no longer shows.
-_WINDOW_BYTES = 256 << 20
 _WINDOW_BATCHES = 512
 _BLOCK_BYTES = 32 << 20
+_CACHED_BLOCK_BYTES = 128 << 20  # a copy from the cache is so quick that Ray Data's cost per block would show
 _FIRST_WINDOW_BATCHES = 8
 _GROWTH = 4
 
 
-def read_here(reader: Reader, requests: list[pa.Table]) -> list[Block]:
+class _Here:
     """The source for runs without Ray."""
-    with ThreadPoolExecutor(core_count()) as pool:
-        return list(pool.map(reader.read, requests))
+
+    window_bytes = WINDOW_BYTES // 4  # nothing has to be started, so windows need not be large
+
+    def __call__(self, reader: Reader, requests: list[pa.Table]) -> list[Block]:
+        with ThreadPoolExecutor(core_count()) as pool:
+            return list(pool.map(reader.read, requests))
+
+
+read_here = _Here()
 
 
 class Feed:
@@ -44,10 +51,10 @@ class Feed:
         self._split, self._source, self._describe, self._batch = split, source, describe, batch
         self._unread = positions
         self._expected = len(positions) if expected is None else expected
-        largest = max(1, min(_WINDOW_BATCHES, _WINDOW_BYTES // (batch * split.sample_bytes)))
+        largest = max(1, min(_WINDOW_BATCHES, source.window_bytes // (batch * split.sample_bytes)))
         self._largest_window = largest * batch
         # From the cache a full window is as quick to start as a small one.
-        self._window = self._largest_window if split.is_cached else min(largest, _FIRST_WINDOW_BATCHES) * batch
+        self._window = self._largest_window if split.is_warm else min(largest, _FIRST_WINDOW_BATCHES) * batch
         self._blocks: deque[Block] = deque()
         self._thread = ThreadPoolExecutor(1, "feed")
         self._next: Future[list[Block]] | None = None
@@ -91,9 +98,8 @@ class Feed:
     def _read(self, window: range) -> list[Block]:
         described = self._describe(np.arange(window.start, window.stop, window.step))
         described |= self._split.targets(described["row"])
-        blocks = math.ceil(len(window) * self._split.sample_bytes / _BLOCK_BYTES)
-        if not self._split.is_cached:  # decoding is worth spreading
-            blocks = max(blocks, core_count())
+        fewest, block_bytes = (1, _CACHED_BLOCK_BYTES) if self._split.is_warm else (core_count(), _BLOCK_BYTES)
+        blocks = max(fewest, math.ceil(len(window) * self._split.sample_bytes / block_bytes))
         size = math.ceil(len(window) / blocks / self._batch) * self._batch
         pieces = [
             {name: values[start : start + size] for name, values in described.items()}

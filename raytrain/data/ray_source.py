@@ -10,17 +10,32 @@ import numpy as np
 import pyarrow as pa
 import ray
 import ray.data
+from ray.data.exceptions import ExecutionTimeoutError
 
 from raytrain.data.host import keep_freed_memory
-from raytrain.data.reader import Block, Reader
+from raytrain.data.reader import WINDOW_BYTES, Block, Reader
 from raytrain.errors import InputError
 
+_SECONDS_WITHOUT_A_FREE_CPU = 60
 
-@dataclass(frozen=True)
+
+@dataclass
 class RaySource:
     cpus_per_task: int = 1
+    """0 where the workers leave no CPU free, so that decoding cannot starve."""
+    window_bytes: int = WINDOW_BYTES
+
+    def shared_by(self, workers: int) -> "RaySource":
+        return RaySource(self.cpus_per_task, min(WINDOW_BYTES, self.window_bytes // workers))
 
     def __call__(self, reader: Reader, requests: list[pa.Table]) -> list[Block]:
+        try:
+            return self._read(reader, requests)
+        except ExecutionTimeoutError:  # the nodes with free CPUs are gone, or another job holds them
+            self.cpus_per_task = 0
+            return self._read(reader, requests)
+
+    def _read(self, reader: Reader, requests: list[pa.Table]) -> list[Block]:
         def decode(request: pa.Table) -> pa.Table:
             keep_freed_memory()
             try:
@@ -30,6 +45,8 @@ class RaySource:
 
         window = ray.data.from_blocks(requests)
         _configure(window.context)
+        if self.cpus_per_task:
+            window.context.execution_no_progress_timeout_s = _SECONDS_WITHOUT_A_FREE_CPU
         decoded = window.map_batches(decode, batch_size=None, batch_format="pyarrow", num_cpus=self.cpus_per_task)
         blocks = []
         for table in ray.get(decoded.to_arrow_refs()):

@@ -1,8 +1,8 @@
 """Turns rows of a sample table into pixels, from the cache where it has them. It runs on any machine."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from raytrain.data.decoders import UNREADABLE, Decoder, NoSuchClass, Pixels
 from raytrain.errors import InputError, some
 from raytrain.storage import Place
 
+WINDOW_BYTES = 256 << 20
 Block = dict[str, NDArray[Any]]
 Faults = dict[int, str]
 """Row, to what is wrong with its file."""
@@ -62,7 +63,7 @@ class Reader:
             try:
                 pixels[index] = decode(samples.load(self.root, reference))
             except UNREADABLE as error:
-                name = self.root.at(reference) if isinstance(reference, str) else f"{column} of sample {rows[index]}"
+                name = self.root / reference if isinstance(reference, str) else f"{column} of sample {rows[index]}"
                 if isinstance(error, NoSuchClass):
                     raise InputError(f"{name}: {error}") from None
                 faults[int(rows[index])] = f"{name}: {getattr(error, 'strerror', None) or error}"
@@ -71,8 +72,15 @@ class Reader:
         return pixels[places]
 
 
-Source = Callable[[Reader, list[pa.Table]], list[Block]]
-"""Reads one block per request, in order: here, or through Ray Data."""
+class Source(Protocol):
+    """Where requests are read: here, or through Ray Data."""
+
+    @property
+    def window_bytes(self) -> int:
+        """The most that one call should return."""
+
+    def __call__(self, reader: Reader, requests: list[pa.Table]) -> list[Block]:
+        """One block per request, in order."""
 
 
 def stamp_column(column: str) -> str:

@@ -27,7 +27,7 @@ class Dataset:
     """What a format found."""
 
     root: Place
-    """Paths in the tables lie in this place's file system."""
+    """Paths in the tables count from here."""
     train: pa.Table
     val: pa.Table | None = None
     masks: MaskCoding | None = None
@@ -41,9 +41,15 @@ def load(root: Place, reference: Reference) -> bytes:
     if isinstance(reference, bytes):
         return reference
     if cell := _as_cell(reference):
-        content = _row_group(root.at(cell["path"]), cell["column"], int(cell["group"]))[int(cell["row"])].as_py()
+        content = _row_group(root / cell["path"], cell["column"], int(cell["group"]))[int(cell["row"])].as_py()
         return bytes((content["bytes"] if isinstance(content, dict) else content) or b"")
-    return root.at(reference).read()
+    return (root / reference).read()
+
+
+def file_of(root: Place, reference: Reference) -> Place | None:
+    if isinstance(reference, bytes):
+        return None
+    return root / (cell["path"] if (cell := _as_cell(reference)) else reference)
 
 
 def stamps_of(root: Place, references: Sequence[Reference]) -> NDArray[np.int64]:
@@ -51,7 +57,7 @@ def stamps_of(root: Place, references: Sequence[Reference]) -> NDArray[np.int64]
     _row_group.cache_clear()
     if references and isinstance(references[0], bytes):
         return np.array([key_of(len(each), zlib.crc32(each)) for each in references], np.int64)  # type: ignore[arg-type]
-    paths = [cell["path"] if (cell := _as_cell(str(each))) else str(each) for each in references]
+    paths = [file.path for each in references if (file := file_of(root, each))]
     distinct = list(set(paths))
     versions = dict(zip(distinct, root.versions(distinct), strict=True))
     return np.array([key_of(versions[path]) if versions[path] else 0 for path in paths], np.int64)

@@ -1,5 +1,6 @@
 """One task's training or validation samples, ready to be read."""
 
+import copy
 import math
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from raytrain.storage import Place
 
 # Looking up every file of a larger list would take minutes, so later rows are checked when they are first read.
 _ROWS_CHECKED_AHEAD = 200_000
+_MOST_ROWS_CACHED_WHOLE = 2_000_000  # each cached row's file is looked up at every start
 _SCAN_BYTES = 16 << 20
 _SCAN_ROWS = 512
 
@@ -30,13 +32,16 @@ class Split:
         self, root: Place, table: pa.Table, decoders: Mapping[str, Decoder], cached_share: float, budget: int
     ) -> None:
         self.table = table.combine_chunks()  # `take` would otherwise join the chunks at every call
-        self.capacity = min(len(table), math.floor(len(table) * cached_share))
+        most = len(table) if len(table) <= _MOST_ROWS_CACHED_WHOLE else _ROWS_CHECKED_AHEAD
+        self.capacity = min(most, math.floor(len(table) * cached_share))
+        self.is_warm = False
+        """Whether this machine's cache is known to hold every row."""
         self.sample_bytes = sum(math.prod(decoder.shape) for decoder in decoders.values())
         checked = self.table.slice(0, max(self.capacity, _ROWS_CHECKED_AHEAD))
         self.stamps = {column: samples.stamps_of(root, checked[column].to_pylist()) for column in decoders}
         caches = {
             column: Cache(
-                key_of(decoder, str(root.at("")), samples.fingerprint(checked.select([column]))),
+                key_of(decoder, str(root), samples.fingerprint(checked.select([column]))),
                 self.capacity,
                 decoder.shape,
                 budget,
@@ -47,10 +52,6 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.table)
-
-    @property
-    def is_cached(self) -> bool:
-        return self.capacity == len(self)
 
     def request(self, rows: Indices) -> pa.Table:
         """What a reader on any machine needs to produce the pixels of `rows`."""
@@ -80,7 +81,7 @@ class Split:
 
     def missing(self) -> Faults:
         return {
-            int(row): f"{self.reader.root.at(self.table[column][row].as_py())}: no such file"
+            int(row): f"{self.reader.root / self.table[column][row].as_py()}: no such file"
             for column, stamps in self.stamps.items()
             for row in np.flatnonzero(stamps == 0)
         }
@@ -94,9 +95,28 @@ class Split:
 
         pool = ThreadPoolExecutor(core_count())
         try:
-            return {row: why for faults in pool.map(scan_from, range(0, count, size)) for row, why in faults.items()}
+            found = {row: why for faults in pool.map(scan_from, range(0, count, size)) for row, why in faults.items()}
         finally:
             pool.shutdown(cancel_futures=True)
+        self.is_warm = count == self.capacity == len(self)
+        return found
+
+    def first_file(self) -> Place | None:
+        """A file that a machine must see to read this split, if there is any."""
+        return samples.file_of(self.reader.root, self.table["image"][0].as_py())
+
+    def shipped(self, most_bytes: int) -> "Split | None":
+        """A copy that holds its files' bytes in place of their paths, unless they are too many."""
+        shipped = copy.copy(self)
+        for column in self.stamps:
+            contents = []
+            for reference in self.table[column]:
+                contents.append(samples.load(self.reader.root, reference.as_py()))
+                if (most_bytes := most_bytes - len(contents[-1])) < 0:
+                    return None
+            index = self.table.schema.get_field_index(column)
+            shipped.table = shipped.table.set_column(index, column, pa.array(contents, pa.large_binary()))
+        return shipped
 
 
 def _is_numeric(kind: pa.DataType) -> bool:

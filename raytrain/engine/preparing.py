@@ -96,10 +96,12 @@ def refuse_unfit(job: Job, model: Model, workers: int) -> None:
 
 
 def fill_caches(data: Mapping[str, TaskData], everything: bool = False) -> None:
-    """Decode what the cache has room for, or `everything`, and refuse the files that cannot be read."""
+    """Decode the splits that fit the cache, or `everything`, and refuse the files that cannot be read."""
     for name, each in data.items():
         with _naming(f"tasks.{name}"):
-            found = [split.scan(len(split) if everything else split.capacity) for split in (each.train, each.val)]
+            found = [
+                split.scan(len(split)) for split in (each.train, each.val) if everything or split.capacity == len(split)
+            ]
             _refuse(dict(enumerate(why for faults in found for why in faults.values())))
 
 

@@ -66,5 +66,10 @@ def lines_of(file: Place) -> Iterator[tuple[int, str]]:
             yield number, line.strip()
 
 
-def text_column(values: Sequence[str]) -> pa.Array:
+def text_column(values: Sequence[str | None]) -> pa.Array:
     return pa.array(values, pa.large_string())
+
+
+def path_column(root: Place, paths: Sequence[str]) -> pa.Array:
+    """Paths are kept as they count from the root, so that they are short and the same on every machine."""
+    return text_column([root.relative(path) for path in paths])

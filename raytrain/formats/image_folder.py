@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
-from raytrain.formats.base import TRAIN_NAMES, VAL_NAMES, FolderFormat, child, files_in, text_column
+from raytrain.formats.base import TRAIN_NAMES, VAL_NAMES, FolderFormat, child, files_in, path_column, text_column
 from raytrain.storage import Place
 
 
@@ -14,10 +14,10 @@ class ImageFolder(FolderFormat):
         train, val = child(root, *TRAIN_NAMES), child(root, *VAL_NAMES)
         # A folder called `train` that holds only images is a class: pictures of trains.
         if train is None or not any("/" in path[len(train.path) + 1 :] for path in files_in(train)):
-            return Dataset(root, self._table(root))
-        return Dataset(root, self._table(train), val and self._table(val))
+            return Dataset(root, self._table(root, root))
+        return Dataset(root, self._table(root, train), val and self._table(root, val))
 
-    def _table(self, folder: Place) -> pa.Table:
+    def _table(self, root: Place, folder: Place) -> pa.Table:
         images = files_in(folder)
         parts = [path[len(folder.path) + 1 :].partition("/") for path in images]
         loose = [name for name, _, rest in parts if not rest]
@@ -25,4 +25,4 @@ class ImageFolder(FolderFormat):
             raise self.wrong_layout(f"a folder of images per label in {folder.name}/")
         if loose:
             raise InputError(f"{folder} holds images outside any label's folder: {some(loose)}. Move or remove them")
-        return pa.table({"image": text_column(images), "label": text_column([name for name, _, _ in parts])})
+        return pa.table({"image": path_column(root, images), "label": text_column([name for name, _, _ in parts])})

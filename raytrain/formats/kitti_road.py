@@ -7,8 +7,8 @@ import pyarrow as pa
 from raytrain.data.decoders import MaskCoding
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
-from raytrain.formats.base import FolderFormat, child, files_in, text_column
-from raytrain.formats.image_list import read_list
+from raytrain.formats.base import FolderFormat, child, files_in, path_column
+from raytrain.formats.list_file import read_list
 from raytrain.storage import Place
 
 CODING = MaskCoding(("background", "road"), {(255, 0, 0): 0, (255, 0, 255): 1}, ignore_others=True)
@@ -26,7 +26,9 @@ class KittiRoad(FolderFormat):
         val = root / self.val if self.val else child(root, "val3.txt", "val.txt")
         if train is None and val is not None:
             raise InputError(f"{val} has no training list beside it; name one under the key train")
-        return Dataset(root, _listed(train) if train else self._every_image(root), val and _listed(val), CODING)
+        return Dataset(
+            root, _listed(root, train) if train else self._every_image(root), val and _listed(root, val), CODING
+        )
 
     def _every_image(self, root: Place) -> pa.Table:
         images = files_in(root / "training/image_2")
@@ -34,10 +36,10 @@ class KittiRoad(FolderFormat):
             raise self.wrong_layout("training/image_2/ and training/gt_image_2/")
         names = [posixpath.splitext(posixpath.basename(path))[0].replace("_", "_road_", 1) for path in images]
         masks = [(root / f"training/gt_image_2/{name}.png").path for name in names]
-        return pa.table({"image": text_column(images), "mask": text_column(masks)})
+        return pa.table({"image": path_column(root, images), "mask": path_column(root, masks)})
 
 
-def _listed(file: Place) -> pa.Table:
-    table = read_list(file, "mask")
+def _listed(root: Place, file: Place) -> pa.Table:
+    table = read_list(root, file, "mask")
     masks = [(file.parent / mask.replace("\\", "/")).path for mask in table["mask"].to_pylist()]
-    return pa.table({"image": table["image"], "mask": text_column(masks)})
+    return pa.table({"image": table["image"], "mask": path_column(root, masks)})

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
-from raytrain.formats.base import FolderFormat, child, files_in, text_column
+from raytrain.formats.base import FolderFormat, child, files_in, path_column, text_column
 from raytrain.storage import Place
 
 _NAME = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
@@ -20,16 +20,16 @@ class Market1501(FolderFormat):
         train, query, gallery = (child(root, name) for name in ("bounding_box_train", "query", "bounding_box_test"))
         if train is None or (query is None) != (gallery is None):
             raise self.wrong_layout("bounding_box_train/, query/ and bounding_box_test/")
-        people = _table(train, (_JUNK, _DISTRACTOR))
+        people = _table(root, train, (_JUNK, _DISTRACTOR))
         if query is None or gallery is None:
             return Dataset(root, people)
         # The protocol drops junk from every ranking, and keeps distractors as wrong answers.
-        queries, others = _table(query, (_JUNK, _DISTRACTOR)), _table(gallery, (_JUNK,))
+        queries, others = _table(root, query, (_JUNK, _DISTRACTOR)), _table(root, gallery, (_JUNK,))
         is_query = pa.array([True] * len(queries) + [False] * len(others))
         return Dataset(root, people, pa.concat_tables([queries, others]).append_column("is_query", is_query))
 
 
-def _table(folder: Place, left_out: tuple[int, ...]) -> pa.Table:
+def _table(root: Place, folder: Place, left_out: tuple[int, ...]) -> pa.Table:
     rows = []
     for path in files_in(folder):
         match = _NAME.match(posixpath.basename(path))
@@ -40,4 +40,4 @@ def _table(folder: Place, left_out: tuple[int, ...]) -> pa.Table:
     if not rows:
         raise InputError(f"{folder} holds no images of people")
     images, labels, cameras = zip(*rows, strict=True)
-    return pa.table({"image": text_column(images), "label": text_column(labels), "camera": pa.array(cameras)})
+    return pa.table({"image": path_column(root, images), "label": text_column(labels), "camera": pa.array(cameras)})

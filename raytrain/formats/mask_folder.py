@@ -13,7 +13,7 @@ from raytrain.data.decoders import IGNORE, UNREADABLE, Colour, MaskCoding, NoSuc
 from raytrain.data.host import core_count
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
-from raytrain.formats.base import TRAIN_NAMES, VAL_NAMES, FolderFormat, child, files_in, lines_of, stem, text_column
+from raytrain.formats.base import TRAIN_NAMES, VAL_NAMES, FolderFormat, child, files_in, lines_of, path_column, stem
 from raytrain.storage import Place
 
 _IMAGE_NAMES = ("images", "image", "imgs", "img")
@@ -33,8 +33,8 @@ class MaskFolder(FolderFormat):
         if train is None:
             raise self.wrong_layout("images/ and masks/, or the same under train/ and val/")
         val = _split_folders(root, VAL_NAMES)
-        tables = [_pairs(*folders) for folders in (train, val) if folders]
-        masks = [root.at(path) for table in tables for path in table["mask"].to_pylist()]
+        tables = [_pairs(root, *folders) for folders in (train, val) if folders]
+        masks = [root / path for table in tables for path in table["mask"].to_pylist()]
         return Dataset(root, tables[0], tables[1] if val else None, self._coding(root, masks))
 
     def _coding(self, root: Place, masks: list[Place]) -> MaskCoding:
@@ -105,7 +105,7 @@ def _split_folders(root: Place, names: tuple[str, ...]) -> tuple[Place, Place] |
     return (images, masks) if images and masks else None
 
 
-def _pairs(image_folder: Place, mask_folder: Place) -> pa.Table:
+def _pairs(root: Place, image_folder: Place, mask_folder: Place) -> pa.Table:
     images, masks = _by_name(image_folder), _by_name(mask_folder)
     masks = {name if name in images else re.sub(r"[_-](mask|label|gt|seg)$", "", name): masks[name] for name in masks}
     if not images:
@@ -114,7 +114,9 @@ def _pairs(image_folder: Place, mask_folder: Place) -> pa.Table:
         raise InputError(f"{mask_folder} has no mask for {some(lone)}")
     if lone := [masks[name] for name in masks if name not in images]:
         raise InputError(f"{image_folder} has no image for {some(lone)}")
-    return pa.table({"image": text_column(list(images.values())), "mask": text_column([masks[n] for n in images])})
+    return pa.table(
+        {"image": path_column(root, list(images.values())), "mask": path_column(root, [masks[n] for n in images])}
+    )
 
 
 def _by_name(folder: Place) -> dict[str, str]:

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from raytrain.data.samples import Dataset, cell_reference
 from raytrain.errors import InputError, suggest
-from raytrain.formats.base import VAL_NAMES, FolderFormat, files_in, text_column
+from raytrain.formats.base import VAL_NAMES, FolderFormat, files_in, path_column, text_column
 from raytrain.storage import Place
 
 
@@ -23,35 +23,35 @@ class Parquet(FolderFormat):
     def read(self) -> Dataset:
         root = Place.parse(self.root)
         if root.is_file():
-            return Dataset(root.parent, self._table(root))
+            return Dataset(root.parent, self._table(root.parent, root))
         train, val = [], []
         for path in files_in(self.folder(), (".parquet", ".pq")):
             words = set(re.split(r"[^a-z]+", path[len(root.path) :].lower()))
             if words & set(VAL_NAMES):
-                val.append(self._table(root.at(path)))
+                val.append(self._table(root, root.at(path)))
             elif "test" not in words:
-                train.append(self._table(root.at(path)))
+                train.append(self._table(root, root.at(path)))
         if not train:
             raise self.wrong_layout(".parquet files to train on")
         return Dataset(root, pa.concat_tables(train), pa.concat_tables(val) if val else None)
 
-    def _table(self, file: Place) -> pa.Table:
+    def _table(self, root: Place, file: Place) -> pa.Table:
         try:
             with file.open() as opened:
                 parquet = pq.ParquetFile(opened)
-                return pa.table({"image": self._images(file, parquet), "label": self._labels(file, parquet)})
+                return pa.table({"image": self._images(root, file, parquet), "label": self._labels(file, parquet)})
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"cannot read {file}: {error}") from None
 
-    def _images(self, file: Place, parquet: pq.ParquetFile) -> pa.Array:
+    def _images(self, root: Place, file: Place, parquet: pq.ParquetFile) -> pa.Array:
         column = _column_name(file, parquet, self.image_column, "image_column")
         kind = parquet.schema_arrow.field(column).type
         if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_struct(kind):
             sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
             cells = [(group, row) for group, size in enumerate(sizes) for row in range(size)]
-            return text_column([cell_reference(file.path, column, *cell) for cell in cells])
+            return text_column([cell_reference(root.relative(file.path), column, *cell) for cell in cells])
         paths = _filled(file, parquet, column).cast(pa.large_string()).to_pylist()
-        return text_column([(file.parent / path.replace("\\", "/")).path for path in paths])
+        return path_column(root, [(file.parent / path.replace("\\", "/")).path for path in paths])
 
     def _labels(self, file: Place, parquet: pq.ParquetFile) -> pa.ChunkedArray:
         labels = _filled(file, parquet, _column_name(file, parquet, self.label_column, "label_column"))

@@ -32,3 +32,11 @@ def refuse_unshared(recipe: Recipe, workers: int) -> None:
                 f"tasks.{name}.batch: {workers} workers cannot share a batch of {spec.batch}{pieces}. Make it a "
                 f"multiple of {unit * workers}, or use a number of workers from: {some(sharing_counts(recipe), 12)}"
             )
+
+
+def usable_counts(recipe: Recipe, least: int, most: int) -> list[int]:
+    """The worker counts in a range that can share every batch. Having none is refused."""
+    counts = [count for count in sharing_counts(recipe) if least <= count <= most]
+    if not counts:
+        refuse_unshared(recipe, least)
+    return counts

@@ -150,15 +150,31 @@ class Tracking(Section):
     """The MLflow experiment: by default `MLFLOW_EXPERIMENT_NAME`, or else the recipe's name."""
 
 
+def _worker_range(given: Any) -> Any:
+    parts = given if isinstance(given, list | tuple) else str(given).split(":")
+    numbers = [int(part) for part in parts if str(part).strip().isdecimal()]
+    if len(parts) == len(numbers) == 1:
+        return numbers[0]
+    if len(parts) == len(numbers) == 2 and 1 <= numbers[0] <= numbers[1]:
+        return tuple(numbers)
+    raise ValueError(f"expected a number of workers or a range such as 2:8, not {given!r}")
+
+
 class Cluster(Section):
-    workers: Annotated[int, Field(ge=0)] | None = None
-    """As `--workers`, which wins."""
+    workers: Annotated[int | tuple[int, int], BeforeValidator(_worker_range)] | None = None
+    """As `--workers`, which wins: a number, or `MIN:MAX` to train with what the cluster has room for."""
     gpus_per_worker: Literal[0, 1] | None = None
     """By default 1 where there are GPUs."""
     cpus_per_worker: Count | None = None
     """By default the cores are divided among the workers."""
     max_restarts: Annotated[int, Field(ge=0)] = 3
     """How often lost workers are replaced without a new checkpoint in between, before the run fails."""
+    wait_seconds: Positive = 3600.0
+    """How long to wait for room on a cluster that is busy or still growing."""
+
+    def worker_range(self, default: int = 1) -> tuple[int, int]:
+        workers = self.workers or default
+        return workers if isinstance(workers, tuple) else (workers, workers)
 
 
 def _as_its_type(given: Any) -> Any:
@@ -215,7 +231,7 @@ class Recipe(Section):
             self.selection.weights = {name: self.selection.weights.get(name, 1.0) for name in self.tasks}
         return self
 
-    def idle_keys(self) -> dict[str, str]:
+    def idle_keys(self, defaults_too: bool = False) -> dict[str, str]:
         """The keys that other keys leave without effect, each with the reason."""
         idle = {}
         if self.selection.weights and not self.selection.is_weighted:
@@ -225,9 +241,8 @@ class Recipe(Section):
             if mining.schedule != "none" and mining.step == 0:
                 idle[key] = f"{key}.step is 0; for a constant ratio, give any step and set base and ceil to it"
             elif mining.schedule == "none":
-                changed = [
-                    each for each in ("base", "step", "ceil") if getattr(mining, each) != getattr(Mining(), each)
-                ]
+                keys = ("base", "step", "ceil")
+                changed = [each for each in keys if defaults_too or getattr(mining, each) != getattr(Mining(), each)]
                 idle |= {f"{key}.{each}": f"{key}.schedule is none, not step or smooth" for each in changed}
         return idle
 

@@ -2,31 +2,24 @@
 
 import contextlib
 import io
-import json
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 from PIL import Image
 
 from raytrain.engine.checkpoints import Checkpoint, Snapshot
 from raytrain.errors import TrainingError
+from raytrain.storage import PARTIAL
 from raytrain.tracking.background import repeating
+from raytrain.tracking.control import Control
 from raytrain.tracking.metrics_file import MetricsWriter
-from raytrain.tracking.run_folder import RunFolder, write_json
-
-_POLL_SECONDS = 0.1
-
-
-def direct(run: RunFolder, owner: str, stop: bool = False) -> None:
-    """The driver's word to the workers: whose turn it is to write, and whether to stop."""
-    write_json(run.control_file, {"owner": owner, "stop": stop})
+from raytrain.tracking.run_folder import RunFolder
 
 
 class FolderJournal:
-    def __init__(self, run: RunFolder, owner: str, keep: int) -> None:
-        self.run, self.owner, self.keep = run, owner, keep
+    def __init__(self, run: RunFolder, turn: str, keep: int) -> None:
+        self.run, self.turn, self.keep, self.control = run, turn, keep, Control(run)
         self.stop_requested = False
         self._writer = ThreadPoolExecutor(1, "journal")
         self._pending: deque[Future[None]] = deque()
@@ -35,7 +28,7 @@ class FolderJournal:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator["FolderJournal"]:
-        with self._writer, repeating(self._poll, _POLL_SECONDS):
+        with self._writer, repeating(self._poll, 0.1 if self.run.place.is_local else 0.5):
             yield self
 
     def rewind(self) -> Checkpoint | None:
@@ -45,6 +38,9 @@ class FolderJournal:
         self.run.checkpoints.drop_after(step)
         for shown_at, files in self.run.previews_by_step().items():
             for file in files if shown_at > step else ():
+                file.remove()
+        for file in (*self.run.place.children(), *self.run.previews.children()):
+            if file.name.endswith(PARTIAL) and not file.name.startswith((".", "mlflow")):  # cut short by a kill
                 file.remove()
         self._metrics = MetricsWriter(self.run.metrics_file, step)
         return checkpoint
@@ -69,6 +65,7 @@ class FolderJournal:
         self._saving = self._submit(write)
 
     def flush(self) -> None:
+        self._submit(self._metrics.make_durable)
         while self._pending:
             self._pending.popleft().result()
 
@@ -95,14 +92,9 @@ class FolderJournal:
         while self._pending and self._pending[0].done():
             self._pending.popleft().result()
 
-    def _control(self) -> dict[str, Any]:
-        return dict(json.loads(self.run.control_file.read()))
-
     def _poll(self) -> None:
-        control = self._control()
-        self.stop_requested = control["stop"] or control["owner"] != self.owner
+        self.stop_requested = self.control.should_return(self.turn)
 
     def _refuse_if_replaced(self) -> None:
-        """Workers can outlive a killed driver for a moment, and must not write beside its successor's."""
-        if self._control()["owner"] != self.owner:
+        if not self.control.is_turn_of(self.turn):
             raise TrainingError(f"another process has taken over {self.run}")

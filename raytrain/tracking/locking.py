@@ -1,6 +1,8 @@
 """One writer per run or sweep folder."""
 
 import contextlib
+import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,17 +10,54 @@ import filelock
 
 from raytrain.errors import InputError
 from raytrain.storage import Place
+from raytrain.tracking.background import repeating
+
+_BEAT_SECONDS = 1.5
+_BEATS_TO_EXPIRE = 4
 
 
 @contextlib.contextmanager
 def locked(folder: Place) -> Iterator[None]:
-    """Keep other processes out of a folder. The system frees the lock however this one ends."""
-    try:
-        Path(folder.path).mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(Path(folder.path, ".lock")).acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another process is writing to {folder}; wait for it, or choose another --out") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}; choose another --out") from None
-    with lock:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_file_lock(folder / ".lock") if folder.is_local else _lease(folder / ".lock"))
+        except TimeoutError:
+            raise InputError(f"another process is writing to {folder}; wait for it, or choose another --out") from None
+        except OSError as error:
+            raise InputError(f"cannot write to {folder}: {error.strerror or error}; choose another --out") from None
         yield
+
+
+def _file_lock(file: Place) -> filelock.BaseFileLock:
+    """The system frees it however this process ends."""
+    Path(file.parent.path).mkdir(parents=True, exist_ok=True)
+    return filelock.FileLock(file.path, blocking=False)
+
+
+@contextlib.contextmanager
+def _lease(file: Place) -> Iterator[None]:
+    """Object storage has no locks. The holder keeps rewriting a file; one that stays still was left by a kill."""
+    found, own = file.read_if_there(), uuid.uuid4().hex.encode()
+    for _ in range(_BEATS_TO_EXPIRE if found else 0):
+        time.sleep(_BEAT_SECONDS)
+        if file.read_if_there() not in (found, b""):
+            raise TimeoutError
+
+    def is_own() -> bool:
+        return file.read_if_there().startswith(own)
+
+    def beat() -> None:
+        if is_own():
+            file.write(own + f" {time.time()}".encode())
+
+    file.write(own)
+    time.sleep(_BEAT_SECONDS / 2)  # of two that start together, the later write stands
+    if not is_own():
+        raise TimeoutError
+    try:
+        with repeating(beat, _BEAT_SECONDS):
+            yield
+    finally:
+        with contextlib.suppress(OSError):
+            if is_own():
+                file.remove()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping
 
 from raytrain.storage import Place
@@ -13,7 +14,7 @@ class MetricsWriter:
     def __init__(self, file: Place, last_step: int) -> None:
         """Continue the file after `last_step`: later rows belong to steps that will be trained again."""
         self.file = file
-        content = _content(file)
+        content = file.read_if_there()
         end = content.rfind(b"\n") + 1
         while end:
             start = content.rfind(b"\n", 0, end - 1) + 1
@@ -21,16 +22,33 @@ class MetricsWriter:
             if row and row["step"] <= last_step:
                 break
             end = start
-        with open(file.path, "ab") as opened:
-            opened.truncate(end)
+        # An object cannot be appended to, so its content is kept here and uploaded whole now and then.
+        self._content = bytearray(b"" if file.is_local else content[:end])
+        self._upload_after = 0.0
+        if file.is_local:
+            with open(file.path, "ab") as opened:
+                opened.truncate(end)
+        else:
+            self.make_durable()
 
     def append(self, row: Mapping[str, float]) -> None:
-        with open(self.file.path, "ab") as opened:
-            opened.write(json.dumps(row).encode() + b"\n")
+        line = json.dumps(row).encode() + b"\n"
+        if self.file.is_local:
+            with open(self.file.path, "ab") as opened:
+                opened.write(line)
+            return
+        self._content += line
+        if time.monotonic() >= self._upload_after:
+            self.make_durable()
 
     def make_durable(self) -> None:
-        with open(self.file.path, "ab") as opened:
-            os.fsync(opened.fileno())
+        if self.file.is_local:
+            with open(self.file.path, "ab") as opened:
+                os.fsync(opened.fileno())
+            return
+        started = time.monotonic()
+        self.file.write(bytes(self._content))
+        self._upload_after = started + max(1.0, 20 * (time.monotonic() - started))
 
 
 class MetricsTail:
@@ -41,9 +59,9 @@ class MetricsTail:
         self._start, self._last_line = 0, b""
 
     def new_rows(self) -> list[Row]:
-        content = _content(self.file, self._start)
+        content = self.file.read_if_there(self._start)
         if not content.startswith(self._last_line):
-            self._start, self._last_line, content = 0, b"", _content(self.file)
+            self._start, self._last_line, content = 0, b"", self.file.read_if_there()
         lines = content[: content.rfind(b"\n") + 1].splitlines(keepends=True)
         if lines:
             self._start, self._last_line = self._start + sum(map(len, lines[:-1])), lines[-1]
@@ -54,13 +72,6 @@ class MetricsTail:
 
 def read_rows(file: Place) -> list[Row]:
     return MetricsTail(file).new_rows()
-
-
-def _content(file: Place, start: int = 0) -> bytes:
-    try:
-        return file.read(start)
-    except FileNotFoundError:
-        return b""
 
 
 def _parsed(line: bytes) -> Row | None:

@@ -59,6 +59,7 @@ class Remote:
 
     def __init__(self, client: Any, run: Any) -> None:
         self.client, self.id, self.status = client, str(run.info.run_id), run.info.status
+        self.started: float = run.info.start_time / 1000
         self._params = set(run.data.params)
         self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
 

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,7 +23,7 @@ from raytrain.tracking.mlflow_store import Remote, Store
 from raytrain.tracking.run_folder import RunFolder, write_json
 
 LINK = "mlflow.json"
-_SYNC_SECONDS = 3.0
+_SYNC_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -105,15 +104,16 @@ class RunCopier:
         self._is_described = False
 
     def send(self) -> None:
-        rows, now = self._tail.new_rows(), time.time()
+        rows = self._tail.new_rows()
         if not self._is_described and self.run.recipe_file.is_file():
             keys = flatten(self.run.recipe_keys()) | {"folder": self.run}
             tags = {key: value for key, value in keys.items() if is_free(key) or key == "folder"}
             self.remote.describe({key: value for key, value in keys.items() if key not in tags}, tags)
             self.remote.upload(self.run.recipe_file)
             self._is_described = True
+        # Times count from the run's start, so that MLflow merges a request that arrived late with its repeat.
         self.remote.log(
-            (name, value, now - (rows[-1]["seconds"] - row["seconds"]), int(row["step"]))
+            (name, value, self.remote.started + row["seconds"], int(row["step"]))
             for row in rows
             for name, value in row.items()
             if name != "step"
@@ -139,6 +139,7 @@ class RunMirror:
         self.run = run
         self.status = "FAILED"
         """What the MLflow run ends as."""
+        self.is_stopping = False
 
     def connect(self, store: Store) -> None:
         self._copier = RunCopier(
@@ -147,10 +148,12 @@ class RunMirror:
         self._copier.remote.set_status("RUNNING")
 
     def send(self) -> None:
+        if self.is_stopping:  # told at once, because `ray job stop` kills three seconds after it asks
+            self._copier.remote.set_status("KILLED")
         self._copier.send()
 
     def finish(self) -> None:
         self._copier.send()
         if self.status == "FINISHED":
             self._copier.send_checkpoints()
-        self._copier.remote.set_status(self.status)
+        self._copier.remote.set_status("KILLED" if self.is_stopping and self.status == "FAILED" else self.status)

@@ -5,6 +5,7 @@ from raytrain.engine.job import Job
 from raytrain.errors import InputError
 from raytrain.recipe.changes import refuse_changes
 from raytrain.recipe.loading import load_recipe
+from raytrain.tracking.control import Control
 from raytrain.tracking.mlflow_sync import LINK, read_link
 from raytrain.tracking.run_folder import Identity, Result, RunFolder
 
@@ -50,5 +51,5 @@ def conclude(run: RunFolder, steps: int, last: Checkpoint) -> Result:
         seconds=round(state.seconds, 3),
     )
     run.write_result(result)
-    run.control_file.remove()
+    Control(run).clear()
     return result

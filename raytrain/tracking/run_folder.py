@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import time
 import uuid
 from collections.abc import Collection
@@ -13,7 +14,7 @@ from raytrain.engine.checkpoints import Checkpoints, refuse_newer
 from raytrain.errors import InputError, some
 from raytrain.recipe import yaml_text
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import Place
+from raytrain.storage import JOB_FOLDER, Place, job_folder
 
 FORMAT = 1
 
@@ -52,7 +53,6 @@ class RunFolder:
         self.metrics_file = place / "metrics.jsonl"
         self.result_file = place / "result.json"
         self.report_file = place / "report.html"
-        self.control_file = place / ".control"
         self.ray_log = place / "ray.log"
         self.previews = place / "previews"
         self.checkpoints = Checkpoints(place / "checkpoints")
@@ -91,7 +91,9 @@ class RunFolder:
         write_json(self.identity_file, dataclasses.asdict(identity))
 
     def recipe_keys(self) -> dict[str, Any]:
-        return dict(yaml_text.parse(self.recipe_file.read_text(), str(self.recipe_file)))
+        """Paths into an earlier Ray job's copy of the working folder now lead into this job's."""
+        text = JOB_FOLDER.sub(lambda _: job_folder() or os.getcwd(), self.recipe_file.read_text())
+        return dict(yaml_text.parse(text, str(self.recipe_file)))
 
     def write_recipe(self, recipe: Recipe) -> None:
         self.recipe_file.write(recipe.as_yaml().encode())

@@ -100,7 +100,6 @@ class SweepFolder:
 
     def ledger(self, definition: dict[str, Any]) -> Ledger:
         """The stored ledger, if it is of this sweep, or a new one."""
-        definition = json.loads(json.dumps(definition))
         if not self.ledger_file.is_file():
             return Ledger(definition)
         try:
@@ -109,6 +108,8 @@ class SweepFolder:
             ledger = Ledger(**stored | {"trials": [Trial(**each) for each in stored["trials"]]})
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.ledger_file} is damaged, or is not raytrain's: {error}") from None
+        if not ledger.trials:  # nothing has run, so a mended sweep may use the folder
+            return Ledger(definition)
         if changes := differences(ledger.definition, definition):
             raise InputError(f"{self} holds another sweep: {some(changes, separator='; ')}. Choose another --out")
         return ledger

@@ -1,0 +1,37 @@
+"""Makes sure that every node can reach a job's folder and data. Small local data is shipped with the job."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from raytrain.cluster import nodes
+from raytrain.engine import preparing
+from raytrain.engine.job import Job
+from raytrain.errors import InputError, some
+from raytrain.storage import Place
+
+MOST_BYTES_SHIPPED = 256 << 20
+_REMEDY = "Put it on a disk that all nodes share, or in object storage (s3://...) that all have the keys to"
+
+
+def within_reach(job: Job, marker: Place, say: Callable[[str], None], may_ship: bool = True) -> Job:
+    """`marker` is a file, new and unique, in the output folder."""
+    samples = {name: file for name, each in job.data.items() if (file := each.train.first_file())}
+    at_folder, *at_data = nodes.blind_to([marker, *samples.values()])
+    if at_folder:
+        raise InputError(f"--out {marker.parent} cannot be seen from {_named(at_folder)}. {_REMEDY}")
+    data = dict(job.data)
+    for (name, file), blind in zip(samples.items(), at_data, strict=True):
+        if not blind:
+            continue
+        splits = [each.shipped(MOST_BYTES_SHIPPED) if may_ship else None for each in (data[name].train, data[name].val)]
+        if splits[0] is None or splits[1] is None:
+            size = f", and the data is too large to ship (over {MOST_BYTES_SHIPPED >> 20} MB)" if may_ship else ""
+            raise InputError(f"tasks.{name}.data: {file} cannot be seen from {_named(blind)}{size}. {_REMEDY}")
+        preparing.fill_caches({name: data[name]}, everything=True)  # only here can a bad file still be named
+        say(f"{name}: the data cannot be seen from {_named(blind)}, so it is shipped with the job.")
+        data[name] = dataclasses.replace(data[name], train=splits[0], val=splits[1])
+    return dataclasses.replace(job, data=data)
+
+
+def _named(blind: Sequence[nodes.Node]) -> str:
+    return f"the node{'s' * (len(blind) > 1)} {some([node.address for node in blind])}"

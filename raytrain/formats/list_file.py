@@ -1,0 +1,76 @@
+"""Text files with an image and one more field on each line, read with pyarrow: millions of lines take seconds."""
+
+import csv
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from raytrain.data.host import core_count
+from raytrain.errors import InputError
+from raytrain.formats.base import IMAGE_SUFFIXES, text_column
+from raytrain.storage import Place
+
+# The path ends at its suffix, so paths and labels may both hold spaces, whatever separates them.
+_SUFFIX = "|".join(re.escape(suffix) for suffix in IMAGE_SUFFIXES)
+_PATH_AND_REST = rf"""(?i)^["']?(?:\./)?(?P<path>.+?(?:{_SUFFIX}))["']?(?P<rest>[\s,;|].*)$"""
+_BLANK_OR_COMMENT = r"^(?:[\s,;]*$|#)"
+
+
+def read_list(root: Place, file: Place, second: str) -> pa.Table:
+    """The columns `image` and `second`. Paths in the file count from its folder, and in the table from `root`."""
+    folder = root.relative(file.parent.path)
+    chunks, first_numbers = _lines(file), [1]
+    for chunk in chunks:
+        first_numbers.append(first_numbers[-1] + len(chunk))
+
+    def parse(index: int) -> pa.Table:
+        lines, chunks[index] = pc.utf8_trim_whitespace(chunks[index]), None
+        numbers = np.flatnonzero(~pc.match_substring_regex(lines, _BLANK_OR_COMMENT).to_numpy(zero_copy_only=False))
+        if index == 0 and len(numbers) and not re.search(r"[/\\]|\.\w", lines[numbers[0]].as_py()):  # a header
+            numbers = numbers[1:]
+        parts = pc.extract_regex(pc.replace_substring(lines.take(numbers), "\\", "/"), _PATH_AND_REST)
+        rests = pc.dictionary_encode(pc.struct_field(parts, "rest"))
+        fields = text_column([_single_field(rest) for rest in rests.dictionary.to_pylist()]).take(rests.indices)
+        if fields.null_count:
+            bad = int(numbers[pc.index(fields.is_null(), True).as_py()])
+            where = f"{file}, line {first_numbers[index] + bad}"
+            raise InputError(
+                f"{where}: expected an image's path and then one {second}, not '{lines[bad].as_py()[:200]}'"
+            )
+        paths = pc.struct_field(parts, "path")
+        if folder != ".":
+            paths = pc.if_else(pc.starts_with(paths, "/"), paths, pc.binary_replace_slice(paths, 0, 0, f"{folder}/"))
+        return pa.table({"image": paths.cast(pa.large_string()), second: fields})
+
+    with ThreadPoolExecutor(core_count()) as pool:
+        tables = list(pool.map(parse, range(len(chunks))))
+    if not sum(map(len, tables)):
+        raise InputError(f"{file} lists no images; write one `image {second}` per line")
+    return pa.concat_tables(tables)
+
+
+def _lines(file: Place) -> list[pa.Array]:
+    """In chunks. The CSV reader, with a separator that no text holds, deals with line ends and byte-order marks."""
+    try:
+        with file.open() as opened:
+            table = pyarrow.csv.read_csv(
+                opened,
+                pyarrow.csv.ReadOptions(column_names=["line"], block_size=4 << 20),
+                pyarrow.csv.ParseOptions(delimiter="\x1f", quote_char=False, ignore_empty_lines=False),
+                pyarrow.csv.ConvertOptions(column_types={"line": pa.string()}),
+            )
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"cannot read {file} as lines of UTF-8 text: {error}") from None
+    return list(table["line"].chunks)
+
+
+def _single_field(rest: str) -> str | None:
+    """The one field after a path, whose separator `rest` starts with."""
+    rest = rest.strip()
+    separator, rest = (rest[0], rest[1:]) if rest[0] in ",;|" else ("\t", rest)
+    fields = [field.strip() for field in next(csv.reader([rest.strip()], delimiter=separator), []) if field.strip()]
+    return fields[0] if len(fields) == 1 else None

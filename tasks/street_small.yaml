@@ -1,0 +1,16 @@
+# `street` at sizes that a laptop can sweep: each step trains one task, chosen by chance.
+steps: 300
+encoder: {model: resnet18.a1_in1k, pretrained: true}
+tasks:
+  road:
+    type: segmentation
+    data: kitti_road
+    size: [64, 192]
+    batch: 4
+  people:
+    type: embedding
+    data: market1501
+    size: [64, 32]
+    batch: 32
+selection: {policy: random}
+every: {validate: 300}
