@@ -44,13 +44,17 @@ class Display:
         live = Live(
             console=self.console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
+
+        def refresh() -> None:
+            live.update(draw(), refresh=self.console.is_terminal)
+
         with live if self.console.is_terminal else contextlib.nullcontext():
             try:
-                with repeating(lambda: live.update(draw(), refresh=self.console.is_terminal), _POLL_SECONDS):
+                with repeating(refresh, _POLL_SECONDS):
                     yield
             finally:
                 with contextlib.suppress(OSError):
-                    draw()
+                    refresh()
 
     def progress(
         self, run: RunFolder, tasks: Sequence[str], first_step: int, steps: int
