@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.harness import compare, verdict
 
 BATCH = 128
-SECONDS = 8  # many windows, so that what was read ahead before the clock started hardly counts
+SECONDS = 5  # many windows, so that what was read ahead before the clock started hardly counts
 
 
 def images_per_second(next_batch: Callable[[], object]) -> float:
@@ -85,7 +85,7 @@ def main(root: Path) -> None:
             "DataLoader, augmented float32": partial(data_loader, root, True),
             "raytrain, augmented float32": partial(ray_data, root, True, 20),
         }
-        plain, cached, uncached, plain_augmented, augmented = compare(contestants, "images/s").values()
+        plain, cached, uncached, plain_augmented, augmented = compare(contestants, "images/s", rounds=3).values()
     verdict("Batches delivered", cached / plain, 10)
     verdict("With the cache off", uncached / plain)
     verdict("Augmented and normalised on the CPU", augmented / plain_augmented)

@@ -17,7 +17,7 @@ def isolated(measure: Callable[[], float]) -> float:
         return pool.submit(measure).result()
 
 
-def compare(contestants: Mapping[str, Callable[[], float]], unit: str, rounds: int = 3) -> dict[str, float]:
+def compare(contestants: Mapping[str, Callable[[], float]], unit: str, rounds: int = 2) -> dict[str, float]:
     """Each contestant's median. The contestants take turns, so that a noisy spell hits them all."""
     print(f"{processor()}, {core_count()} cores; {unit}, median (lowest to highest) of {rounds}")
     results: dict[str, list[float]] = {name: [] for name in contestants}

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.harness import compare, verdict
 
-BATCH, WARM_UP, STEPS = 64, 20, 60
+BATCH, WARM_UP, STEPS = 64, 20, 50
 
 
 def plain(root: Path, tuned: bool) -> float:
@@ -38,13 +38,19 @@ def plain(root: Path, tuned: bool) -> float:
     return BATCH * (STEPS - WARM_UP) / (time.perf_counter() - started)
 
 
-def through_ray(root: Path, precision: str, workers: int) -> float:
+def through_ray(root: Path, precision: str) -> float:
     import raytrain
 
-    # One step more, because the last row's time includes the closing validation.
-    keys = {"tasks.people.data.root": root, "steps": STEPS + 1, "encoder.pretrained": False, "precision": precision}
     with tempfile.TemporaryDirectory() as folder:
-        raytrain.train("reid", keys, workers=workers, out=f"{folder}/run", quiet=True)
+        # The closing validation is not timed, so it is kept short, and comes one step after the last timed row.
+        Path(folder, "bounding_box_train").symlink_to(root / "bounding_box_train")
+        keys = {
+            "tasks.people.data.root": folder,
+            "steps": STEPS + 1,
+            "encoder.pretrained": False,
+            "precision": precision,
+        }
+        raytrain.train("reid", keys, workers=1, out=f"{folder}/run", quiet=True)
         rows = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
         seconds = {row["step"]: row["seconds"] for row in rows}
     return BATCH * (STEPS - WARM_UP) / (seconds[STEPS] - seconds[WARM_UP])
@@ -60,9 +66,9 @@ def has_bfloat16() -> bool:
 def main(root: Path) -> None:
     contestants = {
         "plain PyTorch, float32": partial(plain, root, False),
-        "raytrain, float32": partial(through_ray, root, "float32", 1),
+        "raytrain, float32": partial(through_ray, root, "float32"),
         "plain PyTorch with channels_last, fused AdamW, autocast": partial(plain, root, True),
-        "raytrain, defaults": partial(through_ray, root, "auto", 1),
+        "raytrain, defaults": partial(through_ray, root, "auto"),
     }
     baseline, float32, hand_tuned, defaults = compare(contestants, "images/s").values()
     verdict("Both in float32", float32 / baseline, 1.3)

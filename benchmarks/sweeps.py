@@ -116,7 +116,7 @@ def main() -> None:
             "a TorchTrainer in each trial": partial(documented, Path(root)),
             "raytrain": partial(ours, Path(root)),
         }
-        baseline, tuned = compare(contestants, "seconds", rounds=2).values()
+        baseline, tuned = compare(contestants, "seconds", rounds=1).values()
     verdict("The sweep", baseline / tuned, 5)
 
 

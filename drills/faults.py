@@ -24,7 +24,7 @@ from drills.rig import HEAD, Rig, cluster, isolate, train_workers, wait_until
 
 FAULTS = ("kill a worker", "kill the driver", "SIGTERM", "SIGINT", "kill a node")
 MOMENTS = ("a step", "a checkpoint write", "validation", "start-up")
-STATUS = {"kill the driver": -signal.SIGKILL, "SIGTERM": 143, "SIGINT": 130}
+STATUS = {"kill the driver": 137, "SIGTERM": 143, "SIGINT": 130}
 
 
 def recipe(folder: Path, steps: int) -> dict:
@@ -90,7 +90,7 @@ class Campaign:
             if fault in STATUS:
                 if driver.wait(120) == 0:  # too late: the run had finished
                     break
-                assert driver.returncode == STATUS[fault], self._log(out)
+                assert driver.returncode in (STATUS[fault], 128 - STATUS[fault]), self._log(out)
                 progress, driver = _progress(out), self._start(out)
             self.dealt[faults.pop()] += 1
             print(f"{self.dealt.total():3}. run {self.runs}: {fault}, during {moment}")

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from raytrain.encoders.base import Features
 from raytrain.encoders.narrow_conv import NarrowConv2d
+from raytrain.encoders.quick_elu import QuickElu
 from raytrain.engine.model import Model
 from raytrain.tasks.embedding.losses import batch_hard_triplet
 from raytrain.tasks.embedding.ranking import Entries, ranking_scores
@@ -113,3 +114,12 @@ def test_deepsort_has_its_published_size():
     assert sum(each.numel() for each in model.trainable["encoder"].values()) == 2_800_864
     shapes = [tuple(each.shape[1:]) for each in model.encoder(torch.rand(2, 3, 128, 64))]
     assert shapes == [(32, 64, 32), (64, 32, 16), (128, 16, 8), (128, 1, 1)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_quick_elu_has_the_same_values_and_gradients(dtype):
+    values = torch.cat([torch.linspace(-30, 30, 999), torch.linspace(-1e-3, 1e-3, 99)]).to(dtype).requires_grad_()
+    found, expected = QuickElu()(values), functional.elu(values)
+    gradients = [torch.autograd.grad(each.sum(), values)[0] for each in (found, expected)]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*gradients, atol=torch.finfo(dtype).eps, rtol=0)

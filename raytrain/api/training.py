@@ -4,6 +4,7 @@ import os
 import time
 import uuid
 
+from raytrain.api.signals import Signals
 from raytrain.errors import InputError
 from raytrain.recipe.loading import Overrides, Source, load_recipe, parse_overrides
 from raytrain.recipe.schema import Recipe
@@ -27,7 +28,8 @@ def train(
     Raises `InputError` for a mistake, `TrainingError` when training fails and `Stopped` after SIGINT or SIGTERM.
     """
     loaded = load_recipe(recipe, with_workers(overrides, workers))
-    from raytrain.api.driver import Driver  # only now, so that a mistyped key is refused before torch loads
+    with Signals().caught():
+        from raytrain.api.driver import Driver  # only now, so that a mistyped key is refused before torch loads
 
     return Driver(loaded, RunFolder(output_folder(out, loaded.name)), address, Display(quiet)).train()
 

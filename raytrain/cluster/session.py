@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -53,7 +55,7 @@ def ray_session(address: str | None, local_cpus: int, log: TextIO) -> Iterator[N
         if not ray.is_initialized():
             folder = stack.enter_context(scratch()) if private else None
             stack.callback(ray.shutdown)
-            with descriptors_diverted(log):
+            with descriptors_diverted(log), _sigterm_handler_kept():
                 _start_private(local_cpus, folder) if folder else _join(str(address))
         yield
 
@@ -96,6 +98,16 @@ def _join(address: str) -> None:
         ray.init(address=address)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
+@contextlib.contextmanager
+def _sigterm_handler_kept() -> Iterator[None]:
+    """`ray.init` would replace it by a plain exit."""
+    before = signal.getsignal(signal.SIGTERM)
+    with mock.patch("ray._private.utils.set_sigterm_handler"):
+        yield
+    if threading.current_thread() is threading.main_thread():  # Ray's compiled code installs one too
+        signal.signal(signal.SIGTERM, before)
 
 
 @contextlib.contextmanager

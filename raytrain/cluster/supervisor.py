@@ -18,6 +18,7 @@ from raytrain.cluster import nodes
 from raytrain.cluster.reach import within_reach
 from raytrain.cluster.resources import Request
 from raytrain.cluster.torch_trainer import Assignment, fit
+from raytrain.data.feed import WINDOWS_AHEAD
 from raytrain.data.ray_source import RaySource
 from raytrain.engine.job import Job
 from raytrain.engine.machine import is_exact
@@ -79,8 +80,8 @@ class Supervisor:
         request, turn = self.request, self.control.new_turn()
         job = self.job = within_reach(self.job, self.control.turn_file, self.say)
         spare_cpus = sum(node.cpus for node in nodes.live_nodes()) - workers * request.cpus
-        # A task has a window in use and the next, and as many again while it is validated.
-        window = _STORE_SHARE_FOR_WINDOWS * nodes.smallest_object_store() / (4 * len(job.data))
+        # A task has a window in use and some on their way, and as many again while it is validated.
+        window = _STORE_SHARE_FOR_WINDOWS * nodes.smallest_object_store() / (2 * (1 + WINDOWS_AHEAD) * len(job.data))
         source = RaySource(cpus_per_task=int(spare_cpus >= 1), window_bytes=int(window))
         assignment = Assignment(ray.put(job), job.recipe.python_path, self.run, turn, request, source, self.until)
         exact = is_exact(job.recipe, torch.device("cuda" if request.gpus else "cpu"))

@@ -1,4 +1,4 @@
-"""One worker's samples of one task, in order, read a window ahead on a background thread."""
+"""One worker's samples of one task, in order, read ahead in windows on background threads."""
 
 import math
 import time
@@ -17,9 +17,9 @@ from raytrain.plan.seeds import Indices
 # Starting a Ray Data execution has a fixed cost, so windows grow until it no longer shows.
 _WINDOW_BATCHES = 512
 _BLOCK_BYTES = 32 << 20
-_CACHED_BLOCK_BYTES = 128 << 20  # a copy from the cache is so quick that Ray Data's cost per block would show
 _FIRST_WINDOW_BATCHES = 8
 _GROWTH = 4
+WINDOWS_AHEAD = 2  # so that one is decoded while the next is being started
 
 
 class _Here:
@@ -56,8 +56,8 @@ class Feed:
         # From the cache a full window is as quick to start as a small one.
         self._window = self._largest_window if split.is_warm else min(largest, _FIRST_WINDOW_BATCHES) * batch
         self._blocks: deque[Block] = deque()
-        self._thread = ThreadPoolExecutor(1, "feed")
-        self._next: Future[list[Block]] | None = None
+        self._threads = ThreadPoolExecutor(WINDOWS_AHEAD, "feed")
+        self._coming: deque[Future[list[Block]]] = deque()
         self._read_ahead()
 
     def take(self, count: int) -> Block:
@@ -76,30 +76,30 @@ class Feed:
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._threads.shutdown(cancel_futures=True)
 
     def _receive(self) -> None:
         started = time.perf_counter()
-        if self._next is None:  # more is needed than was expected
+        if not self._coming:  # more is needed than was expected
             self._expected = len(self._unread)
             self._read_ahead()
-        assert self._next is not None
-        self._blocks.extend(self._next.result())
+        self._blocks.extend(self._coming.popleft().result())
         self._read_ahead()
         self.waited += time.perf_counter() - started
 
     def _read_ahead(self) -> None:
-        count = min(self._window, self._expected)
-        window, self._unread = self._unread[:count], self._unread[count:]
-        self._expected -= count
-        self._window = min(self._largest_window, self._window * _GROWTH)
-        self._next = self._thread.submit(self._read, window) if window else None
+        while len(self._coming) < WINDOWS_AHEAD and (count := min(self._window, self._expected)):
+            window, self._unread = self._unread[:count], self._unread[count:]
+            self._expected -= count
+            self._window = min(self._largest_window, self._window * _GROWTH)
+            self._coming.append(self._threads.submit(self._read, window))
 
     def _read(self, window: range) -> list[Block]:
         described = self._describe(np.arange(window.start, window.stop, window.step))
         described |= self._split.targets(described["row"])
-        fewest, block_bytes = (1, _CACHED_BLOCK_BYTES) if self._split.is_warm else (core_count(), _BLOCK_BYTES)
-        blocks = max(fewest, math.ceil(len(window) * self._split.sample_bytes / block_bytes))
+        # Decoding is worth spreading. A copy from the cache is so quick that Ray Data's cost per block would show.
+        spread = max(core_count(), math.ceil(len(window) * self._split.sample_bytes / _BLOCK_BYTES))
+        blocks = 1 if self._split.is_warm else spread
         size = math.ceil(len(window) / blocks / self._batch) * self._batch
         pieces = [
             {name: values[start : start + size] for name, values in described.items()}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from raytrain.encoders.catalogue import build_encoder
 from raytrain.encoders.narrow_conv import use_narrow_convolutions
+from raytrain.encoders.quick_elu import use_quick_elus
 from raytrain.engine.machine import seed_device
 from raytrain.engine.statistics import Statistics
 from raytrain.errors import InputError, suggest
@@ -38,6 +39,7 @@ class Model:
             _lay_out(part.to(device))
             if device == CPU:
                 use_narrow_convolutions(part)
+                use_quick_elus(part)
         self._frozen = self._freeze(recipe.freeze)
         self._owner = {name: spec.statistics or name for name, spec in recipe.tasks.items()}
         self._statistics = {

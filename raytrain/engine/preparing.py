@@ -73,6 +73,8 @@ def prepare_job(recipe: Recipe, data: dict[str, TaskData], say: Say, resuming: b
         raise InputError("freeze: the whole model is frozen, which leaves nothing to train")
     if recipe.warm_start and not resuming:
         say(f"Warm start from {recipe.warm_start.source}: {warm_start(model, recipe.warm_start)}")
+    elif recipe.warm_start:
+        say("This run has a checkpoint, which wins over the warm start.")
     steps = _length(recipe, next(iter(tasks.values())))
     return Job(_with_defaults(recipe, steps, model), steps, data, {} if resuming else model.weights()), model
 
