@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.harness import compare, verdict
 
 BATCH = 128
-SECONDS = 5  # many windows, so that what was read ahead before the clock started hardly counts
+SECONDS = 12  # many windows, so that what was read ahead before the clock started hardly counts
 
 
 def images_per_second(next_batch: Callable[[], object]) -> float:

@@ -70,6 +70,8 @@ def documented(root: Path) -> float:
     os.environ["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] = "0.5"  # as on our side
     import ray.tune
 
+    from benchmarks.sweeps import trial_function  # under a module name that Ray's workers can import
+
     with tempfile.TemporaryDirectory() as out:
         ray.init(
             num_cpus=2 * cores, log_to_driver=False, logging_level="ERROR"

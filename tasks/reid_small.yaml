@@ -5,5 +5,5 @@ tasks:
   people:
     type: embedding
     data: market1501
-    size: [64, 32]
+    size: [96, 48]
     batch: 32

@@ -10,7 +10,7 @@ tasks:
   people:
     type: embedding
     data: market1501
-    size: [64, 32]
+    size: [96, 48]
     batch: 32
 selection: {policy: random}
 every: {validate: 300}

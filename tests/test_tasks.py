@@ -1,5 +1,7 @@
 """Each task type's own mathematics, against worked examples and plain loops."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -89,13 +91,20 @@ def test_fcn_fits_any_size_however_the_encoder_rounds(rounding):
     assert Fcn8s(Features([4] * 3, [8, 16, 32]), 5, (75, 122))(maps)["logits"].shape == (1, 5, 75, 122)
 
 
+@pytest.mark.parametrize("bfloat16", [False, True])
 @pytest.mark.parametrize("stride", [1, 2])
-def test_narrow_convolution_has_the_same_values_and_gradients(stride):
+def test_narrow_convolution_has_the_right_values_and_gradients_on_every_small_map(stride, bfloat16):
     torch.manual_seed(0)
-    layer, images = NarrowConv2d(128, 16, 3, stride, 1), torch.randn(16, 128, 7, 3, requires_grad=True)
-    found, expected = layer(images), functional.conv2d(images, layer.weight, layer.bias, stride, 1)
-    gradients = [torch.autograd.grad(each.square().sum(), [images, layer.weight]) for each in (found, expected)]
-    torch.testing.assert_close([found, *gradients[0]], [expected, *gradients[1]], atol=1e-3, rtol=1e-4)
+    layer = NarrowConv2d(128, 48, 3, stride, 1).to(memory_format=torch.channels_last)
+    for height, width in itertools.product((1, 2, 3, 4, 7), (1, 2, 3, 4, 7)):
+        maps = torch.randn(16, 128, height, width).to(memory_format=torch.channels_last).requires_grad_()
+        expected = functional.conv2d(maps, layer.weight, layer.bias, stride, 1)
+        with torch.autocast("cpu", enabled=bfloat16):
+            found = layer(maps).float()
+        pull = torch.randn_like(expected)
+        results = [[each, *torch.autograd.grad(each, [maps, layer.weight], pull)] for each in (found, expected)]
+        for ours, plain in zip(*results, strict=True):
+            assert (ours - plain).norm() / plain.norm() < (0.01 if bfloat16 else 1e-5), (height, width)
 
 
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet", "swin_tiny_patch4_window7_224"])

@@ -14,8 +14,13 @@ _FEWEST_CHANNELS = 128
 
 class NarrowConv2d(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        batch, width = len(input), -(-input.shape[-1] // self.stride[1])
-        if width > _WIDEST or batch < 4 * width or batch % 2:
+        batch, channels, height, width = input.shape
+        # In bfloat16, oneDNN's weight gradient is wrong for a map of width 1 at stride 2, and in 3-D for a depth of 2.
+        if width == 1 and self.stride[1] > 1 and torch.is_autocast_enabled("cpu"):
+            with torch.autocast("cpu", enabled=False):
+                return super().forward(input.float()).to(torch.get_autocast_dtype("cpu"))
+        width = -(-width // self.stride[1])
+        if height < 3 or width > _WIDEST or batch < 4 * width or batch % 2 or channels < _FEWEST_CHANNELS:
             return super().forward(input)
         # Two halves, because torch keeps a small batch of one away from oneDNN.
         halves = input.unflatten(0, (2, -1)).permute(0, 2, 3, 4, 1).contiguous(memory_format=torch.channels_last_3d)
@@ -29,7 +34,7 @@ def use_narrow_convolutions(network: nn.Module) -> None:
     if not torch.cpu.get_capabilities().get("avx2"):
         return
     for layer in network.modules():
-        if type(layer) is nn.Conv2d and layer.in_channels >= _FEWEST_CHANNELS:
+        if type(layer) is nn.Conv2d:
             form = (layer.kernel_size, layer.groups, layer.dilation, layer.padding, layer.padding_mode)
             if form == ((3, 3), 1, (1, 1), (1, 1), "zeros"):
                 layer.__class__ = NarrowConv2d
