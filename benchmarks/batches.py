@@ -85,7 +85,7 @@ def main(root: Path) -> None:
             "DataLoader, augmented float32": partial(data_loader, root, True),
             "raytrain, augmented float32": partial(ray_data, root, True, 20),
         }
-        plain, cached, uncached, plain_augmented, augmented = compare(contestants, "images/s", rounds=3).values()
+        plain, cached, uncached, plain_augmented, augmented = compare(contestants, "images/s").values()
     verdict("Batches delivered", cached / plain, 10)
     verdict("With the cache off", uncached / plain)
     verdict("Augmented and normalised on the CPU", augmented / plain_augmented)

@@ -14,9 +14,10 @@ SEEDS = [1, 2, 3]
 TARGET_SHARE = 0.8  # of the mAP that training without mining ends at
 
 
-def retrained(out: Path, recipe: object, **overrides: object) -> list[list[dict]]:
-    """The rows of each seed's run."""
-    sweep = {"recipe": recipe, "overrides": overrides | {"tracking.mlflow": False}, "space": {"seed": {"grid": SEEDS}}}
+def retrained(out: Path, recipe: object, grids: dict | None = None, **overrides: object) -> list[list[dict]]:
+    """The rows of each run, seeds changing fastest."""
+    space = {key: {"grid": values} for key, values in {"seed": SEEDS, **(grids or {})}.items()}
+    sweep = {"recipe": recipe, "overrides": overrides | {"tracking.mlflow": False}, "space": space}
     folders = [out / trial.folder for trial in raytrain.tune(sweep, out=out, quiet=True).trials]
     return [list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())) for folder in folders]
 
@@ -43,17 +44,17 @@ def weights(out: Path) -> None:
 
 
 def mining(out: Path) -> None:
-    print("best:", raytrain.tune("mining", out=out / "mining", quiet=True).best.config)
-    often, target = {"every.validate": 40}, None
-    for name, recipe, keys in (
-        ("none", "reid_small", often),
-        ("best", out / "mining/best.yaml", often),
-        ("skip_easy", "reid_small", often | {"tasks.people.mining.skip_easy": 0.5}),
-    ):
-        runs = retrained(out / f"mining-{name}", recipe, **keys)
+    found = raytrain.tune("mining", out=out / "mining", quiet=True).best.config
+    print("best:", found)
+    best = {"schedule": "smooth"} | {key.rpartition(".")[2]: value for key, value in found.items()}
+    variants, target = {"none": {}, "best": best, "skip_easy": {"skip_easy": 0.5}}, None
+    grids = {"tasks.people.mining": list(variants.values())}
+    every_run = retrained(out / "mining-retrained", "reid_small", grids, **{"every.validate": 60})
+    for index, name in enumerate(variants):
+        runs = every_run[index * len(SEEDS) :][: len(SEEDS)]
         final = [rows[-1]["val/people/map"] for rows in runs]
         target = target or TARGET_SHARE * statistics.mean(final)
-        whole, reached = ([training_seconds(rows, 32, goal) for rows in runs] for goal in (2, target))
+        whole, reached = ([training_seconds(rows, 64, goal) for rows in runs] for goal in (2, target))
         print(f"{name}: mAP {spread(final)} in {spread(whole, 1)} s; mAP {target:.3f} after {spread(reached, 1)} s")
 
 

@@ -1,9 +1,10 @@
 # `reid` at sizes that a laptop can sweep.
-steps: 200
+steps: 240
 encoder: {model: resnet18.a1_in1k, pretrained: true}
 tasks:
   people:
     type: embedding
     data: market1501
-    size: [96, 48]
-    batch: 32
+    size: [64, 32]
+    batch: 64
+    per_identity: 2  # more identities per step, which a short run needs

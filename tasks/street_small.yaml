@@ -10,7 +10,8 @@ tasks:
   people:
     type: embedding
     data: market1501
-    size: [96, 48]
-    batch: 32
+    size: [64, 32]
+    batch: 64
+    per_identity: 2  # more identities per step, which a short run needs
 selection: {policy: random}
 every: {validate: 300}

@@ -9,6 +9,6 @@ space:
   tasks.people.mining.base: {uniform: [1, 3]}
 metric:
   mean: {val/road/max_f: 1, val/people/map: 1}
-  relative_to: {val/road/max_f: 0.9, val/people/map: 0.2}
+  relative_to: {val/road/max_f: 0.9, val/people/map: 0.15}
 trials: 4
 scheduler: pbt

@@ -6,6 +6,6 @@ space:
 metric:
   mean: {val/road/max_f: 1, val/people/map: 1}
   # Each task's score when it has all the steps to itself, so that the smaller number is not sacrificed.
-  relative_to: {val/road/max_f: 0.9, val/people/map: 0.2}
-trials: 8
+  relative_to: {val/road/max_f: 0.9, val/people/map: 0.15}
+trials: 6
 search: optuna
