@@ -23,7 +23,7 @@ S3 = {
 }
 BUCKET = "s3://drill/{}?region=us-east-1"
 RECIPE = {
-    "steps": 260,
+    "steps": 110,
     "encoder": "deepsort",
     "tasks": {
         "shape": {
@@ -36,7 +36,7 @@ RECIPE = {
             "mining": {"schedule": "smooth", "step": 200},
         }
     },
-    "every": {"log": 2, "checkpoint": 10, "validate": 100},
+    "every": {"log": 2, "checkpoint": 10, "validate": 50},
 }
 
 

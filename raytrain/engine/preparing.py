@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
@@ -38,6 +39,7 @@ def prepare_data(recipe: Recipe, say: Say, known: dict[str, Dataset] | None = No
         with _naming(f"tasks.{name}"):
             key = spec.data.model_dump_json()
             datasets[name] = known[key] = known.get(key) or spec.data.read()  # type: ignore[attr-defined]
+            pa.default_memory_pool().release_unused()  # parsing millions of lines leaves much behind
             tasks[name] = _task(spec, datasets[name])
     budget = int(recipe.cache_gb * 2**30)
     share = min(

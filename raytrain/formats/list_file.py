@@ -50,7 +50,7 @@ def read_list(root: Place, file: Place, second: str) -> pa.Table:
         tables = list(pool.map(parse, range(len(chunks))))
     if not sum(map(len, tables)):
         raise InputError(f"{file} lists no images; write one `image {second}` per line")
-    return pa.concat_tables(tables)
+    return pa.concat_tables(tables).combine_chunks()  # so that splitting it makes one copy, and not two
 
 
 def _lines(file: Place) -> list[pa.Array]:
