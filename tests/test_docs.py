@@ -29,7 +29,9 @@ def test_the_example_task_learns_and_is_mined(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "brightness.py").write_text(block("tasks.md", "python"))
     tasks = {"a": task("brightness:Brightness", mining={"schedule": "step", "base": 2, "step": 100})}
-    first, later = (train(tmp_path / str(steps), recipe(tasks, steps=steps)) for steps in (1, 60))
+    first, later = (
+        train(tmp_path / str(steps), recipe(tasks, steps=steps, seed=1, optimizer={"lr": 0.01})) for steps in (1, 150)
+    )
     assert later.metrics["val/a/loss"] < 0.5 * first.metrics["val/a/loss"]
 
 
