@@ -39,7 +39,7 @@ def data_loader(root: Path, augmented: bool) -> float:
 
 
 def prepared(root: Path, cache_gb: float):
-    from raytrain.engine.preparing import prepare_data
+    from raytrain.engine.datasets import prepare_data
     from raytrain.recipe.loading import load_recipe
 
     recipe = load_recipe("reid", {"tasks.people.data.root": root, "tasks.people.batch": BATCH, "cache_gb": cache_gb})
@@ -49,7 +49,7 @@ def prepared(root: Path, cache_gb: float):
 def ray_data(root: Path, augmented: bool, cache_gb: float) -> float:
     from raytrain.cluster.chatter import diverted
     from raytrain.cluster.session import ray_session
-    from raytrain.data.augment import Augmenter
+    from raytrain.data.augment import Augmenter, Normalizer
     from raytrain.data.device import Uploader
     from raytrain.data.host import core_count, keep_freed_memory
     from raytrain.engine.model import CPU
@@ -64,7 +64,9 @@ def ray_data(root: Path, augmented: bool, cache_gb: float) -> float:
 
         stream, upload = Stream("people", data, 0, Team(CPU), RaySource(), 0, 10**9), Uploader(CPU)
         augment = (
-            Augmenter(data.task.spec.augment, {}, [0.5] * 3, [0.25] * 3, CPU) if augmented else lambda batch: batch
+            Augmenter(data.task.spec, {}, Normalizer([0.5] * 3, [0.25] * 3, None), CPU)
+            if augmented
+            else lambda batch: batch
         )
         with contextlib.closing(stream.feed):
             # As for the DataLoader, `max` makes the consumer touch every pixel.

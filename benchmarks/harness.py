@@ -38,3 +38,10 @@ def processor() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return name[1] if name else platform.processor()
+
+
+def write_pictures(root: Path, samples) -> None:
+    """A table of generated pictures, as a folder per label."""
+    for index, row in enumerate(samples.select(["image", "label"]).to_pylist()):
+        (root / row["label"]).mkdir(parents=True, exist_ok=True)
+        (root / row["label"] / f"{index}.png").write_bytes(row["image"])

@@ -54,7 +54,7 @@ def plain(root: Path) -> float:
 
 def ours(root: Path, precision: str) -> float:
     from raytrain.data.feed import read_here
-    from raytrain.engine import preparing
+    from raytrain.engine import datasets, preparing
     from raytrain.engine.loop import Trainer
     from raytrain.engine.machine import tuned
     from raytrain.engine.model import CPU
@@ -64,7 +64,7 @@ def ours(root: Path, precision: str) -> float:
     mining = {"schedule": "step", "base": RATIO, "step": 1, "ceil": RATIO}
     task = {"type": "embedding", "data": {"format": "market1501", "root": root}, "batch": BATCH, "mining": mining}
     recipe = load_recipe({"steps": 600, "encoder": "deepsort", "precision": precision, "tasks": {"people": task}})
-    job, _ = preparing.prepare_job(recipe, preparing.prepare_data(recipe, print), print)
+    job, _ = preparing.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
     with tuned(CPU), contextlib.closing(Trainer(job, Team(CPU), read_here, None)) as trainer:
         return steps_per_minute(trainer.step)
 

@@ -31,13 +31,13 @@ def write_list(root: Path) -> None:
 def plan(root: Path) -> str:
     import numpy as np
 
-    from raytrain.engine.preparing import prepare_data
+    from raytrain.engine.datasets import prepare_data
     from raytrain.recipe.loading import load_recipe
 
     started = time.perf_counter()
     task = {"type": "classification", "data": {"format": "image_list", "root": root}}
     data = prepare_data(load_recipe({"steps": 1, "tasks": {"a": task}}), print)["a"]
-    data.train.request(data.task.order(0).rows(np.arange(10**9, 10**9 + 1024)))
+    data.train.request(data.task.order(data.train.table, 0).rows(np.arange(10**9, 10**9 + 1024)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     count, seconds = len(data.train) + len(data.val), time.perf_counter() - started
     return f"{count:,} samples planned in {seconds:.1f} s, at a peak of {peak:.2f} GB"

@@ -10,21 +10,19 @@ import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import compare, verdict
+from benchmarks.harness import compare, verdict, write_pictures
 
 RATES = [round(1e-3 * 1.3**index, 5) for index in range(12)]
 MODEL, OPTIONS = "resnet10t", {"channels": [16, 32, 64, 128], "stem_width": 16}
 STEPS, BATCH = 50, 32
 
 
-def write_pictures(root: Path) -> None:
+def write_splits(root: Path) -> None:
     from raytrain.formats.shapes import Shapes
 
     dataset = Shapes(format="shapes").read()
-    for split, table in (("train", dataset.train), ("val", dataset.val)):
-        for index, row in enumerate(table.to_pylist()):
-            (root / split / row["label"]).mkdir(parents=True, exist_ok=True)
-            (root / split / row["label"] / f"{index}.png").write_bytes(row["image"])
+    write_pictures(root / "train", dataset.train)
+    write_pictures(root / "val", dataset.val)
 
 
 def train_function(config: dict) -> None:
@@ -113,7 +111,7 @@ def ours(root: Path) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as root:
-        write_pictures(Path(root))
+        write_splits(Path(root))
         contestants = {
             "a TorchTrainer in each trial": partial(documented, Path(root)),
             "raytrain": partial(ours, Path(root)),

@@ -12,7 +12,9 @@ from pathlib import Path
 
 import yaml
 
+from benchmarks.harness import write_pictures
 from drills.rig import BIN, BRIDGE, HEAD, Node, Rig, cluster, isolate, wait_until
+from raytrain.formats.shapes import Shapes
 
 S3 = {
     "AWS_ENDPOINT_URL": f"http://{BRIDGE}:9000",
@@ -63,14 +65,6 @@ class Job:
             return next((word for word in ("succeeded", "failed", "stopped") if word in printed), None)
 
         return wait_until(ended, pause=2)
-
-
-def write_pictures(root: Path) -> None:
-    from raytrain.formats.shapes import Shapes
-
-    for index, row in enumerate(Shapes(format="shapes", samples=60).read().train.to_pylist()):
-        (root / row["label"]).mkdir(parents=True, exist_ok=True)
-        (root / row["label"] / f"{index}.png").write_bytes(row["image"])
 
 
 def through_failures(rig: Rig, project: Path, folder: Path) -> None:
@@ -180,7 +174,7 @@ def main() -> None:
         from raytrain.storage import Place
 
         boto3.client("s3").create_bucket(Bucket="drill")  # its retries wait for the server
-        write_pictures(folder / "pictures")
+        write_pictures(folder / "pictures", Shapes(format="shapes", samples=60).read().train)
         for file in folder.glob("pictures/*/*"):
             Place.parse(BUCKET.format(file.relative_to(folder))).write(file.read_bytes())
         (project := folder / "project").mkdir()

@@ -7,17 +7,55 @@ from raytrain.errors import InputError, Stopped, TrainingError
 
 if TYPE_CHECKING:
     from raytrain.api.checking import check
+    from raytrain.api.evaluating import evaluate, evaluate_last
+    from raytrain.api.exporting import export
+    from raytrain.api.importing import import_hypes
     from raytrain.api.inspecting import inspect
+    from raytrain.api.predicting import load, predict
+    from raytrain.api.scoring import score
+    from raytrain.api.trackers import box_encoder, embed_detections
     from raytrain.api.training import resume, train
     from raytrain.api.tuning import tune
+    from raytrain.api.watching import watch
 
-__all__ = ["InputError", "Stopped", "TrainingError", "check", "inspect", "resume", "train", "tune"]
+__all__ = [
+    "InputError",
+    "Stopped",
+    "TrainingError",
+    "box_encoder",
+    "check",
+    "embed_detections",
+    "evaluate",
+    "evaluate_last",
+    "export",
+    "import_hypes",
+    "inspect",
+    "load",
+    "predict",
+    "resume",
+    "score",
+    "train",
+    "tune",
+    "watch",
+]
 
 # Imported on first use, so that `--help` and Ray's helper processes never load torch.
-_MODULES = {"check": "checking", "inspect": "inspecting", "resume": "training", "train": "training", "tune": "tuning"}
+_FUNCTIONS = {
+    "checking": ("check",),
+    "evaluating": ("evaluate", "evaluate_last"),
+    "exporting": ("export",),
+    "importing": ("import_hypes",),
+    "inspecting": ("inspect",),
+    "predicting": ("load", "predict"),
+    "scoring": ("score",),
+    "trackers": ("box_encoder", "embed_detections"),
+    "training": ("resume", "train"),
+    "tuning": ("tune",),
+    "watching": ("watch",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'raytrain' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"raytrain.api.{_MODULES[name]}"), name)
+    for module in (module for module, functions in _FUNCTIONS.items() if name in functions):
+        return getattr(importlib.import_module(f"raytrain.api.{module}"), name)
+    raise AttributeError(f"module 'raytrain' has no attribute {name!r}")

@@ -40,3 +40,8 @@ def some(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
     """The first few items, and a count of the rest."""
     shown = [str(item) for item in items[:most]]
     return separator.join([*shown, f"and {len(items) - most} more"] if len(items) > most else shown)
+
+
+def refuse_newer(found: int, known: int, place: object) -> None:
+    if found > known:
+        raise InputError(f"{place} has format {found}, and this raytrain reads up to {known}; upgrade raytrain")

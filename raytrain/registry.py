@@ -1,4 +1,4 @@
-"""Task types and formats by name. Nothing is imported until a recipe uses it."""
+"""Task types, formats and scorers by name. Nothing is imported until a recipe uses it."""
 
 import importlib
 from typing import Any
@@ -8,18 +8,29 @@ from raytrain.errors import suggest
 # name: (the task class, its recipe keys). The keys live apart, so that a recipe is checked without importing torch.
 TASK_TYPES = {
     "classification": ("classification.task:Classification", "classification.spec:ClassificationSpec"),
+    "detection": ("detection.task:Detection", "detection.spec:DetectionSpec"),
     "embedding": ("embedding.task:Embedding", "embedding.spec:EmbeddingSpec"),
     "segmentation": ("segmentation.task:Segmentation", "segmentation.spec:SegmentationSpec"),
 }
 
 FORMATS = {
+    "coco": "coco:Coco",
     "image_folder": "image_folder:ImageFolder",
     "image_list": "image_list:ImageList",
+    "kitti_object": "kitti_object:KittiObject",
     "kitti_road": "kitti_road:KittiRoad",
     "market1501": "market1501:Market1501",
+    "mars": "mars:Mars",
     "mask_folder": "mask_folder:MaskFolder",
+    "mot": "mot:Mot",
     "parquet": "parquet:Parquet",
     "shapes": "shapes:Shapes",
+    "yolo": "yolo:Yolo",
+}
+
+SCORERS = {
+    "kitti_object": "kitti_object:KittiObject",
+    "kitti_road": "kitti_road:KittiRoad",
 }
 
 
@@ -37,6 +48,12 @@ def format_class(name: str) -> Any:
     if name in FORMATS:
         return _load(f"raytrain.formats.{FORMATS[name]}")
     return _load_users(name, "format", list(FORMATS), "raytrain.formats.base:Format")
+
+
+def scorer_class(name: str) -> Any:
+    if name in SCORERS:
+        return _load(f"raytrain.scorers.{SCORERS[name]}")
+    return _load_users(name, "benchmark", list(SCORERS), "raytrain.scorers.base:Scorer")
 
 
 def _load(target: str) -> Any:

@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,18 +126,24 @@ class Place:
             raise InputError(f"cannot read {self}: {error.strerror or error}") from error
 
     def write(self, content: bytes) -> None:
-        """Replace the file. A reader, or a crash, finds the old content or the new and never a part."""
+        with self.writing() as file:
+            file.write(content)
+
+    @contextlib.contextmanager
+    def writing(self, durable: bool = True) -> Iterator[Any]:
+        """Replace the file. A reader finds the old content or the new, never a part; if `durable`, so does a crash."""
         if not self.is_local:
             with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-                stream.write(content)
+                yield stream
             return
         partial = Path(f"{self.path}.{uuid.uuid4().hex[:8]}{PARTIAL}")
         partial.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
             partial.replace(self.path)
         finally:
             partial.unlink(missing_ok=True)
@@ -164,3 +170,8 @@ def job_folder() -> str | None:
     """The copy of the working folder that this process runs in, if it is part of a Ray job."""
     found = JOB_FOLDER.match(os.getcwd())
     return found[0] if found else None
+
+
+def moved_into_job(text: str) -> str:
+    """Paths into an earlier Ray job's copy of the working folder now lead into this job's."""
+    return JOB_FOLDER.sub(lambda _: job_folder() or os.getcwd(), text)

@@ -7,7 +7,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,8 @@ from safetensors.torch import load
 import raytrain
 from raytrain.data.device import Uploader
 from raytrain.data.feed import read_here
-from raytrain.engine import preparing
+from raytrain.encoders.base import Maps
+from raytrain.engine import datasets, preparing
 from raytrain.engine.loop import Trainer
 from raytrain.engine.model import CPU
 from raytrain.engine.streams import Stream
@@ -31,6 +31,7 @@ ENCODER = {"model": "resnet10t", "options": {"channels": [8, 8, 16, 16], "stem_w
 DATA = {
     "classification": {"format": "shapes", "samples": 30, "val_samples": 21},
     "segmentation": {"format": "shapes", "samples": 30, "val_samples": 3},
+    "detection": {"format": "shapes", "samples": 30, "val_samples": 5},
     "embedding": {"format": "shapes", "label": "identity", "samples": 40, "val_samples": 21, "views": 4},
 }
 
@@ -50,7 +51,7 @@ def train(out, keys, overrides=(), workers=0):
 
 def job_of(keys, overrides=()):
     loaded = load_recipe(keys, overrides)
-    return preparing.prepare_job(loaded, preparing.prepare_data(loaded, print), print)[0]
+    return preparing.prepare_job(loaded, datasets.prepare_data(loaded, print), print)[0]
 
 
 def weights(result):
@@ -108,14 +109,6 @@ def finish(process, timeout=180):
     return process.returncode, output, errors
 
 
-def wait_until(condition, timeout=120):
-    deadline = time.monotonic() + timeout
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
-    return found
-
-
 def trainer_of(keys, overrides=(), device=CPU):
     return contextlib.closing(Trainer(job_of(keys, overrides), Team(device), read_here, None))
 
@@ -124,11 +117,20 @@ def batches(trainer, name):
     """The augmented batches that a fresh trainer is about to see."""
     stream = Stream(name, trainer.job.data[name], 0, trainer.team, read_here, 0, 1)
     while True:
-        yield trainer.step.augment[name](Uploader(CPU)(stream.take(trainer.job.recipe.tasks[name].batch)))
+        yield trainer.step.inputs[name].augmented(Uploader(CPU)(stream.take(trainer.job.recipe.tasks[name].batch)), 0)
 
 
 def plain_copy(trainer, name):
     """An untouched timm network and the task's head, with the trainer's weights."""
     network = timm.create_model(ENCODER["model"], features_only=True, **ENCODER["options"])
     network.load_state_dict({k[8:]: v for k, v in trainer.model.weights().items() if k.startswith("encoder.")})
-    return torch.nn.Sequential(network, copy.deepcopy(trainer.model.parts[f"heads.{name}"]))
+    network.register_forward_hook(lambda _, inputs, maps: Maps(maps, inputs[0].shape[2:]))
+    head = copy.deepcopy(trainer.model.parts[f"heads.{name}"])
+    for layer in head.modules():
+        if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+            layer.momentum, layer.running_mean, layer.running_var = (
+                0.1,
+                layer.running_mean.clone(),
+                layer.running_var.clone(),
+            )
+    return torch.nn.Sequential(network, head)

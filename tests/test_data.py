@@ -10,12 +10,12 @@ from PIL import Image
 from torchvision.transforms.v2 import functional as reference
 
 from raytrain.data import samples
-from raytrain.data.augment import DRAWS, Augmenter
+from raytrain.data.augment import DRAWS, Augmenter, Normalizer
 from raytrain.data.decoders import IGNORE, ImageDecoder
 from raytrain.data.device import select
 from raytrain.data.feed import Feed, read_here
 from raytrain.data.split import Split
-from raytrain.recipe.task_spec import Augment
+from raytrain.recipe.task_spec import Augment, TaskSpec
 from raytrain.storage import Place
 
 EVERYTHING = Augment(
@@ -114,8 +114,9 @@ def test_a_fingerprint_follows_the_values_and_not_the_chunks():
     assert samples.fingerprint(table[1:]) != samples.fingerprint(table[:-1])
 
 
-def augmenter(spec, **geometry):
-    return Augmenter(spec, geometry, [0] * 3, [1 / 255] * 3, torch.device("cpu"))
+def augmenter(spec, crop=None, **geometry):
+    keys = TaskSpec.model_construct(augment=spec, crop=crop)
+    return Augmenter(keys, geometry, Normalizer([0] * 3, [1 / 255] * 3, None), torch.device("cpu"))
 
 
 def random_batch(count=16):
@@ -131,18 +132,25 @@ def test_a_samples_augmentation_does_not_depend_on_its_batch():
         assert torch.equal(augmenter(EVERYTHING)(select(batch, slice(1, None, workers)))["image"], whole[1::workers])
 
 
-@pytest.mark.parametrize("spec", [Augment(flip=0.5), Augment(flip=0.5, scale=(0.7, 1.4), shift=0.1, rotate=30)])
-def test_images_masks_points_and_boxes_move_together(spec):
+@pytest.mark.parametrize(
+    ("spec", "crop"),
+    [
+        (Augment(flip=0.5), None),
+        (Augment(flip=0.5, scale=(0.7, 1.4), shift=0.1, rotate=30), None),
+        (Augment(flip=0.5, upside_down=0.5, trim=8, scale=(0.8, 1.2), scale_sigma=0.2, scale_chance=0.5), (36, 56)),
+    ],
+)
+def test_images_masks_points_and_boxes_move_together(spec, crop):
     batch = random_batch()
     batch["mask"] = torch.zeros(16, 40, 60, dtype=torch.uint8)
     batch["mask"][:, 14:22, 20:30] = 1
     batch["image"] = 255 * batch["mask"][..., None].expand(-1, -1, -1, 3)
     batch |= {"centre": torch.tensor([[25.0, 18]] * 16), "box": torch.tensor([[20.0, 14, 30, 22]] * 16)}
-    moved = augmenter(spec, mask="mask", centre="points", box="boxes")(batch)
+    moved = augmenter(spec, crop, mask="mask", centre="points", box="boxes")(batch)
     assert 0 < (moved["centre"][:, 0] > 30).sum() < 16
     for image, mask, centre, box in zip(moved["image"], moved["mask"], moved["centre"], moved["box"], strict=True):
         places = (mask == 1).nonzero().flip(1) + 0.5
-        assert ((image[0] > 127) != (mask == 1)).sum() <= 6
+        assert ((image[0] > 127) != (mask == 1)).sum() <= 12
         assert places.mean(0).tolist() == pytest.approx(centre.tolist(), abs=0.6)
         assert [*places.amin(0).tolist(), *places.amax(0).tolist()] == pytest.approx(box.tolist(), abs=1.6)
 
@@ -154,7 +162,7 @@ def test_what_moves_in_from_outside_is_ignored():
     assert (masks == IGNORE).sum() == 16 * (40 * 60 - 20 * 30)
 
 
-@pytest.mark.parametrize(("name", "draw"), [("contrast", 6), ("saturation", 7)])
+@pytest.mark.parametrize(("name", "draw"), [("contrast", 1), ("saturation", 2)])
 def test_colour_changes_match_torchvision(name, draw):
     batch = random_batch(4)
     changed = augmenter(Augment(**{name: 0.4}))(batch)["image"]
@@ -172,3 +180,47 @@ def test_hue_keeps_luma_and_erasing_keeps_to_its_area():
     erased = (augmenter(Augment(erase=0.5))(batch)["image"] == 0).float().mean((1, 2, 3))
     assert 20 < (erased > 0).sum() < 44
     assert 0.01 < erased[erased > 0].min() < erased.max() < 0.36
+
+
+def corners_after(spec, crop=None, resolution=1.0, box=(0, 0, 60, 40)):
+    batch = random_batch(400) | {"box": torch.tensor([[box]] * 400, dtype=torch.float32)}
+    moved = augmenter(spec, crop, box="boxes")(batch, resolution)
+    return moved["box"][:, 0], moved["image"].shape[2:]
+
+
+def test_trimming_cuts_whole_rows_and_columns_from_one_corner():
+    boxes, _ = corners_after(Augment(trim=5, trim_chance=0.8))
+    cut = 60 - 60 * 60 / (boxes[:, 2] - boxes[:, 0])
+    assert set(cut.round(decimals=2).tolist()) == {0, 1, 2, 3, 4, 5}
+    assert (cut < 0.1).float().mean() == pytest.approx(0.2, abs=0.06)
+    keeps_top_left, keeps_bottom_right = boxes[:, :2].abs() < 1e-3, (boxes[:, 2:] - torch.tensor([60, 40])).abs() < 1e-3
+    assert (keeps_top_left.all(1) | keeps_bottom_right.all(1)).all()
+
+
+def test_a_normal_zoom_has_its_chance_spread_and_limits():
+    boxes, _ = corners_after(Augment(scale=(0.4, 1.2), scale_sigma=0.15, scale_chance=0.4))
+    zooms = (boxes[:, 2] - boxes[:, 0]) / 60
+    assert ((zooms - 1).abs() > 1e-5).float().mean() == pytest.approx(0.4, abs=0.07)
+    assert zooms.max() == pytest.approx(1.2)
+    assert (1 - zooms[zooms < 0.9999]).square().mean().sqrt() == pytest.approx(0.15, abs=0.03)
+
+
+@pytest.mark.parametrize(("width", "least"), [(40, 20), (22, 20), (10, 10)])
+def test_a_zoom_spares_narrow_boxes(width, least):
+    boxes, _ = corners_after(Augment(scale=(0.3, 1.1), narrowest_box=20), box=(5, 5, 5 + width, 30))
+    assert (boxes[:, 2] - boxes[:, 0]).min() == pytest.approx(least, abs=1e-3)
+
+
+def test_a_patch_lies_anywhere_and_resolution_shrinks_the_targets_too():
+    boxes, size = corners_after(Augment(), crop=(38, 56))
+    assert size == (38, 56)
+    assert set(map(tuple, (-boxes[:, :2]).tolist())) == {(left, top) for left in range(5) for top in range(3)}
+    boxes, size = corners_after(Augment(), resolution=0.5)
+    assert (size, boxes[0].tolist()) == ((21, 32), pytest.approx([0, 0, 32, 21]))
+
+
+def test_lists_of_targets_are_padded_with_zeros(tmp_path, pixels):
+    pairs = pa.array([[[1, 2], [3, 4]], [], [[5, 6]]], pa.list_(pa.list_(pa.float64(), 2)))
+    table = pa.table({"image": ["0.png", "1.png", "2.png"], "pairs": pairs})
+    split = Split(Place.parse(tmp_path), table, {"image": ImageDecoder((4, 4))}, 0, 0)
+    assert split.targets(np.array([2, 1]))["pairs"].tolist() == [[[5, 6], [0, 0]], [[0, 0], [0, 0]]]

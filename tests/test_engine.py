@@ -27,6 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import raytrain
 from raytrain import InputError, TrainingError, registry
+from raytrain.engine.balancers import METHODS
 from raytrain.engine.model import CPU
 from raytrain.engine.state import State
 from raytrain.recipe.schema import Validation
@@ -88,9 +89,9 @@ def test_micro_batches_give_the_gradient_of_the_global_loss(kind):
         else:
             labels = batch["label"][order.flatten()]
             loss = functional.cross_entropy(
-                16 * outputs["cosines"], labels, label_smoothing=trainer.job.recipe.tasks["a"].label_smoothing
+                outputs["logits"], labels, label_smoothing=trainer.job.recipe.tasks["a"].label_smoothing
             )
-            loss = loss + batch_hard_triplet(outputs["embedding"], labels).mean()
+            loss = loss + batch_hard_triplet(outputs["features"], labels).mean()
         loss.backward()
         assert trainer.meters.pop_means()["train/a/loss"] == pytest.approx(loss.item(), rel=1e-5)
         found = [each.grad for part in trainer.model.trainable.values() for each in part.values()]
@@ -107,7 +108,7 @@ def test_an_idle_head_and_a_frozen_part_are_untouched(optimizer):
                 averaged = {f"{name}.averaged": value.clone() for name, value in trainer.model.weights().items()}
             return copied(trainer.model.weights() | trainer.step.optimizer.state()) | averaged
 
-        for step in range(6):
+        for step in range(2 * len(ALL_TASKS)):
             before = everything()
             (trained,) = trainer.step(step)
             changed = differing(before, everything())
@@ -150,9 +151,12 @@ class HostReads(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "rmsprop"])
-def test_a_step_never_reads_a_tensor_on_the_host(optimizer):
-    keys = recipe(ALL_TASKS, optimizer={"type": optimizer, "clip": 1}, ema=0.9)
+@pytest.mark.parametrize(("optimizer", "balance"), list(zip(["adamw", "sgd", "rmsprop"] * 3, METHODS, strict=False)))
+def test_a_step_never_reads_a_tensor_on_the_host(optimizer, balance):
+    tasks = ALL_TASKS | {"fastbox": task("detection", head="fastbox"), "soft": task("segmentation", loss="soft_f1")}
+    keys = recipe(
+        tasks, optimizer={"type": optimizer, "clip": 1, "penalties": {"encoder": 1}}, ema=0.9, balance=balance
+    )
     with (
         trainer_of(
             keys,
@@ -185,7 +189,7 @@ def test_cuda_steps_do_not_synchronise_and_match_the_cpu(precision):
                 trainer.step(1)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-            assert 0 < trainer.validator()[0]["val/score"] <= 1
+            assert 0 < trainer.validator(trainer.team).metrics["val/score"] <= 1
     for name in ALL_TASKS if precision != "float16" else ():  # float16 may skip its first steps to find its scale
         assert losses[1][f"train/{name}/loss"] == pytest.approx(losses[0][f"train/{name}/loss"], rel=0.1)
 
@@ -237,8 +241,8 @@ def test_every_task_type_learns_and_draws(tmp_path, kind):
     result = train(tmp_path, recipe({"a": task(kind)}, steps=60, optimizer={"lr": 0.01}, every={"log": 15}))
     losses = [row["train/a/loss"] for row in rows(tmp_path)]
     assert losses[-1] < 0.9 * losses[0]
-    declared = {f"val/a/{name}" for name in registry.task_class(kind).metric_names}
-    assert result.metrics.keys() == declared | {"val/a/samples", "val/score"}
+    declared = {f"val/a/{name}" for name in job_of(recipe({"a": task(kind)})).tasks["a"].metric_names}
+    assert {name for name in result.metrics if name.count("/") < 3} == declared | {"val/a/samples", "val/score"}
     assert (tmp_path / "previews/a-00000060.png").stat().st_size > 1000
 
 
@@ -272,13 +276,21 @@ def test_the_seed_decides_the_run_and_the_callers_random_state_is_kept(tmp_path)
 
 
 def test_epochs_are_passes_over_the_first_task(tmp_path):
-    assert train(tmp_path, recipe(ALL_TASKS, steps=None, epochs=1, selection="round_robin")).step == 10
+    assert train(tmp_path, recipe(ALL_TASKS, steps=None, epochs=1, selection="round_robin")).step == 1 + 3 * len(
+        ALL_TASKS
+    )
 
 
 def test_smoothing_is_a_running_median():
     state = State()
     smoothed = [state.record({"val/score": value}, Validation())["smoothed/score"] for value in range(10, 80, 10)]
     assert smoothed == [10, 15, 20, 25, 30, 40, 50]
+
+
+def test_training_losses_are_smoothed_by_a_moving_average():
+    state = State()
+    smoothed = [state.smooth({"train/a/loss": loss})["smoothed/train/a/loss"] for loss in (1, 0, 0, 2)]
+    assert smoothed == pytest.approx([1, 0.95, 0.9025, 0.957375])
 
 
 def test_early_stopping_keeps_the_best_and_the_last_few(tmp_path):
@@ -319,7 +331,7 @@ def test_a_warm_start_reports_what_did_not_fit_and_loses_to_a_resume(tmp_path, c
     old, new = weights(source), job_of(keys).first_weights
     printed = capsys.readouterr().out
     assert "missing: heads.c.norm.weight" in printed
-    assert "unexpected: heads.b.scores.0.bias" in printed
+    assert "unexpected: heads.b.pyramid." in printed
     assert "mis-shaped: heads.a.centres is [10, 16], not [8, 16]" in printed
     for name in ("encoder.layer1.0.conv1.weight", "statistics.a.bn1.running_var", "heads.a.neck.running_mean"):
         assert torch.equal(new[name], old[name])

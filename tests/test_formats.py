@@ -66,7 +66,7 @@ def test_embeddings_hold_out_whole_identities(tmp_path):
 
 
 def test_fewer_identities_than_a_batch_needs(tmp_path):
-    with pytest.raises(InputError, match=r"tasks\.a: .* needs 16 identities, but the training split has 3"):
+    with pytest.raises(InputError, match=r"tasks\.a: .* needs 16 identities .* but the training split has 3 "):
         check("embedding", image_folder(tmp_path, "abcde", each=2), batch=64)
 
 

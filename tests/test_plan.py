@@ -1,16 +1,18 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
 from helpers import recipe, task
 
 from raytrain import InputError
-from raytrain.plan.order import ByIdentity, Shuffled
+from raytrain.plan.order import ByClass, ByIdentity, Shuffled
 from raytrain.plan.schedules import rate_factor, value_at
 from raytrain.plan.seeds import key_of, mix, permute
 from raytrain.plan.selection import Selection
 from raytrain.plan.sharding import owned, refuse_unshared
 from raytrain.recipe.loading import load_recipe
-from raytrain.recipe.schema import RateSpec
+from raytrain.recipe.updating import RateSpec
 
 
 def selection(**keys):
@@ -45,16 +47,57 @@ def test_any_position_is_a_seek():
     assert len(set(order.rows(positions))) == 1000
 
 
-def test_identity_batches_have_p_identities_of_k_images():
-    counts = [2, 4, 9, 5, 30, 4, 7]
-    labels = np.random.default_rng(0).permutation(np.repeat(np.arange(7), counts))
-    batches = ByIdentity(labels, 3, 4, key=5).rows(np.arange(12 * 300)).reshape(300, 3, 4)
-    for batch in batches:
-        assert len(set(labels[batch[:, 0]])) == 3
-        for images in batch:
-            assert len(set(labels[images])) == 1
-            assert len(set(images)) == min(4, counts[labels[images[0]]])
-    assert set(batches.flat) == set(range(len(labels)))
+def identity_batches(counts, batch, per_identity, false_alarms=0, alarms=0, batches=300):
+    labels = np.random.default_rng(0).permutation(np.repeat(np.arange(-1, len(counts)), [alarms, *counts]))
+    order = ByIdentity(labels, batch, per_identity, false_alarms, key=5)
+    rows = order.rows(np.arange(batch * batches))
+    assert order.rows(np.arange(batch * batches)[1::3]).tolist() == rows[1::3].tolist()
+    rows = rows.reshape(batches, batch)
+    assert all(len(set(each)) == batch for each in rows)
+    return rows, [Counter(each) for each in labels[rows].tolist()]
+
+
+def test_identity_batches_have_distinct_images_and_at_most_k_of_each():
+    counts = [2, 4, 9, 5, 30, 4, 7, 1]
+    rows, batches = identity_batches(counts, 12, 4)
+    assert all(max(each.values()) <= 4 and len(each) >= 3 for each in batches)
+    assert set(rows.flat) == set(range(sum(counts)))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "counts", "alarms", "drawn", "expected"),
+    [
+        ((128, 4, 0), [4] * 40, 0, (), {(0, *[4] * 32)}),
+        ((10, 4, 2), [9] * 5, 5, (), {(2, 4, 4)}),
+        ((10, 4, 2), [4, 1], 5, (), {(5, 1, 4)}),
+        ((8, 4, 0), [4, 2, 6], 0, (0, 1, 2), {(0, 2, 2, 4)}),
+    ],
+)
+def test_the_sampler_table(sizes, counts, alarms, drawn, expected):
+    batches = [each for each in identity_batches(counts, *sizes, alarms, batches=30)[1] if set(drawn) <= each.keys()]
+    assert {(each.pop(-1, 0), *sorted(each.values())) for each in batches} == expected
+
+
+def test_the_sampler_refuses_what_it_cannot_fill():
+    with pytest.raises(InputError, match="per_identity 4 does not divide batch 10"):
+        load_recipe(recipe({"a": task("embedding", batch=10)}))
+    for counts in ([20], [4, 2, 1]):
+        with pytest.raises(InputError, match="needs 2 identities and 8 images"):
+            identity_batches(counts, 8, 4)
+
+
+def test_balanced_classes_take_turns_and_each_passes_over_its_own_samples():
+    labels = np.array([0] * 9 + [1] * 3)
+    rows = ByClass(labels, 3).rows(np.arange(18))
+    assert np.sort(labels[rows].reshape(9, 2)).tolist() == [[0, 1]] * 9
+    assert np.bincount(rows).tolist() == [1] * 9 + [3] * 3
+    assert len(set(labels[rows[::2]])) == 2
+
+
+def test_a_joint_step_can_be_selected_beside_single_tasks():
+    chosen = selection(policy="cycle", weights={"joint": 2, "a": 0})
+    assert ["".join(chosen.at(step)) for step in range(5)] == ["abc", "abc", "b", "c", "abc"]
+    assert [chosen.objective(chosen.at(step)) for step in (0, 2)] == ["joint", "b"]
 
 
 def test_policies():

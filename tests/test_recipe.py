@@ -69,7 +69,7 @@ def test_overrides():
         ["encoder.conv1"],
     )
     assert loaded.optimizer.multipliers == {"encoder.layer1": 0.5}
-    assert (loaded.tasks["a"].augment.flip, loaded.tasks["a"].augment.shift) == (0, 0.08)
+    assert (loaded.tasks["a"].augment.flip, loaded.tasks["a"].augment.shift) == (0, (0.08, 0.08))
     assert loaded.tasks["b"].augment.flip == 0.5
     assert load_recipe(recipe(), ["tasks.shape.augment=false"]).tasks["shape"].augment.shift == 0
 

@@ -7,9 +7,10 @@ import signal
 import pytest
 import ray
 import yaml
-from helpers import checkpoint, differing, finish, recipe, rows, start, task, train, wait_until, weights
+from helpers import checkpoint, differing, finish, recipe, rows, start, task, train, weights
 
 import raytrain
+from drills.rig import wait_until
 from raytrain import InputError
 from raytrain.plan.schedules import value_at
 

@@ -8,14 +8,16 @@ import torch
 from helpers import job_of, recipe, task
 from torch.nn import functional
 
-from raytrain.encoders.base import Features
+from raytrain.encoders.base import Features, Maps
 from raytrain.encoders.narrow_conv import NarrowConv2d
 from raytrain.encoders.quick_elu import QuickElu
 from raytrain.engine.model import Model
+from raytrain.tasks import pixels
 from raytrain.tasks.embedding.losses import batch_hard_triplet
 from raytrain.tasks.embedding.ranking import Entries, ranking_scores
-from raytrain.tasks.segmentation import metrics
-from raytrain.tasks.segmentation.head import Fcn8s, Upsampling
+from raytrain.tasks.segmentation import road_scores
+from raytrain.tasks.segmentation.heads import Fcn8s, Upsampling
+from raytrain.tasks.segmentation.task import foreground_histogram
 
 COMPASS = torch.tensor([[1.0, 0], [0, 1], [-1, 0], [0, -1]])
 
@@ -69,13 +71,13 @@ def test_ranking_matches_a_plain_loop():
 def test_kitti_example():
     truth = torch.tensor([1, 1, 1, 1, 0, 0, 0, 0, 255], dtype=torch.uint8)
     probability = torch.tensor([0.9, 0.7, 0.55, 0.25, 0.65, 0.35, 0.3, 0.1, 0.99])
-    scores = metrics.kitti_scores(metrics.foreground_histogram(truth, probability))
-    assert scores == pytest.approx({"max_f": 0.75, "max_f_threshold": 90 / 255, "average_precision": 0.837662})
+    scores = road_scores.kitti_scores(foreground_histogram(truth, probability).numpy())
+    assert list(scores.values()) == pytest.approx([0.75, 90 / 255, 0.837662, 0.75, 0.75, 0.25, 0.25])
 
 
 def test_mean_iou_leaves_out_ignored_pixels_and_absent_classes():
     truth, guess = torch.tensor([0, 0, 1, 1, 1, 255], dtype=torch.uint8), torch.tensor([0, 1, 1, 1, 0, 2])
-    assert metrics.mean_iou(metrics.count_pairs(truth, guess, 3, 3)) == pytest.approx((1 / 3 + 2 / 4) / 2)
+    assert pixels.ious(pixels.count_pairs(truth, guess, 3, 3)).nanmean() == pytest.approx((1 / 3 + 2 / 4) / 2)
 
 
 @pytest.mark.parametrize("factor", [1, 2, 8, 7])
@@ -88,7 +90,7 @@ def test_upsampling_starts_as_bilinear_interpolation(factor):
 @pytest.mark.parametrize("rounding", [np.ceil, np.floor])
 def test_fcn_fits_any_size_however_the_encoder_rounds(rounding):
     maps = [torch.zeros(1, 4, int(rounding(75 / stride)), int(rounding(122 / stride))) for stride in (8, 16, 32)]
-    assert Fcn8s(Features([4] * 3, [8, 16, 32]), 5, (75, 122))(maps)["logits"].shape == (1, 5, 75, 122)
+    assert Fcn8s(Features([4] * 3, [8, 16, 32]), 5, None)(Maps(maps, (75, 122)))["logits"].shape == (1, 5, 75, 122)
 
 
 @pytest.mark.parametrize("bfloat16", [False, True])
@@ -110,11 +112,15 @@ def test_narrow_convolution_has_the_right_values_and_gradients_on_every_small_ma
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet", "swin_tiny_patch4_window7_224"])
 def test_every_head_fits_other_kinds_of_encoder(name):
     tasks = {kind: task(kind, size=[64, 96]) for kind in ("classification", "segmentation", "embedding")}
+    tasks |= {head: task("detection", size=[64, 96], head=head) for head in ("pyramid", "fastbox")}
+    tasks["fcn"] = task("segmentation", size=[64, 96], head="fcn8s")
     job = job_of(recipe(tasks, encoder=name))
-    model, images = Model(job.recipe, job.tasks), torch.randn(2, 3, 64, 96)
+    model, images = Model(job.recipe, job.tasks), {"image": torch.randn(2, 3, 64, 96)}
     assert model("classification", images)["logits"].shape == (2, 3)
     assert model("segmentation", images)["logits"].shape == (2, 4, 64, 96)
-    assert model("embedding", images)["embedding"].norm(dim=1).tolist() == pytest.approx([1, 1])
+    assert model("embedding", images)["features"].norm(dim=1).tolist() == pytest.approx([1, 1])
+    assert model("fcn", images)["logits"].shape == (2, 4, 64, 96)
+    assert [model(head, images)["scores"].shape[::2] for head in ("pyramid", "fastbox")] == [(2, 3)] * 2
 
 
 def test_deepsort_has_its_published_size():

@@ -32,12 +32,12 @@ def check(
 ) -> Check:
     """Read every file of a recipe and run each task's forward pass. Raises `InputError` for a mistake."""
     loaded, display = load_recipe(recipe, with_workers(overrides, workers)), Display(quiet)
-    from raytrain.engine import preparing
+    from raytrain.engine import datasets, preparing
 
-    data = preparing.prepare_data(loaded, display.say)
+    data = datasets.prepare_data(loaded, display.say)
     job, model = preparing.prepare_job(loaded, data, display.say)
     preparing.refuse_unfit(job, model, usable_counts(loaded, *loaded.cluster.worker_range())[-1])
-    preparing.fill_caches(data, everything=True)
+    datasets.fill_caches(data, everything=True)
     tasks = {name: TaskCheck(len(each.train), len(each.val), list(each.task.classes)) for name, each in data.items()}
     parameters = sum(each.numel() for part in model.trainable.values() for each in part.values())
     rows = [

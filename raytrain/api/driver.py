@@ -7,7 +7,7 @@ from collections.abc import Callable
 from raytrain.api.signals import Signals
 from raytrain.cluster import nodes, resources, session
 from raytrain.cluster.worker import own_device, train_here
-from raytrain.engine import preparing
+from raytrain.engine import datasets, preparing
 from raytrain.engine.job import Job
 from raytrain.engine.model import Model
 from raytrain.errors import Stopped
@@ -37,7 +37,7 @@ class Driver:
             if claimed := run.exists():  # a new folder is made only once the recipe has passed its checks
                 stack.enter_context(locked(run.place))
             checkpoint = run.checkpoints.latest(say) if claimed else None
-            data = preparing.prepare_data(self.recipe, say)
+            data = datasets.prepare_data(self.recipe, say)
             job, model = preparing.prepare_job(self.recipe, data, say, resuming=checkpoint is not None)
             preparing.refuse_unfit(job, model, request.most if request else self._counts()[-1])
             if not claimed:
@@ -84,15 +84,16 @@ class Driver:
             classes = f", {len(each.task.classes)} classes" if each.task.classes else ""
             self.display.say(f"{name}: {len(each.train):,} training and {len(each.val):,} validation samples{classes}")
         if request or workers == 0:
-            preparing.fill_caches(job.data)
+            datasets.fill_caches(job.data)
         if workers == 0:
             return functools.partial(train_here, job, run)
         stack.enter_context(session.logged_session(self.address, request.private_cpus if request else 0, run.ray_log))
         if request is None:
             request = resources.shared_request(job.recipe)
-            preparing.refuse_unfit(job, model, request.most)
+            if request.most != self._counts()[-1]:  # the count that was tried before Ray could be asked
+                preparing.refuse_unfit(job, model, request.most)
             if len(nodes.largest_cluster()) == 1:  # with several nodes, each fills its own cache as it reads
-                preparing.fill_caches(job.data)
+                datasets.fill_caches(job.data)
         self.display.say(f"Ray's output: {run.ray_log}")
         from raytrain.cluster.supervisor import Supervisor
 
@@ -108,7 +109,12 @@ class Driver:
         self.run.result_file.remove()
         self.control.clear()
         with self.signals.caught(request_stop), self.display.progress(self.run, list(job.data), first_step, job.steps):
-            work()
+            try:
+                work()
+            except Exception:
+                with contextlib.suppress(OSError):
+                    self.control.clear()  # a watcher sees by this that training has ended
+                raise
 
     def _summarise(self, result: Result) -> None:
         ending = "Stopped early, without improvement," if result.stopped_early else "Finished"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from raytrain.engine import preparing
+from raytrain.engine import datasets, preparing
 from raytrain.engine.job import Job
 from raytrain.engine.validation import headlines, metric_names
 from raytrain.errors import InputError, suggest
@@ -44,7 +44,7 @@ def refuse_bad_space(sweep: Sweep, recipe: Recipe) -> None:
 def first_job(sweep: Sweep, recipe: Recipe, say: Callable[[str], None]) -> tuple[Job, Scorer]:
     """Prepare the first trial as a run would be, which checks the data and the model."""
     first = load_recipe(recipe, search.random_config(sweep.space, recipe.seed, 0))
-    job, model = preparing.prepare_job(first, preparing.prepare_data(first, say), say)
+    job, model = preparing.prepare_job(first, datasets.prepare_data(first, say), say)
     preparing.refuse_unfit(job, model, sweep.workers)
     return job, scorer_of(sweep, metric_names(job.tasks), headlines(job.tasks))
 

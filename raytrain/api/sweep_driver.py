@@ -9,11 +9,12 @@ from raytrain.api.signals import Signals
 from raytrain.cluster import resources, session
 from raytrain.cluster.population import Population
 from raytrain.cluster.reach import within_reach
-from raytrain.engine import preparing
+from raytrain.engine import datasets
 from raytrain.engine.validation import headlines
 from raytrain.errors import Stopped, TrainingError
 from raytrain.recipe.changes import fixed_keys
-from raytrain.recipe.schema import Recipe, flatten
+from raytrain.recipe.fields import flatten
+from raytrain.recipe.schema import Recipe
 from raytrain.recipe.sweep import Sweep
 from raytrain.storage import JOB_FOLDER
 from raytrain.tracking import sweep_report
@@ -38,7 +39,7 @@ def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | 
         population = Population(sweep, recipe, scorer, folder, ledger)
         folder.write_ledger(ledger)
         if not population.is_done:
-            preparing.fill_caches(job.data)
+            datasets.fill_caches(job.data)
             stack.enter_context(session.logged_session(address, plan.private_cpus if plan else 0, folder.ray_log))
             plan = plan or resources.shared_trials(recipe, sweep)
             within_reach(job, folder.ledger_file, display.say, may_ship=False)  # each trial lists the data itself

@@ -1,14 +1,16 @@
 """Each command is one call into the Python API."""
 
 import contextlib
+import json
 import sys
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import raytrain
 from raytrain.errors import redact
+from raytrain.registry import SCORERS
 
 app = typer.Typer(
     help=raytrain.__doc__,
@@ -20,6 +22,11 @@ app = typer.Typer(
 
 RecipeArgument = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe.")]
 RunArgument = Annotated[str, typer.Argument(help="A run folder.")]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A run folder (its best checkpoint), a checkpoint, a safetensors export or runs:/<id>.")
+]
+Tasks = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this task; may be repeated.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the figures as one JSON object per line.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values.", show_default=False)
 ]
@@ -78,6 +85,126 @@ def inspect(run: RunArgument) -> None:
     """Show a run's progress, checkpoints and metrics."""
     with _exit_status():
         raytrain.inspect(run)
+
+
+@app.command("eval")
+def evaluate(
+    run: ModelArgument,
+    overrides: Overrides = None,
+    split: Annotated[str, typer.Option(help="val, train, all, or another folder or list, such as test.")] = "val",
+    task: Tasks = None,
+    last: Annotated[int | None, typer.Option(min=1, metavar="K", help="Score a run's last K checkpoints.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Score each checkpoint of a live run as it comes.")] = False,
+    count: Annotated[int | None, typer.Option(min=1, help="With --watch: stop after this many.")] = None,
+    workers: Annotated[int, typer.Option(min=0, help="Ray workers; 0 scores in this process.")] = 0,
+    address: Address = None,
+    out: Annotated[str | None, typer.Option(help="A folder for pictures of the results.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Score a trained model on a split, or on other data."""
+    options: dict[str, Any] = {
+        "split": split,
+        "tasks": task or (),
+        "workers": workers,
+        "address": address,
+        "quiet": as_json,
+    }
+    output = sys.stdout  # bound now, because what Ray prints is later diverted
+
+    def show(row: dict[str, float]) -> None:
+        if as_json:
+            print(json.dumps(row), file=output, flush=True)
+
+    with _exit_status():
+        if sum(map(bool, (last, watch, out))) > 1 or (count and not watch):
+            raise raytrain.InputError("give only one of --last, --watch and --out; --count needs --watch")
+        if watch:
+            raytrain.watch(run, overrides or (), count=count, on_scores=show, **options)
+        elif last:
+            for row in raytrain.evaluate_last(run, last, overrides or (), **options):
+                show(row)
+        else:
+            show(raytrain.evaluate(run, overrides or (), out=out, **options))
+
+
+@app.command()
+def predict(
+    run: ModelArgument,
+    inputs: Annotated[list[str], typer.Argument(help="Images, videos, folders, globs, or lists of files.")],
+    out: Annotated[str, typer.Option(help="The folder to write.")],
+    task: Tasks = None,
+    overlays: Annotated[bool, typer.Option("--overlays", help="Also draw the predictions on each input.")] = False,
+    also: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Further files: probabilities, mat.")] = None,
+    overrides: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace earlier predictions in --out.")] = False,
+    workers: Annotated[
+        int | None, typer.Option(min=0, help="Ray Data workers, or 0. Default: by the inputs' number.")
+    ] = None,
+    address: Address = None,
+) -> None:
+    """Write a trained model's predictions for images and videos."""
+    options: dict[str, Any] = {"overlays": overlays, "also": also or (), "overwrite": overwrite, "workers": workers}
+    with _exit_status():
+        found = raytrain.predict(run, inputs, overrides or (), out=out, tasks=task or (), address=address, **options)
+        if found.unreadable:
+            raise raytrain.InputError("\n  ".join(["these inputs were not predicted:", *found.unreadable]))
+
+
+@app.command()
+def export(
+    run: ModelArgument,
+    out: Annotated[str, typer.Option(help="The file to write.")],
+    overrides: Overrides = None,
+    format: Annotated[
+        str | None, typer.Option(help="onnx, pt2 or safetensors. Default: by the suffix of --out.")
+    ] = None,
+    task: Tasks = None,
+    bgr: Annotated[bool, typer.Option("--bgr", help="Take BGR images, as OpenCV and DeepSORT have them.")] = False,
+) -> None:
+    """Write a trained model as one file, and check that file against the model."""
+    with _exit_status():
+        raytrain.export(run, overrides or (), out=out, format=format, tasks=task or (), bgr=bgr)
+
+
+@app.command()
+def score(
+    format: Annotated[str, typer.Argument(help=f"The benchmark: {', '.join(SCORERS)}.")],
+    truth: str,
+    predictions: str,
+    options: Overrides = None,
+    as_json: Json = False,
+) -> None:
+    """Score predictions on disk by a benchmark's official rules."""
+    with _exit_status():
+        found = raytrain.score(format, truth, predictions, options or ())
+    if as_json:
+        print(json.dumps(found))
+    for name, value in () if as_json else found.items():
+        print(f"{name:{max(map(len, found))}}  {value if isinstance(value, int) else f'{value:.6f}'}")
+
+
+@app.command()
+def embed_detections(
+    run: ModelArgument,
+    sequences: Annotated[str, typer.Argument(help="A MOTChallenge sequence, or a folder of them.")],
+    out: Annotated[str, typer.Option(help="The folder for the <sequence>.npy files.")],
+    task: Annotated[str | None, typer.Option(help="Needed if there are several embedding tasks.")] = None,
+) -> None:
+    """Add appearance features to a sequence's detections, for DeepSORT."""
+    with _exit_status():
+        raytrain.embed_detections(run, sequences, out=out, task=task)
+
+
+@app.command()
+def import_hypes(
+    file: Annotated[str, typer.Argument(help="A JSON file of MultiNet, KittiSeg, KittiBox or KittiClass.")],
+    data: Annotated[str | None, typer.Option(help="The data folder. Default: TV_DIR_DATA, else ../DATA.")] = None,
+) -> None:
+    """Print a MultiNet configuration as a recipe."""
+    with _exit_status():
+        print(raytrain.import_hypes(file, data=data), end="")
 
 
 def main() -> None:

@@ -2,9 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from raytrain.cluster import nodes
-from raytrain.engine import preparing
+from raytrain.engine import datasets
 from raytrain.engine.job import Job
 from raytrain.errors import InputError, some
 from raytrain.storage import Place
@@ -23,14 +24,22 @@ def within_reach(job: Job, marker: Place, say: Callable[[str], None], may_ship: 
     for (name, file), blind in zip(samples.items(), at_data, strict=True):
         if not blind:
             continue
-        splits = [each.shipped(MOST_BYTES_SHIPPED) if may_ship else None for each in (data[name].train, data[name].val)]
-        if splits[0] is None or splits[1] is None:
+        splits: dict[str, Any] = {
+            part: each.shipped(MOST_BYTES_SHIPPED) if may_ship else None for part, each in data[name].splits().items()
+        }
+        if None in splits.values():
             size = f", and the data is too large to ship (over {MOST_BYTES_SHIPPED >> 20} MB)" if may_ship else ""
             raise InputError(f"tasks.{name}.data: {file} cannot be seen from {_named(blind)}{size}. {_REMEDY}")
-        preparing.fill_caches({name: data[name]}, everything=True)  # only here can a bad file still be named
+        datasets.fill_caches({name: data[name]}, everything=True)  # only here can a bad file still be named
         say(f"{name}: the data cannot be seen from {_named(blind)}, so it is shipped with the job.")
-        data[name] = dataclasses.replace(data[name], train=splits[0], val=splits[1])
+        data[name] = dataclasses.replace(data[name], **splits)
     return dataclasses.replace(job, data=data)
+
+
+def refuse_unseen(files: Sequence[Place]) -> None:
+    for file, blind in zip(files, nodes.blind_to(files), strict=True):
+        if blind:
+            raise InputError(f"{file} cannot be seen from {_named(blind)}. {_REMEDY}, or use --workers 0")
 
 
 def _named(blind: Sequence[nodes.Node]) -> str:

@@ -54,8 +54,7 @@ class Trials:
 def private_request(recipe: Recipe, counts: list[int] | None = None) -> Request:
     """On this machine. Workers may outnumber the cores, which is how a cluster's run is tried on a laptop."""
     spec, cores, present = recipe.cluster, core_count(), torch.cuda.device_count()
-    gpus = min(1, present) if spec.gpus_per_worker is None else spec.gpus_per_worker
-    least, most = (counts[0], counts[-1]) if counts else spec.worker_range(default=max(1, gpus * present))
+    gpus, least, most = _wishes(recipe, counts, present, present)
     limit = present if gpus else _LOCAL_WORKERS_PER_CORE * cores
     _refuse_above(limit, least, f"this machine, with {cores} cores and {present} GPUs,")
     counts = counts or usable_counts(recipe, least, min(most, limit))
@@ -67,10 +66,7 @@ def shared_request(recipe: Recipe, counts: list[int] | None = None) -> Request:
     """On the cluster that Ray is connected to."""
     spec, nodes, now = recipe.cluster, largest_cluster(), live_nodes()
     cpus, present = sum(node.cpus for node in nodes), int(sum(node.gpus for node in nodes))
-    gpus = min(1, present) if spec.gpus_per_worker is None else spec.gpus_per_worker
-    least, most = (
-        (counts[0], counts[-1]) if counts else spec.worker_range(max(1, gpus * int(sum(node.gpus for node in now))))
-    )
+    gpus, least, most = _wishes(recipe, counts, present, int(sum(node.gpus for node in now)))
     limit = capacity(nodes, spec.cpus_per_worker or 1, gpus)
     _refuse_above(limit, least, f"the cluster, with at most {cpus:g} CPUs and {present} GPUs,")
     counts = counts or usable_counts(recipe, least, most)  # nodes may yet be added by hand
@@ -105,6 +101,13 @@ def _trials(
     concurrency = max(1, min(places // sweep.workers, sweep.trial_count, sweep.concurrency or places))
     together = request_for(recipe, [concurrency * sweep.workers])
     return Trials(dataclasses.replace(together, counts=one.counts), concurrency)
+
+
+def _wishes(recipe: Recipe, counts: list[int] | None, possible_gpus: int, live_gpus: int) -> tuple[int, int, int]:
+    """GPUs per worker, and the fewest and most workers."""
+    spec = recipe.cluster
+    gpus = min(1, possible_gpus) if spec.gpus_per_worker is None else spec.gpus_per_worker
+    return gpus, *((counts[0], counts[-1]) if counts else spec.worker_range(default=max(1, gpus * live_gpus)))
 
 
 def _refuse_above(limit: int, workers: int, where: str) -> None:

@@ -70,11 +70,14 @@ class Supervisor:
                 self.say(f"A worker was lost. Restarting from step {max(now_saved, default=0)}.")
 
     def _is_over(self) -> bool:
-        last, job = self.run.checkpoints.latest(), self.job
-        has_arrived = last and (
-            last.state.is_finished(job.steps, job.recipe.validation) or last.state.step == self.until
-        )
-        return bool(has_arrived) or self.control.is_stopped()
+        def has_arrived(verify: bool) -> bool:
+            last, job = self.run.checkpoints.latest(verify=verify), self.job
+            return bool(
+                last and (last.state.is_finished(job.steps, job.recipe.validation) or last.state.step == self.until)
+            )
+
+        # Checksums take long, and matter here only if a damaged checkpoint would end the run.
+        return self.control.is_stopped() or (has_arrived(verify=False) and has_arrived(verify=True))
 
     def _take_turn(self, workers: int) -> None:
         request, turn = self.request, self.control.new_turn()

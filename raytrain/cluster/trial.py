@@ -14,7 +14,7 @@ from raytrain.cluster.resources import Request
 from raytrain.cluster.worker import opened_trainer, own_device
 from raytrain.data.feed import read_here
 from raytrain.data.samples import Dataset
-from raytrain.engine import preparing
+from raytrain.engine import datasets, preparing
 from raytrain.engine.job import Job
 from raytrain.engine.team import Team
 from raytrain.errors import InputError, TrainingError
@@ -94,7 +94,7 @@ class TrialActor(tune.Trainable):
     def _prepared(self, leg: Leg, run: RunFolder) -> Job:
         recipe = load_recipe(self.setting.recipe, leg.overrides)
         checkpoint = run.checkpoints.latest()
-        data = preparing.prepare_data(recipe, print, self.datasets)
+        data = datasets.prepare_data(recipe, print, self.datasets)
         job, model = preparing.prepare_job(recipe, data, print, resuming=checkpoint is not None)
         preparing.refuse_unfit(job, model, self.setting.request.most)
         records.claim(run, job, checkpoint)

@@ -21,7 +21,7 @@ from raytrain.tracking.run_folder import RunFolder
 def opened_trainer(
     job: Job, run: RunFolder, turn: str, team: Team, source: Source, threads: int | None
 ) -> Iterator[Trainer]:
-    journal = FolderJournal(run, turn, job.recipe.keep_checkpoints) if team.is_leader else None
+    journal = FolderJournal(run, turn, job.recipe) if team.is_leader else None
     with (
         tuned(team.device, thread_count(job.recipe, team.device, threads)),
         journal.opened() if journal else contextlib.nullcontext(),

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import IO, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,14 +40,9 @@ class ImageDecoder:
         return (*self.size, 3)
 
     def __call__(self, content: bytes) -> Pixels:
-        image = _open(content)
-        # A JPEG decodes at a half, a quarter or an eighth of its size when that still covers the target.
-        image.draft("RGB", self.size if _orientation(image) > 4 else self.size[::-1])
-        image = _upright(image)
-        if image.mode.startswith("I"):  # converting 16 bits directly would clip them
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.mode != "RGB":
-            image = image.convert("RGBA" if image.has_transparency_data else "RGB").convert("RGB")
+        return self.resized(open_rgb(content, self.size))
+
+    def resized(self, image: Image.Image) -> Pixels:
         if image.size != self.size[::-1]:
             image = image.resize(self.size[::-1], Image.Resampling.BILINEAR)
         return np.asarray(image)
@@ -93,9 +88,32 @@ class MaskDecoder:
         return classes
 
 
+def open_rgb(content: bytes, at_least: tuple[int, int] | None = None) -> Image.Image:
+    """Upright. A JPEG decodes at a half, a quarter or an eighth of its size when that is still `at_least`."""
+    image = _open(io.BytesIO(content))
+    if at_least:
+        image.draft("RGB", at_least if _orientation(image) > 4 else at_least[::-1])
+    return as_rgb(image)
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    image = _upright(image)
+    if image.mode.startswith("I"):  # converting 16 bits directly would clip them
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode != "RGB":
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB").convert("RGB")
+    return image
+
+
+def upright_size(file: IO[bytes]) -> tuple[int, int]:
+    """Height and width, from the header alone."""
+    image = _open(file)
+    return image.size if _orientation(image) > 4 else image.size[::-1]
+
+
 def open_mask(content: bytes, by_colour: bool) -> Image.Image:
     """A mask as RGB colours, or as one value per pixel: its palette index or grey level."""
-    mask = _upright(_open(content))
+    mask = _upright(_open(io.BytesIO(content)))
     if by_colour:
         return mask.convert("RGB")
     if mask.mode in ("RGB", "RGBA"):
@@ -113,9 +131,9 @@ def mask_values(mask: Image.Image) -> set[int | Colour]:
     return {value for _, value in counted}  # type: ignore[misc]
 
 
-def _open(content: bytes) -> Image.Image:
+def _open(file: IO[bytes]) -> Image.Image:
     try:
-        image = Image.open(io.BytesIO(content))
+        image = Image.open(file)
     except Image.UnidentifiedImageError:
         raise ValueError("not an image file") from None
     if image.width * image.height > MAX_PIXELS:
@@ -124,6 +142,8 @@ def _open(content: bytes) -> Image.Image:
 
 
 def _orientation(image: Image.Image) -> int:
+    if image.format == "PNG" and "exif" not in image.info:  # looking further would decode it
+        return 1
     return int(image.getexif().get(ExifTags.Base.Orientation, 1))
 
 

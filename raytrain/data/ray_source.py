@@ -44,7 +44,7 @@ class RaySource:
                 return pa.table({"error": [str(error)]})
 
         window = ray.data.from_blocks(requests)
-        _configure(window.context)
+        configure(window.context)
         if self.cpus_per_task:
             window.context.execution_no_progress_timeout_s = _SECONDS_WITHOUT_A_FREE_CPU
         decoded = window.map_batches(decode, batch_size=None, batch_format="pyarrow", num_cpus=self.cpus_per_task)
@@ -56,7 +56,7 @@ class RaySource:
         return blocks
 
 
-def _configure(context: ray.data.DataContext) -> None:
+def configure(context: ray.data.DataContext) -> None:
     context.execution_options.preserve_order = True
     context.target_max_block_size = None  # one block out for each block in
     context.enable_progress_bars = False

@@ -1,25 +1,29 @@
 """Sample tables, and the files that they point to.
 
-A table has one row per sample. A file column holds, per row, a path, a cell of a Parquet file, or the bytes themselves.
+A table has one row per sample. A file column holds, per row, a path, a box in an image, a cell of a Parquet
+file, or the bytes themselves.
 """
 
 import functools
+import io
 import re
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from PIL import Image
 
-from raytrain.data.decoders import MaskCoding
+from raytrain.data.decoders import MaskCoding, open_rgb
 from raytrain.plan.seeds import key_of
 from raytrain.storage import Place
 
 Reference = str | bytes
 _CELL = re.compile(r"(?P<path>.*)\[(?P<column>[^\[\]]*):(?P<group>\d+):(?P<row>\d+)\]")
+_CROP = re.compile(r"(?P<path>.*)\[(?P<box>\d+,\d+,\d+,\d+)\]")
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,30 @@ class Dataset:
     train: pa.Table
     val: pa.Table | None = None
     masks: MaskCoding | None = None
+    classes: Mapping[str, int] = field(default_factory=dict)
+    """Where the layout lists its classes: their names in its order, each with the number that it gives them."""
+
+    @property
+    def size(self) -> int:
+        return len(self.train) + len(self.val or ())
 
 
 def cell_reference(path: str, column: str, row_group: int, row: int) -> str:
     return f"{path}[{column}:{row_group}:{row}]"
 
 
+def crop_reference(path: str, box: Sequence[int]) -> str:
+    return f"{path}[{','.join(map(str, box))}]"
+
+
 def load(root: Place, reference: Reference) -> bytes:
     if isinstance(reference, bytes):
         return reference
-    if cell := _as_cell(reference):
+    if crop := _as_part(reference, _CROP):
+        left, top, right, bottom = map(int, crop["box"].split(","))
+        _picture(root / crop["path"]).crop((left, top, right, bottom)).save(buffer := io.BytesIO(), "PPM")
+        return buffer.getvalue()
+    if cell := _as_part(reference, _CELL):
         content = _row_group(root / cell["path"], cell["column"], int(cell["group"]))[int(cell["row"])].as_py()
         return bytes((content["bytes"] if isinstance(content, dict) else content) or b"")
     return (root / reference).read()
@@ -49,12 +67,14 @@ def load(root: Place, reference: Reference) -> bytes:
 def file_of(root: Place, reference: Reference) -> Place | None:
     if isinstance(reference, bytes):
         return None
-    return root / (cell["path"] if (cell := _as_cell(reference)) else reference)
+    part = _as_part(reference, _CELL) or _as_part(reference, _CROP)
+    return root / (part["path"] if part else reference)
 
 
 def stamps_of(root: Place, references: Sequence[Reference]) -> NDArray[np.int64]:
     """Per file, a number that changes with its content; 0 for a missing one."""
     _row_group.cache_clear()
+    _picture.cache_clear()
     if references and isinstance(references[0], bytes):
         return np.array([key_of(len(each), zlib.crc32(each)) for each in references], np.int64)  # type: ignore[arg-type]
     paths = [file.path for each in references if (file := file_of(root, each))]
@@ -76,8 +96,15 @@ def fingerprint(table: pa.Table) -> int:
     return key_of(len(table), checksum)
 
 
-def _as_cell(reference: str) -> re.Match[str] | None:
-    return _CELL.fullmatch(reference) if reference.endswith("]") else None
+def _as_part(reference: str, kind: re.Pattern[str]) -> re.Match[str] | None:
+    return kind.fullmatch(reference) if reference.endswith("]") else None
+
+
+@functools.lru_cache(maxsize=16)
+def _picture(file: Place) -> Image.Image:
+    image = open_rgb(file.read())
+    image.load()
+    return image
 
 
 @functools.lru_cache(maxsize=4)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raytrain.data import samples
 from raytrain.data.cache import Cache
@@ -34,6 +35,8 @@ class Split:
         self.table = table.combine_chunks()  # `take` would otherwise join the chunks at every call
         most = len(table) if len(table) <= _MOST_ROWS_CACHED_WHOLE else _ROWS_CHECKED_AHEAD
         self.capacity = min(most, math.floor(len(table) * cached_share))
+        lists = [field.name for field in table.schema if pa.types.is_list(field.type) and _is_numeric(field.type)]
+        self._longest = {name: pc.max(pc.list_value_length(table[name])).as_py() or 1 for name in lists}
         self.is_warm = False
         """Whether this machine's cache is known to hold every row."""
         self.sample_bytes = sum(math.prod(decoder.shape) for decoder in decoders.values())
@@ -62,19 +65,26 @@ class Split:
         return pa.table(columns)
 
     def targets(self, rows: Indices) -> Block:
-        """The table's numeric columns, and the row numbers."""
+        """The table's numeric columns, and the row numbers. Lists are padded with zeros to the table's longest."""
         block: Block = {"row": rows}
         for field in self.table.schema:
-            values, shape = self.table[field.name], [len(rows)]
             if field.name in self.stamps or not _is_numeric(field.type):
                 continue
-            values = values.take(rows).combine_chunks()
-            while pa.types.is_fixed_size_list(values.type):
-                shape.append(values.type.list_size)
-                values = values.flatten()
-            array = values.to_numpy(zero_copy_only=False).reshape(shape)
-            block[field.name] = array.astype(np.float32) if array.dtype == np.float64 else array
+            values = self.table[field.name].take(rows).combine_chunks()
+            if field.name in self._longest:
+                items = _as_array(values.flatten())
+                block[field.name] = np.zeros((len(rows), self._longest[field.name], *items.shape[1:]), items.dtype)
+                block[field.name][np.arange(self._longest[field.name]) < _as_array(values.value_lengths())[:, None]] = (
+                    items
+                )
+            else:
+                block[field.name] = _as_array(values)
         return block
+
+    def blank(self, rows: Indices) -> Block:
+        """As `read`, with zeros in place of what the files hold."""
+        blanks = {name: np.zeros((len(rows), *each.shape), np.uint8) for name, each in self.reader.decoders.items()}
+        return blanks | self.targets(rows)
 
     def read(self, rows: Indices) -> Block:
         return self.reader.read(self.request(rows)) | self.targets(rows)
@@ -119,7 +129,16 @@ class Split:
         return shipped
 
 
+def _as_array(values: pa.Array) -> np.ndarray:
+    shape = [len(values)]
+    while pa.types.is_fixed_size_list(values.type):
+        shape.append(values.type.list_size)
+        values = values.flatten()
+    array: np.ndarray = values.to_numpy(zero_copy_only=False).reshape(shape)
+    return array.astype(np.float32) if array.dtype == np.float64 else array
+
+
 def _is_numeric(kind: pa.DataType) -> bool:
-    if pa.types.is_fixed_size_list(kind):
+    if pa.types.is_fixed_size_list(kind) or pa.types.is_list(kind):
         return _is_numeric(kind.value_type)
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))

@@ -5,10 +5,11 @@ from collections.abc import Collection
 from raytrain.encoders.base import Encoder
 from raytrain.encoders.deepsort import build_deepsort
 from raytrain.encoders.timm_models import build_timm
+from raytrain.encoders.vgg import build_vgg16
 from raytrain.recipe.schema import EncoderSpec
 
-_OURS = {"deepsort": build_deepsort}
+_OURS = {"deepsort": build_deepsort, "multinet_vgg16": build_vgg16}
 
 
 def build_encoder(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained: bool) -> Encoder:
-    return _OURS[spec.model](spec, sizes) if spec.model in _OURS else build_timm(spec, sizes, pretrained)
+    return _OURS.get(spec.model, build_timm)(spec, sizes, pretrained)

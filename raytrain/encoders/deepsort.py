@@ -67,7 +67,7 @@ class DeepSort(nn.Module):
         return [*maps[1:], self.dense_norm(features[:, :, None, None])]
 
 
-def build_deepsort(spec: EncoderSpec, sizes: Collection[tuple[int, int]]) -> Encoder:
+def build_deepsort(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained: bool) -> Encoder:
     size = next(iter(sizes))
     if spec.pretrained or spec.options:
         raise InputError("encoder: deepsort has no pretrained weights and no options")

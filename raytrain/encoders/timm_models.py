@@ -3,9 +3,13 @@
 from collections.abc import Collection
 from typing import Any
 
+from torch import Tensor, nn
+
 from raytrain.encoders.base import Encoder, Features
 from raytrain.errors import InputError, some, suggest
 from raytrain.recipe.schema import EncoderSpec
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def build_timm(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained: bool) -> Encoder:
@@ -13,17 +17,26 @@ def build_timm(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained
 
     if ":" not in spec.model and not timm.is_model(spec.model):
         raise InputError(f"encoder.model: timm has no '{spec.model}'; {suggest(spec.model, timm.list_models())}")
-    try:
-        options = _size_options(spec.model, sizes) | spec.options
-        network = timm.create_model(spec.model, pretrained=pretrained, features_only=True, **options)
-    except InputError:
-        raise
-    except Exception as error:  # timm and the hub client have no common base class
-        advice = " If its weights cannot be downloaded, set encoder.pretrained=false." if pretrained else ""
-        raise InputError(f"encoder.model: timm cannot build '{spec.model}': {error}{advice}") from error
-    features = Features(network.feature_info.channels(), network.feature_info.reduction())
+    network = _create(spec.model, pretrained, features_only=True, **_size_options(spec.model, sizes) | spec.options)
+    info = network.feature_info
+    features = Features(info.channels(), info.reduction(), info.module_name())
     channels_at_end = getattr(network, "output_fmt", None) == "NHWC"
     return Encoder(network, features, network.pretrained_cfg["mean"], network.pretrained_cfg["std"], channels_at_end)
+
+
+def download_kernels(model: str) -> list[dict[str, Tensor]]:
+    """The pretrained state of each of a timm model's convolutions, in order."""
+    return [layer.state_dict() for layer in _create(model, True).modules() if isinstance(layer, nn.Conv2d)]
+
+
+def _create(model: str, pretrained: bool, /, **options: Any) -> Any:
+    import timm
+
+    try:
+        return timm.create_model(model, pretrained=pretrained, **options)
+    except Exception as error:  # timm and the hub client have no common base class
+        advice = " If its weights cannot be downloaded, set encoder.pretrained=false." if pretrained else ""
+        raise InputError(f"encoder.model: timm cannot build '{model}': {error}{advice}") from error
 
 
 def _size_options(model: str, sizes: Collection[tuple[int, int]]) -> dict[str, Any]:

@@ -12,8 +12,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from raytrain.engine.scoreboard import Scoreboard
 from raytrain.engine.state import State
-from raytrain.errors import InputError
+from raytrain.errors import refuse_newer
 from raytrain.storage import Place
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class Checkpoint:
 
 class Checkpoints:
     def __init__(self, folder: Place) -> None:
-        self.folder = folder
+        self.folder, self.scoreboard = folder, Scoreboard(folder)
 
     def place(self, step: int) -> Place:
         return self.folder / f"step-{step:08d}"
@@ -98,9 +99,8 @@ class Checkpoints:
 
     def best(self) -> Checkpoint | None:
         latest = self.latest(verify=False)
-        if latest is None or latest.state.best_step not in self.steps():
-            return latest
-        return Checkpoint.open(self.place(latest.state.best_step))
+        best = latest and (self.scoreboard.read().best_step or latest.state.best_step)
+        return Checkpoint.open(self.place(best)) if best and best in self.steps() else latest
 
     def write(self, snapshot: Snapshot) -> None:
         import safetensors.torch
@@ -114,8 +114,9 @@ class Checkpoints:
         manifest = {"format": FORMAT, "state": state, "about": snapshot.about, "files": checksums}
         (folder / MANIFEST).write(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode())
 
-    def prune(self, latest: int, best: int | None) -> None:
-        self._keep_only({*self.steps()[-latest:], best})
+    def prune(self, latest: int, best: int | None, expects_watcher: bool = False) -> None:
+        steps = self.steps()
+        self._keep_only({*steps[-latest:], best, *self.scoreboard.spared(steps, expects_watcher)})
 
     def drop_after(self, step: int) -> None:
         """Remove what a resume at `step` has passed over."""
@@ -130,11 +131,6 @@ class Checkpoints:
     def _begun(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d{8,})", folder.name) for folder in self.folder.folders())
         return sorted(int(name[1]) for name in names if name)
-
-
-def refuse_newer(found: int, known: int, place: Place) -> None:
-    if found > known:
-        raise InputError(f"{place} has format {found}, and this raytrain reads up to {known}; upgrade raytrain")
 
 
 def _checksum(manifest: dict[str, Any]) -> int:

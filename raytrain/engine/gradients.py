@@ -20,19 +20,29 @@ class Shares:
     """This worker's part of a task's figures. Added up over workers, they are the global batch's."""
 
     losses: dict[str, Tensor]
+    readings: dict[str, Tensor]
     statistics: list[Tensor]
     """Batch-norm statistics, in the order of `Model.statistics_of`."""
     by_slot: Tensor
     """Each sample's loss."""
 
     def tensors(self) -> list[Tensor]:
-        return [*self.losses.values(), *self.statistics, self.by_slot]
+        return [*self.losses.values(), *self.readings.values(), *self.statistics, self.by_slot]
+
+    def total(self) -> Tensor:
+        return torch.stack(list(self.losses.values())).sum()
+
+    def add(self, task: Task, term: str, value: Tensor) -> None:
+        figures = self.readings if term in task.readings else self.losses
+        figures[term] = figures.get(term, 0) + value.detach().double()
 
 
-def sample_losses(terms: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> Tensor | int:
+def sample_losses(task: Task, terms: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> Tensor | int:
     """How hard each sample is: its terms, each divided by the sample's own count."""
     return sum(
-        each.detach() / counts[term].clamp(min=1) if term in counts else each.detach() for term, each in terms.items()
+        each.detach() / counts[term].clamp(min=1) if term in counts else each.detach()
+        for term, each in terms.items()
+        if term not in task.readings
     )
 
 
@@ -50,13 +60,13 @@ class Backpropagation:
         """This worker's forward groups."""
         return [select(batch, slice(index, None, self.own_groups)) for index in range(self.own_groups)]
 
-    def __call__(self, groups: list[Batch], step: int, factor: Tensor) -> Shares:
+    def __call__(self, groups: list[Batch], step: int, factor: Tensor | float) -> Shares:
         """Add this worker's part of the gradient of `factor` times the global loss to the parameters."""
         self.model.begin(self.name, training=True)
         counts = self._global_counts(groups)
         observed = [statistics.live for statistics, _ in self.model.statistics_of(self.name)]
         by_slot = torch.zeros(self.task.spec.batch, device=self.team.device)
-        shares = Shares({}, [torch.zeros_like(each, dtype=torch.float64) for each in observed], by_slot)
+        shares = Shares({}, {}, [torch.zeros_like(each, dtype=torch.float64) for each in observed], by_slot)
         pulls: Batch = {}
         for index, group in enumerate(groups):
             outputs = self._forward(group, index, step)
@@ -66,12 +76,15 @@ class Backpropagation:
                 pulls = self._batch_losses(outputs, groups, step, shares)
             terms = self.task.losses(outputs, group)
             if "importance" in group:  # only skipping remembers each sample's loss
-                by_slot[self._group_number(index) :: self.groups] += sample_losses(terms, self.task.counts(group))
+                by_slot[self._group_number(index) :: self.groups] += sample_losses(
+                    self.task, terms, self.task.counts(group)
+                )
             objective = torch.zeros((), device=self.team.device)
             for term, values in terms.items():
                 loss = _weighted(values, group).sum() / counts.get(term, self.task.spec.batch)
-                shares.losses[term] = shares.losses.get(term, 0) + loss.detach()
-                objective = objective + loss
+                shares.add(self.task, term, loss)
+                if term not in self.task.readings:
+                    objective = objective + loss
             for output, pull in pulls.items():
                 objective = objective + (outputs[output] * pull[index :: self.own_groups]).sum()
             if objective.requires_grad:
@@ -84,7 +97,7 @@ class Backpropagation:
     def _forward(self, group: Batch, index: int, step: int) -> Outputs:
         # Keyed by the group and not by the worker, so that dropout is the same on any number of workers.
         seed_device(self.team.device, key_of(self.seed, self.name, step, self._group_number(index)))
-        return self.model(self.name, group["image"])
+        return self.model(self.name, group)
 
     def _global_counts(self, groups: list[Batch]) -> dict[str, Tensor]:
         counts: dict[str, Tensor] = {}
@@ -109,9 +122,11 @@ class Backpropagation:
         }
         terms = self.task.batch_losses(gathered)
         if self.team.is_leader:
-            shares.by_slot += sample_losses(terms, {})
-        losses = {term: _weighted(values, gathered).mean() for term, values in terms.items()}
-        shares.losses |= {term: loss.detach() / self.team.size for term, loss in losses.items()}
+            shares.by_slot += sample_losses(self.task, terms, {})
+        means = {term: _weighted(values, gathered).mean() for term, values in terms.items()}
+        for term, mean in means.items():
+            shares.add(self.task, term, mean * self.team.is_leader)
+        losses = {term: mean for term, mean in means.items() if term not in self.task.readings}
         if not (losses and outputs):
             return {}
         pulls = torch.autograd.grad(list(losses.values()), list(outputs.values()), materialize_grads=True)

@@ -14,8 +14,13 @@ class TaskData:
     task: Task
     train: Split
     val: Split
+    train_eval: Split | None
+    """The training samples that are scored too."""
     fingerprint: int
     """Of the sample tables. Positions in the plan mean the same samples only while it is the same."""
+
+    def splits(self) -> dict[str, Split]:
+        return {name: each for name, each in vars(self).items() if isinstance(each, Split)}
 
 
 @dataclass(frozen=True)

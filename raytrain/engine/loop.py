@@ -20,6 +20,7 @@ from raytrain.engine.step import Step
 from raytrain.engine.streams import Stream
 from raytrain.engine.team import Team
 from raytrain.engine.validation import Validator
+from raytrain.errors import TrainingError
 from raytrain.plan.selection import Selection
 
 _STEPS_BETWEEN_STREAK_CHECKS = 10  # reading the count waits for the device
@@ -53,7 +54,10 @@ class Trainer:
         self.model = Model(job.recipe, job.tasks, team.device, self.precision)
         self.meters = Meters(team.device, self.state.meters)
         self.step = Step(job, self.model, team, self.streams, self.meters)
-        self.validator = Validator(job.data, self.model, self.step.augment, team, source)
+        self.validator = Validator({name: each.val for name, each in job.data.items()}, self.model, source)
+        parts = {name: each.train_eval for name, each in job.data.items() if each.train_eval}
+        self.train_validator = Validator(parts, self.model, source, "train_eval")
+        self._recipe_text = job.recipe.as_yaml()
         self._restore(checkpoint)
         self._saved_at, self._stopping = time.monotonic(), False
 
@@ -76,7 +80,7 @@ class Trainer:
 
             overdue = bool(every.checkpoint_seconds and time.monotonic() - self._saved_at >= every.checkpoint_seconds)
             self._stopping, overdue = self.team.any(bool(self.journal and self.journal.stop_requested), overdue)
-            validating = self._is_due(every.validation)
+            validating = self._is_due(None if self.job.recipe.validation.watcher else every.validation)
             saving = self._stopping or overdue or state.step == until or self._is_due(every.checkpoint)
             if validating or saving or self._is_due(_STEPS_BETWEEN_STREAK_CHECKS):
                 self._refuse_streak()
@@ -113,12 +117,16 @@ class Trainer:
 
     def _training_figures(self) -> dict[str, float]:
         updates = {f"train/{task}/updates": count for task, count in self.state.updates.items()}
-        return self.meters.pop_means() | updates | {"train/lr": self.step.optimizer.rate(self.state.step - 1)}
+        means = self.meters.pop_means()
+        smoothed = self.state.smooth({name: mean for name, mean in means.items() if name.endswith("/loss")})
+        return means | smoothed | updates | self.step.optimizer.rates(self.state.step - 1)
 
     def _validate(self) -> tuple[dict[str, float], dict[str, Image.Image]]:
         with self.step.average.applied():
-            metrics, previews = self.validator()
-        return metrics | self.state.record(metrics, self.job.recipe.validation), previews
+            scores = self.validator(self.team)
+            on_train = self.train_validator(self.team, drawing=False).metrics if self.train_validator.splits else {}
+        smoothed = self.state.record(scores.metrics, self.job.recipe.validation)
+        return scores.metrics | smoothed | on_train | scores.speeds, scores.previews
 
     def _open_streams(self, source: Source) -> dict[str, Stream]:
         job, state = self.job, self.state
@@ -132,6 +140,7 @@ class Trainer:
     def _training_tensors(self) -> Tensors:
         """What a resume needs beside the delivered weights."""
         groups = {"optimizer": self.step.optimizer.state(), "live": self.model.weights() if self.job.recipe.ema else {}}
+        groups |= {"balance": self.step.balancer.state()}
         groups |= {f"mining.{task}": miner.state() for task, miner in self.step.miners.items()}
         return {f"{group}.{name}": value for group, named in groups.items() for name, value in named.items()}
 
@@ -140,11 +149,9 @@ class Trainer:
         self.state.meters = self.meters.read()
         with self.step.average.applied():
             weights = _copied(self.model.weights())
-        tasks = {
-            name: {"classes": list(each.task.classes), "fingerprint": each.fingerprint}
-            for name, each in self.job.data.items()
-        }
+        tasks = {name: {**each.task.memory(), "fingerprint": each.fingerprint} for name, each in self.job.data.items()}
         about = {
+            "recipe": self._recipe_text,
             "tasks": tasks,
             "workers": self.team.size,
             "device": self.team.device.type,
@@ -156,6 +163,8 @@ class Trainer:
 
     def _restore(self, checkpoint: Checkpoint | None) -> None:
         weights = checkpoint.tensors(WEIGHTS) if checkpoint else self.job.first_weights
+        if not weights:
+            raise TrainingError("every checkpoint was lost since this run was resumed; the same command starts it over")
         _fill(self.model.weights(), weights)
         if self.job.recipe.ema:
             with self.step.average.applied():

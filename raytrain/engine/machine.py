@@ -9,6 +9,7 @@ from raytrain.data.host import core_count, keep_freed_memory
 from raytrain.recipe.schema import Recipe
 
 _MOST_STEADY_THREADS = 8
+_LARGEST_INFERENCE_BATCH = 256
 
 
 @contextlib.contextmanager
@@ -48,6 +49,11 @@ def chosen_precision(setting: str, device: torch.device) -> str:
         return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
     abilities = torch.cpu.get_capabilities()
     return "bfloat16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "float32"
+
+
+def inference_batch(pixels: int, device: torch.device) -> int:
+    """How many images of so many pixels to run at once: on a CPU, about what its caches hold."""
+    return max(1, min(_LARGEST_INFERENCE_BATCH, (1 << 19 if device.type == "cpu" else 1 << 23) // pixels))
 
 
 def seed_device(device: torch.device, seed: int) -> None:

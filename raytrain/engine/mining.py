@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain.data.augment import Augmenter
 from raytrain.data.device import Batch, Uploader, select
 from raytrain.engine.gradients import sample_losses
+from raytrain.engine.inputs import Inputs
 from raytrain.engine.model import Model
 from raytrain.engine.skipping import Skipper
 from raytrain.engine.streams import Stream
@@ -21,9 +21,9 @@ _LAST_SHARE_WITHOUT_SKIPPING = 1 / 8  # the weights add variance, which the end 
 
 class Miner:
     def __init__(
-        self, name: str, task: Task, stream: Stream, model: Model, augment: Augmenter, seed: int, steps: int
+        self, name: str, task: Task, stream: Stream, model: Model, inputs: Inputs, seed: int, steps: int
     ) -> None:
-        self.name, self.task, self.stream, self.model, self.augment = name, task, stream, model, augment
+        self.name, self.task, self.stream, self.model, self.inputs = name, task, stream, model, inputs
         self.spec, self.team, self.upload = task.spec, stream.team, Uploader(stream.team.device)
         chance = self.spec.mining.skip_easy
         self.skipper = Skipper(stream.order, chance, key_of(seed, name, "skip"), self.team.device) if chance else None
@@ -49,7 +49,9 @@ class Miner:
             return candidates | extra
         if chosen is None:
             chosen = (
-                self._hardest(candidates, start, count) if count > size else torch.arange(size, device=self.team.device)
+                self._hardest(candidates, start, count, step)
+                if count > size
+                else torch.arange(size, device=self.team.device)
             )
         return self._dealt(candidates, start, chosen) | extra
 
@@ -60,10 +62,10 @@ class Miner:
     def state(self) -> dict[str, Tensor]:
         return self.skipper.state() if self.skipper else {}
 
-    def _hardest(self, candidates: Batch, start: int, count: int) -> Tensor:
+    def _hardest(self, candidates: Batch, start: int, count: int, step: int) -> Tensor:
         """The offsets of the batch with the highest losses among all workers' candidates, in stream order."""
         order, device = self.stream.order, self.team.device
-        losses = self._score(candidates, start, count).view(-1, order.unit).mean(1)
+        losses = self._score(candidates, start, count, step).view(-1, order.unit).mean(1)
         ranking = losses.nan_to_num(torch.inf).argsort(descending=True, stable=True)
         if order.unit > 1:  # an identity that came up twice competes with its harder visit, to keep P distinct ones
             kinds = self.upload({"kinds": order.kinds(start + order.unit * np.arange(len(losses)))})["kinds"][ranking]
@@ -73,22 +75,23 @@ class Miner:
         return (order.unit * kept[:, None] + torch.arange(order.unit, device=device)).flatten()
 
     @torch.no_grad()
-    def _score(self, candidates: Batch, start: int, count: int) -> Tensor:
+    def _score(self, candidates: Batch, start: int, count: int, step: int) -> Tensor:
         """Every candidate's loss. Running statistics make it the same whichever candidates share a forward pass."""
         self.model.begin(self.name, training=False)
         size, pieces = self.spec.batch // group_count(self.spec, self.team.size), []
         for first in range(0, len(candidates["row"]), size):
-            batch = self.augment(select(candidates, slice(first, first + size)))
-            outputs = self.model(self.name, batch["image"])
+            batch = self.inputs.augmented(select(candidates, slice(first, first + size)), step)
+            outputs = self.model(self.name, batch)
             piece = {key: (batch | outputs)[key] for key in self.task.gathered}
             zero = torch.zeros(len(batch["row"]), device=self.team.device)
             pieces.append(
-                piece | {_LOSS: zero + sample_losses(self.task.losses(outputs, batch), self.task.counts(batch))}
+                piece
+                | {_LOSS: zero + sample_losses(self.task, self.task.losses(outputs, batch), self.task.counts(batch))}
             )
         own = {key: torch.cat([piece[key] for piece in pieces]) for key in pieces[0]}
         everyone = self._fetched(own, start, torch.arange(count, device=self.team.device))
         own_terms = everyone.pop(_LOSS)
-        return own_terms + sample_losses(self.task.batch_losses(everyone) if everyone else {}, {})
+        return own_terms + sample_losses(self.task, self.task.batch_losses(everyone) if everyone else {}, {})
 
     def _dealt(self, candidates: Batch, start: int, chosen: Tensor) -> Batch:
         """The chosen candidates lie unevenly on the workers, so they are dealt out anew by slot."""

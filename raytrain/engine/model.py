@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from raytrain.data.device import Batch
+from raytrain.encoders.base import Maps
 from raytrain.encoders.catalogue import build_encoder
 from raytrain.encoders.narrow_conv import use_narrow_convolutions
 from raytrain.encoders.quick_elu import use_quick_elus
@@ -28,18 +30,16 @@ class Model:
         precision: str = "float32",
         pretrained: bool = False,
     ) -> None:
-        self.device, self.dtype = device, getattr(torch, precision)
+        self.tasks, self.device, self.dtype = tasks, device, getattr(torch, precision)
         seed_device(CPU, key_of(recipe.seed, "encoder"))
-        self.encoder = build_encoder(recipe.encoder, [spec.size for spec in recipe.tasks.values()], pretrained)
+        self.encoder = build_encoder(recipe.encoder, recipe.input_sizes(), pretrained)
         self.parts = {"encoder": self.encoder.network}
+        self._features = {name: self.encoder.features.until(task.spec.tap) for name, task in tasks.items()}
         for name, task in tasks.items():
             seed_device(CPU, key_of(recipe.seed, "head", name))  # a head starts the same whatever stands beside it
-            self.parts[f"heads.{name}"] = task.head(self.encoder.features)
+            self.parts[f"heads.{name}"] = task.head(self._features[name])
         for part in self.parts.values():
-            _lay_out(part.to(device))
-            if device == CPU:
-                use_narrow_convolutions(part)
-                use_quick_elus(part)
+            speed_up(part.to(device), device)
         self._frozen = self._freeze(recipe.freeze)
         self._owner = {name: spec.statistics or name for name, spec in recipe.tasks.items()}
         self._statistics = {
@@ -63,10 +63,13 @@ class Model:
         for statistics, owner in self.statistics_of(task):
             statistics.use(owner)
 
-    def __call__(self, task: str, images: Tensor) -> Outputs:
+    def __call__(self, task: str, batch: Batch) -> Outputs:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            outputs = self.parts[f"heads.{task}"](self.encoder(images))
+            outputs = self.tasks[task].outputs(self.parts[f"heads.{task}"], self.maps(task, batch["image"]), batch)
         return {name: value.float() if value.is_floating_point() else value for name, value in outputs.items()}
+
+    def maps(self, task: str, images: Tensor) -> Maps:
+        return self.encoder(images, len(self._features[task].channels))
 
     def parts_of(self, tasks: Iterable[str]) -> list[str]:
         return ["encoder", *(f"heads.{task}" for task in tasks)]
@@ -121,7 +124,10 @@ def is_within(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(f"{name}.", f"{pattern}.*") for pattern in patterns)
 
 
-def _lay_out(part: nn.Module) -> None:
+def speed_up(part: nn.Module, device: torch.device) -> None:
+    if device == CPU:
+        use_narrow_convolutions(part)
+        use_quick_elus(part)
     for parameter in part.parameters():
         if parameter.ndim == 4:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)

@@ -1,6 +1,7 @@
-"""The update: rates by module, clipping, loss scaling and the skipping of non-finite steps, all on the device."""
+"""The update: rates by module, penalties, clipping, loss scaling and skipping non-finite steps, on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from raytrain.engine.model import Model, is_within
 from raytrain.plan.schedules import rate_factor, value_at
-from raytrain.recipe.schema import Recipe
+from raytrain.recipe.schema import JOINT, Recipe
+from raytrain.recipe.updating import OptimizerSpec, RateSpec
 
 _FIRST_LOSS_SCALE = 2.0**14
 _STEPS_TO_DOUBLE_LOSS_SCALE = 2000
@@ -20,54 +22,97 @@ _MOMENTS = {
 }
 
 
+@dataclass(frozen=True)
+class Verdict:
+    accepted: Tensor
+    figures: dict[str, Tensor]
+
+
 class Optimizer:
+    """Tasks with an `optimizer` of their own have their own rule. The others share one with the joint steps."""
+
     def __init__(self, recipe: Recipe, model: Model, total_steps: int) -> None:
-        self.recipe, self.total_steps = recipe, total_steps
-        self._named = {name: value for part in model.trainable.values() for name, value in part.items()}
-        self._rule = self._build_rule()
-        # Created now, so that the state is a fixed set of tensors, and a skipped first step leaves it defined.
-        for parameter in self._named.values():
-            moments = {moment: torch.zeros_like(parameter) for moment in _MOMENTS[recipe.optimizer.type]}
-            self._rule.state[parameter] = {"step": torch.zeros((), device=model.device), **moments}
+        def rule(spec: OptimizerSpec, schedule: RateSpec, tasks: Sequence[str]) -> Rule:
+            named = {name: each for part in model.parts_of(tasks) for name, each in model.trainable[part].items()}
+            return Rule(spec, schedule, total_steps, named)
+
+        self.rules = {
+            name: rule(own.over(recipe.optimizer), own.schedule or recipe.schedule, [name])
+            for name, task in recipe.tasks.items()
+            if (own := task.optimizer) and recipe.selection.policy != JOINT
+        }
+        if sharing := [name for name in recipe.tasks if recipe.selection.has_joint_steps or name not in self.rules]:
+            self.rules[JOINT] = rule(recipe.optimizer, recipe.schedule, sharing)
+        self._penalized = _penalized(model, recipe.optimizer.penalties)
         self._scales_loss = model.dtype == torch.float16
         self.loss_scale = torch.tensor(_FIRST_LOSS_SCALE if self._scales_loss else 1.0, device=model.device)
         self._steps_at_scale = torch.zeros((), dtype=torch.int32, device=model.device)
 
-    def rate(self, step: int) -> float:
-        peak = value_at(self.recipe.optimizer.lr or 0.0, step)
-        return peak * rate_factor(self.recipe.schedule, step, self.total_steps)
+    def rates(self, step: int) -> dict[str, float]:
+        names = {name: "train/lr" if name == JOINT else f"train/{name}/lr" for name in self.rules}
+        return {names[name]: rule.rate(step) for name, rule in self.rules.items()}
 
-    def update(self, step: int, gradients: Sequence[Tensor], figures: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Update, unless a gradient or figure is not finite. Returns whether it did, and the gradients' norm."""
-        spec, rate = self.recipe.optimizer, self.rate(step)
+    @torch.no_grad()
+    def update(self, objective: str, step: int, gradients: Sequence[Tensor], figures: Sequence[Tensor]) -> Verdict:
+        """Update, unless a gradient or one of `figures` is not finite."""
+        rule = self.rules.get(objective) or self.rules[JOINT]
+        found = {"train/weight_loss": self._penalize()} if self._penalized else {}
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True).to(self.loss_scale) / self.loss_scale
         accepted = torch.cat([norm.view(1), *(each.flatten() for each in figures)]).isfinite().all()
-        for group in self._rule.param_groups:
-            group["lr"] = rate * group["multiplier"]
-            group["weight_decay"] = value_at(spec.weight_decay or 0.0, step) if group["decays"] else 0.0
-        # The fused kernels read these two: they divide the gradients by one, and do nothing when the other is 1.
-        divisor = self.loss_scale * (norm / spec.clip).clamp(min=1) if spec.clip else self.loss_scale
-        self._rule.grad_scale = divisor if spec.clip or self._scales_loss else None
-        self._rule.found_inf = (~accepted).float()
-        self._rule.step()
+        clip, refused = rule.spec.clip, (~accepted).float()
+        divisor = self.loss_scale * (norm / clip).clamp(min=1) if clip else self.loss_scale
+        rule.step(step, divisor if clip or self._scales_loss else None, refused)
         if self._scales_loss:
             torch._amp_update_scale_(
-                self.loss_scale, self._steps_at_scale, self._rule.found_inf, 2.0, 0.5, _STEPS_TO_DOUBLE_LOSS_SCALE
+                self.loss_scale, self._steps_at_scale, refused, 2.0, 0.5, _STEPS_TO_DOUBLE_LOSS_SCALE
             )
-        return accepted, norm
+        return Verdict(accepted, found | {"train/gradient_norm": norm})
 
     def state(self) -> dict[str, Tensor]:
         """Views of the whole state, by name."""
-        named = {f"{name}.{key}": each for name, p in self._named.items() for key, each in self._rule.state[p].items()}
+        named = {f"{key}.{owner}": each for owner, rule in self.rules.items() for key, each in rule.state().items()}
         scaling = {"loss_scale": self.loss_scale, "steps_at_scale": self._steps_at_scale}
         return named | scaling if self._scales_loss else named
 
-    def _build_rule(self) -> Any:
-        spec = self.recipe.optimizer
-        grouped: dict[tuple[float, bool], list[Tensor]] = {}
+    def _penalize(self) -> Tensor:
+        """Add the penalties' gradients to those of the parameters in this step, and return their loss."""
+        loss = torch.zeros_like(self.loss_scale)
+        for parameter, strength in self._penalized:
+            if parameter.grad is not None:
+                parameter.grad.addcmul_(parameter, self.loss_scale, value=strength)
+                loss += strength / 2 * torch.linalg.vector_norm(parameter).square()
+        return loss
+
+
+class Rule:
+    def __init__(self, spec: OptimizerSpec, schedule: RateSpec, total_steps: int, named: Mapping[str, Tensor]) -> None:
+        self.spec, self.schedule, self.total_steps, self._named = spec, schedule, total_steps, named
+        self._torch = self._build()
+        # Created now, so that the state is a fixed set of tensors, and a skipped first step leaves it defined.
+        for parameter in named.values():
+            moments = {moment: torch.zeros_like(parameter) for moment in _MOMENTS[spec.type]}
+            self._torch.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+
+    def rate(self, step: int) -> float:
+        return value_at(self.spec.lr or 0.0, step) * rate_factor(self.schedule, step, self.total_steps)
+
+    def step(self, step: int, divisor: Tensor | None, refused: Tensor) -> None:
+        for group in self._torch.param_groups:
+            group["lr"] = self.rate(step) * group["multiplier"]
+            group["weight_decay"] = value_at(self.spec.weight_decay or 0.0, step) if group["decays"] else 0.0
+        # The fused kernels read these two: they divide the gradients by one, and do nothing when the other is 1.
+        self._torch.grad_scale, self._torch.found_inf = divisor, refused
+        self._torch.step()
+
+    def state(self) -> dict[str, Tensor]:
+        return {f"{name}.{key}": each for name, p in self._named.items() for key, each in self._torch.state[p].items()}
+
+    def _build(self) -> Any:
+        spec = self.spec
+        grouped: dict[tuple[float, bool], list[Tensor]] = {(1.0, True): []}  # torch refuses to have no group
         for name, parameter in self._named.items():
-            closest = max((each for each in spec.multipliers if is_within(name, [each])), key=len, default="")
-            grouped.setdefault((spec.multipliers.get(closest, 1.0), parameter.ndim > 1), []).append(parameter)
+            factor = spec.multipliers.get(_closest(name, spec.multipliers), 1.0)
+            grouped.setdefault((factor, parameter.ndim > 1), []).append(parameter)
         groups = [
             {"params": each, "multiplier": factor, "decays": decays} for (factor, decays), each in grouped.items()
         ]
@@ -80,6 +125,20 @@ class Optimizer:
                 return torch.optim.SGD(groups, momentum=spec.momentum, fused=True)
             case "rmsprop":
                 return RMSprop(groups, {"alpha": spec.alpha, "eps": spec.eps})
+
+
+def _closest(name: str, patterns: Mapping[str, float]) -> str:
+    return max((each for each in patterns if is_within(name, [each])), key=len, default="")
+
+
+def _penalized(model: Model, penalties: Mapping[str, float]) -> list[tuple[Tensor, float]]:
+    """Kernels and matrices in the named modules, and any other parameter that is named itself."""
+    return [
+        (parameter, strength)
+        for part in model.trainable.values()
+        for name, parameter in part.items()
+        if (parameter.ndim > 1 or name in penalties) and (strength := penalties.get(_closest(name, penalties)))
+    ]
 
 
 class RMSprop(torch.optim.Optimizer):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from raytrain.recipe.schema import Validation
 
+_SMOOTHING = 0.95
+
 
 @dataclass
 class State:
@@ -19,6 +21,7 @@ class State:
     metrics: dict[str, float] = field(default_factory=dict)
     """The last validation."""
     recent: dict[str, list[float]] = field(default_factory=dict)
+    losses: dict[str, float] = field(default_factory=dict)
     best_step: int | None = None
     best_value: float | None = None
     renewed_at: float | None = None
@@ -29,13 +32,19 @@ class State:
         """Take in a validation, and return its smoothed figures."""
         self.metrics = metrics
         self.recent = {name: [*self.recent.get(name, []), value][-spec.smoothing :] for name, value in metrics.items()}
-        value, sign = metrics.get(spec.metric), -1 if spec.mode == "min" else 1
+        value = metrics.get(spec.metric)
         self.stale_validations += 1
-        if value is not None and (self.best_value is None or sign * (value - self.best_value) > 0):
+        if value is not None and spec.is_better(value, self.best_value):
             self.best_step, self.best_value = self.step, value
-        if value is not None and (self.renewed_at is None or sign * (value - self.renewed_at) > spec.min_delta):
+        if value is not None and spec.is_better(value, self.renewed_at, spec.min_delta):
             self.renewed_at, self.stale_validations = value, 0
         return {name.replace("val/", "smoothed/", 1): statistics.median(each) for name, each in self.recent.items()}
+
+    def smooth(self, losses: dict[str, float]) -> dict[str, float]:
+        """Take in a row's training losses, and return their moving averages."""
+        for name, loss in losses.items():
+            self.losses[name] = _SMOOTHING * self.losses.get(name, loss) + (1 - _SMOOTHING) * loss
+        return {f"smoothed/{name}": self.losses[name] for name in losses}
 
     def is_finished(self, steps: int, spec: Validation) -> bool:
         return self.step >= steps or (spec.patience is not None and self.stale_validations >= spec.patience)

@@ -19,7 +19,7 @@ class Stream:
     ) -> None:
         """Starts reading at position `start`. It reads no further ahead than `steps` batches until it must."""
         self.position, self.team = start, team
-        self.order = data.task.order(key_of(seed, name, "order"))
+        self.order = data.task.order(data.train.table, key_of(seed, name, "order"))
         self._augment_key = key_of(seed, name, "augment")
         share = data.task.spec.batch // team.size
         positions = owned(start, _ENDLESS, team.rank, team.size)

@@ -1,21 +1,24 @@
-"""Scores every validation sample exactly once. Workers take uneven shares, so nothing is padded or dropped."""
+"""Scores every sample exactly once, in batches that do not depend on the workers. Nothing is padded or dropped."""
 
+import contextlib
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from PIL import Image
 
-from raytrain.data.augment import Augmenter
-from raytrain.data.device import Batch, Uploader
+from raytrain.data.device import Batch, Uploader, select
 from raytrain.data.feed import Feed
 from raytrain.data.reader import Source
-from raytrain.engine.job import TaskData
+from raytrain.data.split import Split
+from raytrain.engine.inputs import Inputs
+from raytrain.engine.machine import inference_batch
 from raytrain.engine.model import CPU, Model
 from raytrain.engine.team import Team
-from raytrain.plan.sharding import group_count, owned
 from raytrain.tasks.base import Outputs, Tally, Task
 
 
@@ -27,74 +30,99 @@ def headlines(tasks: Mapping[str, Task]) -> dict[str, str]:
     return {name: f"val/{name}/{task.metric_names[0]}" for name, task in tasks.items() if task.metric_names}
 
 
+@dataclass
+class Scores:
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The finite ones."""
+    speeds: dict[str, float] = field(default_factory=dict)
+    previews: dict[str, Image.Image] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's part of one task's split."""
+
+    tally: Tally
+    seconds_per_sample: list[float]
+
+
 class Validator:
-    def __init__(
-        self, data: Mapping[str, TaskData], model: Model, augment: Mapping[str, Augmenter], team: Team, source: Source
-    ) -> None:
-        self.data, self.model, self.augment, self.team, self.source = data, model, augment, team, source
-        self.upload = Uploader(team.device)
+    def __init__(self, splits: Mapping[str, Split], model: Model, source: Source, prefix: str = "val") -> None:
+        self.splits, self.model, self.source, self.prefix = splits, model, source, prefix
+        self.inputs = {name: Inputs(model.tasks[name], model) for name in splits}
+        self.upload = Uploader(model.device)
+
+    def __call__(self, team: Team, drawing: bool = True) -> Scores:
+        """Every worker gets the metrics, and the leader the rest too."""
+        shares = team.collect(self.share(team.rank, team.size))
+        scores = self.scores(shares, drawing) if team.is_leader else Scores()
+        scores.metrics = team.from_leader(scores.metrics)
+        return scores
 
     @torch.no_grad()
-    def __call__(self) -> tuple[dict[str, float], dict[str, Image.Image]]:
-        """The finite metrics, on every worker, and the previews, on the leader."""
-        metrics: dict[str, float] = {}
-        previews, merits = {}, []
-        feeds = {name: self._feed(each) for name, each in self.data.items()}
-        try:
-            for name, each in self.data.items():
-                self.model.begin(name, training=False)
-                tallies = self.team.collect(self._tally(name, feeds[name]))
-                if not self.team.is_leader:
-                    continue
-                tally = _merged(tallies)
-                found = each.task.metrics(tally)
-                scores = {metric: found[metric] for metric in (*each.task.metric_names, *found)}
-                scores["samples"] = len(tally.rows["row"])
-                metrics |= {f"val/{name}/{metric}": value for metric, value in scores.items()}
-                headline = next(iter(scores))
-                merits.append(-scores[headline] if headline.endswith("loss") else scores[headline])
-                if preview := each.task.preview(tally, lambda rows, name=name: self._look(name, rows)):  # type: ignore[misc]
-                    previews[name] = preview
-        finally:
-            for feed in feeds.values():
-                feed.close()
-        if self.team.is_leader:
-            metrics["val/score"] = statistics.fmean(merits)
-        finite = {
+    def share(self, rank: int, workers: int) -> dict[str, Share]:
+        with contextlib.ExitStack() as stack:
+            feeds = {}  # all at once, so that the later ones are read meanwhile
+            for name, split in self.splits.items():
+                size = self._batch_size(name)
+                first, last = (math.ceil(len(split) / size) * each // workers * size for each in (rank, rank + 1))
+                rows = range(first, min(last, len(split)))
+                feed = Feed(split, self.source, rows, lambda rows: {"row": rows}, size)
+                feeds[name] = stack.enter_context(contextlib.closing(feed)), len(rows)
+            return {name: self._tally(name, *feeds[name]) for name in self.splits}
+
+    @torch.no_grad()
+    def scores(self, shares: Sequence[Mapping[str, Share]], drawing: bool) -> Scores:
+        scores, merits = Scores(), []
+        for name in self.splits:
+            task, tally = self.model.tasks[name], _merged([each[name].tally for each in shares])
+            found = task.metrics(tally)
+            own = {metric: found[metric] for metric in (*task.metric_names, *found)} | {"samples": len(tally)}
+            scores.metrics |= {f"{self.prefix}/{name}/{metric}": value for metric, value in own.items()}
+            headline = next(iter(own))
+            merits.append(-own[headline] if headline.endswith("loss") else own[headline])
+            seconds = statistics.median(each for share in shares for each in share[name].seconds_per_sample)
+            scores.speeds[f"speed/{name}/ms_per_image"] = 1000 * seconds
+            if drawing and (preview := task.preview(tally, lambda rows, name=name: self._look(name, rows))):  # type: ignore[misc]
+                scores.previews[name] = preview
+        scores.metrics[f"{self.prefix}/score"] = statistics.fmean(merits)
+        scores.metrics = {
             name: value if isinstance(value, int) else float(value)
-            for name, value in metrics.items()
+            for name, value in scores.metrics.items()
             if math.isfinite(value)
         }
-        return self.team.from_leader(finite), previews
+        return scores
 
-    def _own_rows(self, data: TaskData) -> range:
-        return owned(0, len(data.val), self.team.rank, self.team.size)
+    @torch.no_grad()
+    def details(self, name: str, shares: Sequence[Mapping[str, Share]]) -> Iterator[tuple[int, Image.Image]]:
+        tally = _merged([each[name].tally for each in shares])
+        yield from self.model.tasks[name].details(tally, lambda rows: self._look(name, rows))
 
-    def _batch_size(self, data: TaskData) -> int:
-        return int(data.task.spec.batch // group_count(data.task.spec, self.team.size))
+    def _batch_size(self, name: str) -> int:
+        return inference_batch(math.prod(self.splits[name].reader.decoders["image"].shape[:-1]), self.model.device)
 
-    def _feed(self, data: TaskData) -> Feed:
-        return Feed(data.val, self.source, self._own_rows(data), lambda rows: {"row": rows}, self._batch_size(data))
-
-    def _tally(self, name: str, feed: Feed) -> Tally:
-        data = self.data[name]
+    def _tally(self, name: str, feed: Feed, count: int) -> Share:
+        self.model.begin(name, training=False)
         tallies: list[Tally] = []
-        count, size = len(self._own_rows(data)), self._batch_size(data)
+        size, seconds = self._batch_size(name), []
         for start in range(0, count, size):
-            batch = self.augment[name].normalize(self.upload(feed.take(min(size, count - start))))
-            tally = data.task.tally(self.model(name, batch["image"]), batch)
-            # Copies: a view would keep its whole block of images alive.
-            tally.rows = {key: values.clone() for key, values in {**tally.rows, "row": batch["row"]}.items()}
+            block, started = feed.take(min(size, count - start)), time.perf_counter()
+            batch = self.inputs[name].plain(self.upload(block))
+            tally = self.model.tasks[name].tally(self.model(name, batch), batch)
+            # Copies: a view would keep its whole block of images alive. They also wait for the device.
+            tally.rows = {key: each.to(CPU, copy=True) for key, each in {**tally.rows, "row": batch["row"]}.items()}
+            seconds.append((time.perf_counter() - started) / len(tally))
             if tallies:
                 tally.sums, tallies[-1].sums = _added([tallies[-1], tally]), {}
             tallies.append(tally)
-        return _merged(tallies)
+        return Share(_merged(tallies), seconds)
 
     def _look(self, name: str, rows: Sequence[int]) -> tuple[Batch, Outputs]:
-        batch = self.upload(self.data[name].val.read(np.array(rows)))
-        images = self.augment[name].normalize(batch)["image"]
-        pieces = [self.model(name, piece) for piece in images.split(self._batch_size(self.data[name]))]
-        outputs = {key: torch.cat([piece[key].to(CPU) for piece in pieces]) for key in pieces[0]}
+        self.model.begin(name, training=False)
+        batch, size = self.upload(self.splits[name].read(np.array(rows))), self._batch_size(name)
+        pieces = [select(batch, slice(start, start + size)) for start in range(0, len(rows), size)]
+        found = [self.model(name, self.inputs[name].plain(piece)) for piece in pieces]
+        outputs = {key: torch.cat([piece[key].to(CPU) for piece in found]) for key in found[0]}
         return {key: values.to(CPU) for key, values in batch.items()}, outputs
 
 
@@ -106,11 +134,9 @@ def _added(tallies: Sequence[Tally]) -> dict[str, torch.Tensor]:
 
 
 def _merged(tallies: Sequence[Tally]) -> Tally:
-    """One tally on the CPU, with its rows in the table's order. A worker without samples brings an empty one."""
+    """One tally on the CPU. A worker without samples brings an empty one."""
     tallies = [tally for tally in tallies if tally.rows]
     if not tallies:
         return Tally()
-    rows = {key: torch.cat([tally.rows[key] for tally in tallies]).to(CPU) for key in tallies[0].rows}
-    order = rows["row"].argsort()
-    sums = {key: value.to(CPU) for key, value in _added(tallies).items()}
-    return Tally(sums, {key: values[order] for key, values in rows.items()})
+    rows = {key: torch.cat([tally.rows[key] for tally in tallies]) for key in tallies[0].rows}
+    return Tally({key: value.to(CPU) for key, value in _added(tallies).items()}, rows)

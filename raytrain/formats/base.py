@@ -1,7 +1,9 @@
 """What a format is, and the pieces that layouts have in common."""
 
+import math
 import posixpath
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
@@ -14,6 +16,7 @@ from raytrain.storage import Place
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif")
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation")
+HELD_OUT = "none"
 
 
 class Format(DataSpec):
@@ -26,6 +29,10 @@ class Format(DataSpec):
 class FolderFormat(Format):
     root: Location
     """The dataset's folder."""
+    train: str | None = None
+    """The folder or list to train on, where it has not the layout's usual name."""
+    val: str | None = None
+    """The same for validation, such as `test`. With `none`, a share of the training samples is held out."""
 
     def folder(self) -> Place:
         place = Place.parse(self.root)
@@ -33,10 +40,52 @@ class FolderFormat(Format):
             raise InputError(f"root {place} is not a folder")
         return place
 
+    def splits(
+        self,
+        parent: Place,
+        suffixes: Sequence[str] = ("",),
+        usual: Sequence[Sequence[str]] = (TRAIN_NAMES, VAL_NAMES),
+        aliases: Mapping[str, str] | None = None,
+    ) -> tuple[Place | None, Place | None]:
+        """The training and validation folders or lists in `parent`. Their names may leave out one of `suffixes`."""
+
+        def find(given: str | None, names: Sequence[str]) -> Place | None:
+            if given == HELD_OUT:
+                return None
+            names = [(aliases or {}).get(given, given).lower()] if given else names
+            found = child(parent, *(name + suffix for name in names for suffix in suffixes))
+            places = [found, *(each / given for each in (parent, Place.parse(self.root)) if given)]
+            found = next((each for each in places if each and (each.is_file() or each.is_folder())), None)
+            if given and not found:
+                raise InputError(f"{parent} has no split '{given}'; it holds {_listing(parent)}")
+            return found
+
+        return find(self.train, usual[0]), find(self.val, usual[1])
+
+    def splits_by_word(self, root: Place, files: Sequence[str]) -> tuple[list[str], list[str]]:
+        """The training and validation files, by a word in their paths. A file without any such word trains."""
+
+        def words(path: str) -> set[str]:
+            return set(re.split(r"[^a-z]+", path[len(root.path) :].lower()))
+
+        def named(given: str) -> list[str]:
+            found = [path for path in files if (root / given).path == path or given.lower() in words(path)]
+            if not (found or (root / given).is_file()):
+                raise InputError(f"{root} has no split '{given}' among {some(files)}")
+            return found or [(root / given).path]
+
+        val = [path for path in files if words(path) & set(VAL_NAMES)]
+        train = named(self.train) if self.train else [path for path in files if not words(path) & {*VAL_NAMES, "test"}]
+        val = [] if self.val == HELD_OUT else named(self.val) if self.val else val
+        return [path for path in train if path not in val], val
+
     def wrong_layout(self, expected: str) -> InputError:
         root = Place.parse(self.root)
-        found = some([child.name for child in root.children()], 8) or "nothing"
-        return InputError(f"{root} is not in the {self.format} layout: expected {expected}, found {found}")
+        return InputError(f"{root} is not in the {self.format} layout: expected {expected}, found {_listing(root)}")
+
+
+def _listing(folder: Place) -> str:
+    return some([each.name for each in folder.children()], 8) or "nothing"
 
 
 def is_stray(relative_path: str) -> bool:
@@ -64,6 +113,23 @@ def lines_of(file: Place) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(file.read_text().splitlines(), 1):
         if line.strip(" \t,;") and not line.lstrip().startswith("#"):
             yield number, line.strip()
+
+
+def fields_of(file: Place) -> Iterator[tuple[str, list[str]]]:
+    """Each line's place, for errors, and its fields. Spaces, tabs, commas and semicolons all separate."""
+    name = str(file)
+    for number, line in lines_of(file):
+        yield f"{name}, line {number}", line.replace(",", " ").replace(";", " ").split()
+
+
+def numbers_of(fields: Sequence[str], where: str) -> list[float]:
+    try:
+        numbers = [float(each) for each in fields]
+    except ValueError as error:
+        raise InputError(f"{where}: {error}") from None
+    if not all(map(math.isfinite, numbers)):
+        raise InputError(f"{where}: a number is not finite")
+    return numbers
 
 
 def text_column(values: Sequence[str | None]) -> pa.Array:

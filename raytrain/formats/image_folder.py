@@ -4,16 +4,18 @@ import pyarrow as pa
 
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
-from raytrain.formats.base import TRAIN_NAMES, VAL_NAMES, FolderFormat, child, files_in, path_column, text_column
+from raytrain.formats.base import FolderFormat, files_in, path_column, text_column
 from raytrain.storage import Place
 
 
 class ImageFolder(FolderFormat):
     def read(self) -> Dataset:
         root = self.folder()
-        train, val = child(root, *TRAIN_NAMES), child(root, *VAL_NAMES)
+        train, val = self.splits(root)
         # A folder called `train` that holds only images is a class: pictures of trains.
         if train is None or not any("/" in path[len(train.path) + 1 :] for path in files_in(train)):
+            if self.train or (self.val and val):
+                raise self.wrong_layout("a training split with a folder of images per label")
             return Dataset(root, self._table(root, root))
         return Dataset(root, self._table(root, train), val and self._table(root, val))
 

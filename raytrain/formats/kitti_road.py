@@ -4,31 +4,30 @@ import posixpath
 
 import pyarrow as pa
 
-from raytrain.data.decoders import MaskCoding
+from raytrain.data.decoders import Colour, MaskCoding
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
-from raytrain.formats.base import FolderFormat, child, files_in, path_column
+from raytrain.formats.base import FolderFormat, child, files_in, path_column, text_column
 from raytrain.formats.list_file import read_list
 from raytrain.storage import Place
 
-CODING = MaskCoding(("background", "road"), {(255, 0, 0): 0, (255, 0, 255): 1}, ignore_others=True)
-
 
 class KittiRoad(FolderFormat):
-    train: str | None = None
-    """A list of `image mask` lines within `root`. By default `train3.txt` or `train.txt`, or else every image."""
-    val: str | None = None
-    """By default `val3.txt` or `val.txt`, if there is one."""
+    """A list has `image mask` lines. Each image's label is its street's kind: `um`, `umm` or `uu`."""
+
+    road: Colour = (255, 0, 255)
+    """The road's colour in the masks."""
+    background: Colour = (255, 0, 0)
+    """The colour of what is not road. Any other colour is ignored."""
 
     def read(self) -> Dataset:
         root = child(self.folder(), "data_road") or self.folder()
-        train = root / self.train if self.train else child(root, "train3.txt", "train.txt")
-        val = root / self.val if self.val else child(root, "val3.txt", "val.txt")
+        train, val = self.splits(root, (".txt",), (("train3", "train"), ("val3", "val")))
         if train is None and val is not None:
             raise InputError(f"{val} has no training list beside it; name one under the key train")
-        return Dataset(
-            root, _listed(root, train) if train else self._every_image(root), val and _listed(root, val), CODING
-        )
+        coding = MaskCoding(("background", "road"), {self.background: 0, self.road: 1}, ignore_others=True)
+        samples = _listed(root, train) if train else self._every_image(root)
+        return Dataset(root, samples, val and _listed(root, val), coding)
 
     def _every_image(self, root: Place) -> pa.Table:
         images = files_in(root / "training/image_2")
@@ -36,10 +35,15 @@ class KittiRoad(FolderFormat):
             raise self.wrong_layout("training/image_2/ and training/gt_image_2/")
         names = [posixpath.splitext(posixpath.basename(path))[0].replace("_", "_road_", 1) for path in images]
         masks = [(root / f"training/gt_image_2/{name}.png").path for name in names]
-        return pa.table({"image": path_column(root, images), "mask": path_column(root, masks)})
+        return _table(path_column(root, images), path_column(root, masks))
 
 
 def _listed(root: Place, file: Place) -> pa.Table:
     table = read_list(root, file, "mask")
     masks = [(file.parent / mask.replace("\\", "/")).path for mask in table["mask"].to_pylist()]
-    return pa.table({"image": table["image"], "mask": path_column(root, masks)})
+    return _table(table["image"], path_column(root, masks))
+
+
+def _table(images: pa.Array, masks: pa.Array) -> pa.Table:
+    streets = [posixpath.basename(path).partition("_")[0].lower() for path in images.to_pylist()]
+    return pa.table({"image": images, "mask": masks, "label": text_column(streets)})

@@ -3,11 +3,12 @@
 import posixpath
 import re
 
+import numpy as np
 import pyarrow as pa
 
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
-from raytrain.formats.base import FolderFormat, child, files_in, path_column, text_column
+from raytrain.formats.base import HELD_OUT, FolderFormat, child, files_in, path_column, text_column
 from raytrain.storage import Place
 
 _NAME = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
@@ -17,16 +18,18 @@ _JUNK, _DISTRACTOR = -1, 0
 class Market1501(FolderFormat):
     def read(self) -> Dataset:
         root = child(self.folder(), "market-1501-v15.09.15") or self.folder()
-        train, query, gallery = (child(root, name) for name in ("bounding_box_train", "query", "bounding_box_test"))
-        if train is None or (query is None) != (gallery is None):
+        usual = (["bounding_box_train"], ["bounding_box_test"])
+        (train, gallery), query = self.splits(root, usual=usual, aliases={"test": usual[1][0]}), child(root, "query")
+        if train is None or (self.val != HELD_OUT and (query is None) != (gallery is None)):
             raise self.wrong_layout("bounding_box_train/, query/ and bounding_box_test/")
-        people = _table(root, train, (_JUNK, _DISTRACTOR))
+        people = _table(root, train, ())
         if query is None or gallery is None:
             return Dataset(root, people)
         # The protocol drops junk from every ranking, and keeps distractors as wrong answers.
         queries, others = _table(root, query, (_JUNK, _DISTRACTOR)), _table(root, gallery, (_JUNK,))
-        is_query = pa.array([True] * len(queries) + [False] * len(others))
-        return Dataset(root, people, pa.concat_tables([queries, others]).append_column("is_query", is_query))
+        is_query = np.arange(len(queries) + len(others)) < len(queries)
+        test = pa.concat_tables([queries, others]).append_column("is_query", [is_query])
+        return Dataset(root, people, test.append_column("in_gallery", [~is_query]))
 
 
 def _table(root: Place, folder: Place, left_out: tuple[int, ...]) -> pa.Table:
@@ -36,7 +39,8 @@ def _table(root: Place, folder: Place, left_out: tuple[int, ...]) -> pa.Table:
         if match is None:
             raise InputError(f"{folder.at(path)}: expected a name such as 0001_c1s1_001051_00.jpg (identity, camera)")
         if int(match[1]) not in left_out:
-            rows.append((path, f"{int(match[1]):04d}", int(match[2])))
+            is_alarm = not left_out and int(match[1]) in (_JUNK, _DISTRACTOR)
+            rows.append((path, "-1" if is_alarm else f"{int(match[1]):04d}", int(match[2])))
     if not rows:
         raise InputError(f"{folder} holds no images of people")
     images, labels, cameras = zip(*rows, strict=True)

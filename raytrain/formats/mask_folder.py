@@ -13,7 +13,7 @@ from raytrain.data.decoders import IGNORE, UNREADABLE, Colour, MaskCoding, NoSuc
 from raytrain.data.host import core_count
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
-from raytrain.formats.base import TRAIN_NAMES, VAL_NAMES, FolderFormat, child, files_in, lines_of, path_column, stem
+from raytrain.formats.base import FolderFormat, child, files_in, lines_of, path_column, stem
 from raytrain.storage import Place
 
 _IMAGE_NAMES = ("images", "image", "imgs", "img")
@@ -29,13 +29,21 @@ class MaskFolder(FolderFormat):
 
     def read(self) -> Dataset:
         root = self.folder()
-        train = _split_folders(root, TRAIN_NAMES) or _folders(root)
+        train, val = self._split_folders(root)
         if train is None:
             raise self.wrong_layout("images/ and masks/, or the same under train/ and val/")
-        val = _split_folders(root, VAL_NAMES)
         tables = [_pairs(root, *folders) for folders in (train, val) if folders]
         masks = [root / path for table in tables for path in table["mask"].to_pylist()]
         return Dataset(root, tables[0], tables[1] if val else None, self._coding(root, masks))
+
+    def _split_folders(self, root: Place) -> list[tuple[Place, Place] | None]:
+        """`train/images`, or `images/train`, or no split."""
+        if (pair := _folders(root)) is None:
+            return [split and _folders(split) for split in self.splits(root)]
+        train, val = (
+            (one, other) if one and other else None for one, other in zip(*map(self.splits, pair), strict=True)
+        )
+        return [train, val] if train else [pair, None]
 
     def _coding(self, root: Place, masks: list[Place]) -> MaskCoding:
         ignored = self.ignore if isinstance(self.ignore, list) else [IGNORE if self.ignore is None else self.ignore]
@@ -94,14 +102,6 @@ def _values(mask: Place) -> set[int | Colour]:
 
 def _folders(parent: Place) -> tuple[Place, Place] | None:
     images, masks = child(parent, *_IMAGE_NAMES), child(parent, *_MASK_NAMES)
-    return (images, masks) if images and masks else None
-
-
-def _split_folders(root: Place, names: tuple[str, ...]) -> tuple[Place, Place] | None:
-    """`train/images`, or `images/train`."""
-    if split := child(root, *names):
-        return _folders(split)
-    images, masks = (child(folder, *names) for folder in pair) if (pair := _folders(root)) else (None, None)
     return (images, masks) if images and masks else None
 
 

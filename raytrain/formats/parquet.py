@@ -1,14 +1,12 @@
 """Parquet files with a column of images (paths, bytes, or Hugging Face's image struct) and a column of labels."""
 
-import re
-
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from raytrain.data.samples import Dataset, cell_reference
 from raytrain.errors import InputError, suggest
-from raytrain.formats.base import VAL_NAMES, FolderFormat, files_in, path_column, text_column
+from raytrain.formats.base import FolderFormat, files_in, path_column, text_column
 from raytrain.storage import Place
 
 
@@ -24,13 +22,8 @@ class Parquet(FolderFormat):
         root = Place.parse(self.root)
         if root.is_file():
             return Dataset(root.parent, self._table(root.parent, root))
-        train, val = [], []
-        for path in files_in(self.folder(), (".parquet", ".pq")):
-            words = set(re.split(r"[^a-z]+", path[len(root.path) :].lower()))
-            if words & set(VAL_NAMES):
-                val.append(self._table(root, root.at(path)))
-            elif "test" not in words:
-                train.append(self._table(root, root.at(path)))
+        splits = self.splits_by_word(root, files_in(self.folder(), (".parquet", ".pq")))
+        train, val = ([self._table(root, root.at(path)) for path in paths] for paths in splits)
         if not train:
             raise self.wrong_layout(".parquet files to train on")
         return Dataset(root, pa.concat_tables(train), pa.concat_tables(val) if val else None)

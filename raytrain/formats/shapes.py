@@ -1,4 +1,4 @@
-"""Generated pictures of coloured shapes, with masks and labels: data for trying things out without a download."""
+"""Generated pictures of coloured shapes, with masks, boxes and labels: data to try things out without a download."""
 
 import io
 from typing import Annotated, Literal
@@ -11,6 +11,7 @@ from pydantic import Field
 from raytrain.data.decoders import MaskCoding
 from raytrain.data.samples import Dataset
 from raytrain.formats.base import Format, text_column
+from raytrain.formats.boxes import Box, object_columns
 from raytrain.recipe.fields import Count
 from raytrain.storage import Place
 
@@ -30,10 +31,11 @@ class Shapes(Format):
     """Pictures of each identity."""
 
     def read(self) -> Dataset:
-        return Dataset(Place("/"), self._table(0, self.samples), self._table(1, self.val_samples), _CODING)
+        classes = {name: index for index, name in enumerate(_CORNERS)}
+        return Dataset(Place("/"), self._table(0, self.samples), self._table(1, self.val_samples), _CODING, classes)
 
     def _table(self, split: int, count: int) -> pa.Table:
-        images, masks, labels = [], [], []
+        images, masks, labels, objects = [], [], [], []
         for index in range(count):
             thing = index // self.views if self.label == "identity" else index
             shape = list(_CORNERS)[thing % len(_CORNERS)]
@@ -41,9 +43,10 @@ class Shapes(Format):
             image, mask = _draw(shape, looks, pose)
             images.append(_encoded(image))
             masks.append(_encoded(mask))
+            objects.append([Box("", mask.getbbox() or (), shape)])
             labels.append(f"{split}-{thing}" if self.label == "identity" else shape)
         files = {"image": pa.array(images, pa.large_binary()), "mask": pa.array(masks, pa.large_binary())}
-        return pa.table({**files, "label": text_column(labels)})
+        return pa.table({**files, "label": text_column(labels), **object_columns([(_SIDE, _SIDE)] * count, objects)})
 
 
 def _draw(shape: str, looks: np.random.Generator, pose: np.random.Generator) -> tuple[Image.Image, Image.Image]:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from raytrain.recipe.fields import Schedule
-from raytrain.recipe.schema import RateSpec
+from raytrain.recipe.updating import RateSpec
 
 
 def values_at(schedule: Schedule, steps: ArrayLike) -> NDArray[np.float64]:
@@ -28,8 +28,9 @@ def rate_factor(spec: RateSpec, step: int, total: int) -> float:
     warmup = in_steps(spec.warmup)
     if step < warmup:
         return (step + 1) / warmup
-    span = max(1, total - warmup)
-    progress = min(1.0, (step - warmup) / span)
+    start = warmup + in_steps(spec.hold)
+    span, elapsed = max(1, total - start), max(0, step - start)
+    progress = min(1.0, elapsed / span)
     match spec.decay:
         case "constant":
             return 1.0
@@ -40,4 +41,4 @@ def rate_factor(spec: RateSpec, step: int, total: int) -> float:
         case "step":
             return max(spec.floor, spec.factor ** sum(step >= in_steps(drop) for drop in spec.at))
         case "exponential":
-            return max(spec.floor, math.pow(spec.factor, (step - warmup) / (spec.period or span)))
+            return max(spec.floor, math.pow(spec.factor, elapsed / (spec.period or span)))

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from raytrain.errors import InputError
 from raytrain.plan.schedules import values_at
 from raytrain.plan.seeds import Indices, key_of, uniform
-from raytrain.recipe.schema import Recipe
+from raytrain.recipe.schema import JOINT, Recipe
 
 _CHUNK = 1 << 16
 
@@ -23,18 +23,22 @@ class Selection:
     def at(self, step: int) -> list[str]:
         return [name for name, chosen in zip(self.names, self.table(np.array([step]))[0], strict=True) if chosen]
 
+    def objective(self, tasks: list[str]) -> str:
+        """What a step of these tasks is called: after its task, or `joint`."""
+        return tasks[0] if len(tasks) == 1 and self.spec.policy != JOINT else JOINT
+
     def table(self, steps: Indices) -> NDArray[np.bool_]:
         """One row per step and one column per task."""
         count = len(self.names)
-        if self.spec.policy == "joint":
+        if self.spec.policy == JOINT:
             return np.ones((len(steps), count), bool)
         if self.spec.policy == "round_robin":
             chosen = steps % count
         else:
             ends = self._weights(steps).cumsum(axis=1)
             mark = steps % ends[:, -1] if self.spec.policy == "cycle" else uniform(self.key, steps) * ends[:, -1]
-            chosen = (ends > mark[:, None]).argmax(axis=1)
-        return np.asarray(chosen[:, None] == np.arange(count))
+            chosen = (ends > mark[:, None]).argmax(axis=1) - 1  # a cycle starts with its joint steps
+        return np.asarray((chosen[:, None] == np.arange(count)) | (chosen[:, None] < 0))
 
     def steps_until(self, updates: int) -> int:
         """The length of the run in which the first task is selected `updates` times."""
@@ -49,6 +53,6 @@ class Selection:
             start, updates = start + _CHUNK, updates - len(hits)
 
     def _weights(self, steps: Indices) -> NDArray[np.float64]:
-        weights = np.stack([values_at(self.spec.weights[name], steps) for name in self.names], axis=1)
+        weights = np.stack([values_at(self.spec.weights.get(name, 0), steps) for name in (JOINT, *self.names)], axis=1)
         # Rounding up keeps a task in the cycle for as long as its weight is above 0.
         return np.ceil(weights) if self.spec.policy == "cycle" else weights

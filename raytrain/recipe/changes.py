@@ -4,7 +4,8 @@ from typing import Any
 
 from raytrain.errors import InputError, some
 from raytrain.recipe import yaml_text
-from raytrain.recipe.schema import Recipe, flatten
+from raytrain.recipe.fields import flatten
+from raytrain.recipe.schema import Recipe
 
 # These leave the weights alone. The length does not, and `refuse_changes` lets it rise only.
 _FREE = (

@@ -68,8 +68,8 @@ def _listed(given: Any) -> Any:
     return [given] if isinstance(given, str | os.PathLike) else given
 
 
-def _square(given: Any) -> Any:
-    return (given, given) if isinstance(given, int) else given
+def _twice(given: Any) -> Any:
+    return (given, given) if isinstance(given, int | float) else given
 
 
 OneOrMore = BeforeValidator(_listed)
@@ -77,7 +77,20 @@ Location = Annotated[str, BeforeValidator(absolute)]
 Schedule = Annotated[float | dict[int, float], BeforeValidator(_schedule)]
 Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Side = Annotated[int, Field(ge=1, le=16384)]
-Size = Annotated[tuple[Side, Side], BeforeValidator(_square)]
+OneOrTwo = BeforeValidator(_twice)
+Size = Annotated[tuple[Side, Side], OneOrTwo]
+
+
+def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested keys as dotted ones. A schedule stays one value."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, dict) and value and all(isinstance(inner, str) for inner in value):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat

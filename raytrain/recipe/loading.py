@@ -20,7 +20,13 @@ Overrides = Sequence[str] | Mapping[str, Any]
 S = TypeVar("S", bound=Section)
 
 # Sections that may be written as a bare value, and the key that the value stands for.
-_SHORT_FORMS = {"encoder": "model", "optimizer": "type", "selection": "policy", "warm_start": "source"}
+_SHORT_FORMS = {
+    "encoder": "model",
+    "optimizer": "type",
+    "selection": "policy",
+    "warm_start": "source",
+    "balance": "method",
+}
 
 
 def load_recipe(source: Source | Recipe, overrides: Overrides = (), origin: str = "") -> Recipe:
@@ -59,7 +65,7 @@ def set_key(keys: dict[Any, Any], dotted: str, value: Any) -> None:
     parent, _, rest = dotted.partition(".")
     if not rest or dotted in keys:
         keys[dotted] = value
-    elif parent == "multipliers":  # module names hold dots themselves
+    elif parent in ("multipliers", "penalties"):  # module names hold dots themselves
         keys[parent] = {**(keys.get(parent) or {}), rest: value}
     else:
         if not isinstance(keys.get(parent), dict):

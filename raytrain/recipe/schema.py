@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from raytrain import registry
 from raytrain.errors import suggest
@@ -11,7 +11,6 @@ from raytrain.recipe import yaml_text
 from raytrain.recipe.fields import (
     Amount,
     Count,
-    Fraction,
     Location,
     OneOrMore,
     Positive,
@@ -20,14 +19,16 @@ from raytrain.recipe.fields import (
     values_of,
 )
 from raytrain.recipe.task_spec import Mining, TaskSpec
+from raytrain.recipe.updating import Balance, OptimizerSpec, RateSpec
 
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
+JOINT = "joint"
+_MOST_TASKS_FOR_CAGRAD = 12  # it tries every subset of them
 Modules = Annotated[list[str], OneOrMore]
 
 
 class EncoderSpec(Section):
     model: str = "resnet18"
-    """Any timm name, or `deepsort`."""
+    """Any timm name, or one of ours: `deepsort`, `multinet_vgg16`."""
     pretrained: bool | None = None
     """Download timm's weights. By default, only when the name has a weights tag, as `resnet18.a1_in1k` does."""
     options: dict[str, Any] = Field(default_factory=dict)
@@ -44,11 +45,18 @@ class SelectionSpec(Section):
     policy: Literal["joint", "round_robin", "cycle", "random"] = "joint"
     """`joint` trains every task in each step. The others train one: in turn, in a weighted cycle, or by chance."""
     weights: dict[str, Schedule] = Field(default_factory=dict)
-    """Each task's share of the steps under `cycle` (whole numbers) and `random`. A task left out has 1."""
+    """Each task's share of the steps under `cycle` (whole numbers) and `random`. A task left out has 1.
+    The name `joint` stands for steps of all tasks together."""
+    joint_weights: dict[str, Amount] = Field(default_factory=dict)
+    """Further factors of the tasks' losses, in joint steps only."""
 
     @property
     def is_weighted(self) -> bool:
         return self.policy in ("cycle", "random")
+
+    @property
+    def has_joint_steps(self) -> bool:
+        return self.policy == JOINT or (self.is_weighted and JOINT in self.weights)
 
     @model_validator(mode="after")
     def _weights_fit_policy(self) -> Self:
@@ -58,51 +66,6 @@ class SelectionSpec(Section):
         if self.policy == "cycle" and any(value % 1 for value in values):
             raise ValueError("the weights of a cycle are whole numbers; use policy: random for fractions")
         return self
-
-
-class OptimizerSpec(Section):
-    type: Literal["adamw", "adam", "sgd", "rmsprop"] = "adamw"
-    """The update rule."""
-    lr: Schedule | None = None
-    """The peak rate: by default 3e-3 (`sgd` 0.05, `rmsprop` 5e-4), or a tenth of that without batch norm."""
-    weight_decay: Schedule | None = None
-    """On kernels and matrices only. By default 0.05 for `adamw`, 1e-4 for `sgd`, and otherwise 0."""
-    momentum: BelowOne = 0.9
-    """For `sgd`."""
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
-    """For `adam` and `adamw`."""
-    alpha: BelowOne = 0.9
-    """For `rmsprop`: the decay of its mean square."""
-    eps: Positive = 1e-8
-    """Added to the denominator, except in `sgd`."""
-    clip: Positive | None = None
-    """The largest norm of all gradients together."""
-    multipliers: dict[str, Amount] = Field(default_factory=dict)
-    """Rate factors by module, such as `{encoder: 0.1, heads.road: 2}`. The longest matching name wins."""
-    max_skipped: Count = 20
-    """The run ends after this many non-finite steps of a task in a row."""
-
-    @field_validator("multipliers", mode="before")
-    @classmethod
-    def _join_nested_names(cls, given: Any) -> Any:
-        return flatten(given) if isinstance(given, dict) else given
-
-
-class RateSpec(Section):
-    decay: Literal["cosine", "constant", "step", "polynomial", "exponential"] = "cosine"
-    """How the rate falls after the warm-up."""
-    warmup: Amount = 0.25
-    """Steps of linear warm-up or, below 1, their share of the run."""
-    floor: Fraction = 0.0
-    """The lowest rate, as a share of the peak."""
-    power: Positive = 0.9
-    """For `polynomial`."""
-    factor: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """`step` multiplies the rate by this at each of `at`; `exponential` does so smoothly over each `period`."""
-    at: list[Positive] = Field(default_factory=lambda: [0.6, 0.85])
-    """For `step`: steps or, below 1, shares of the run."""
-    period: Count | None = None
-    """For `exponential`: steps; by default all those after the warm-up."""
 
 
 class Every(Section):
@@ -127,11 +90,18 @@ class Validation(Section):
     """Stop early after this many validations without improvement."""
     min_delta: Amount = 0.0
     """The least change that renews the patience."""
+    watcher: bool = False
+    """Validate only the last step, and keep each checkpoint until `raytrain eval --watch` has scored it."""
 
     @model_validator(mode="after")
     def _losses_fall(self) -> Self:
         self.mode = self.mode or ("min" if self.metric.endswith("loss") else "max")
+        if self.watcher and self.patience:
+            raise ValueError("patience needs training to validate, which watcher: true turns off")
         return self
+
+    def is_better(self, value: float, than: float | None, by: float = 0.0) -> bool:
+        return than is None or (than - value if self.mode == "min" else value - than) > by
 
 
 class WarmStart(Section):
@@ -199,6 +169,8 @@ class Recipe(Section):
     selection: SelectionSpec = Field(default_factory=SelectionSpec)
     optimizer: OptimizerSpec = Field(default_factory=OptimizerSpec)
     schedule: RateSpec = Field(default_factory=RateSpec)
+    balance: Balance = Field(default_factory=Balance)
+    """A bare name stands for `{method: name}`."""
     freeze: Modules = Field(default_factory=list)
     """Modules that never change, batch-norm statistics included, such as `[encoder.conv1, encoder.layer1]`."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -225,10 +197,16 @@ class Recipe(Section):
         for name in self.tasks:
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
                 raise ValueError(f"tasks: the name '{name}' may hold only letters, digits, _ and -, up to 64")
-        for name in self.selection.weights.keys() - self.tasks.keys():
-            raise ValueError(f"selection.weights.{name}: no such task; {suggest(name, self.tasks)}")
-        if self.selection.is_weighted:
-            self.selection.weights = {name: self.selection.weights.get(name, 1.0) for name in self.tasks}
+        selection = self.selection
+        if JOINT in self.tasks:
+            raise ValueError(f"tasks: the name '{JOINT}' stands for all tasks together; choose another")
+        for key, names in (("weights", selection.weights.keys() - {JOINT}), ("joint_weights", selection.joint_weights)):
+            for name in names - self.tasks.keys():
+                raise ValueError(f"selection.{key}.{name}: no such task; {suggest(name, self.tasks)}")
+        if selection.is_weighted:
+            selection.weights = dict.fromkeys(self.tasks, 1.0) | selection.weights
+        if self.balance.method == "cagrad" and len(self.tasks) > _MOST_TASKS_FOR_CAGRAD:
+            raise ValueError(f"balance: cagrad takes at most {_MOST_TASKS_FOR_CAGRAD} tasks; try famo")
         return self
 
     def idle_keys(self, defaults_too: bool = False) -> dict[str, str]:
@@ -236,7 +214,11 @@ class Recipe(Section):
         idle = {}
         if self.selection.weights and not self.selection.is_weighted:
             idle["selection.weights"] = f"selection.policy is {self.selection.policy}, not random or cycle"
+        if self.selection.joint_weights and not self.selection.has_joint_steps:
+            idle["selection.joint_weights"] = "no step is a joint one"
         for name, task in self.tasks.items():
+            if task.optimizer and self.selection.policy == JOINT:
+                idle[f"tasks.{name}.optimizer"] = "selection.policy is joint, and joint steps use `optimizer`"
             mining, key = task.mining, f"tasks.{name}.mining"
             if mining.schedule != "none" and mining.step == 0:
                 idle[key] = f"{key}.step is 0; for a constant ratio, give any step and set base and ceil to it"
@@ -246,20 +228,12 @@ class Recipe(Section):
                 idle |= {f"{key}.{each}": f"{key}.schedule is none, not step or smooth" for each in changed}
         return idle
 
+    def input_sizes(self) -> list[tuple[int, int]]:
+        return [task.crop or task.size for task in self.tasks.values()]
+
     def as_dict(self) -> dict[str, Any]:
         """Plain values that load as this recipe again."""
         return self.model_dump(by_alias=True)
 
     def as_yaml(self) -> str:
         return yaml_text.dump(self.as_dict())
-
-
-def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested keys as dotted ones. A schedule stays one value."""
-    flat = {}
-    for key, value in tree.items():
-        if isinstance(value, dict) and value and all(isinstance(inner, str) for inner in value):
-            flat.update(flatten(value, f"{prefix}{key}."))
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat

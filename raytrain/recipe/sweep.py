@@ -9,9 +9,9 @@ from pydantic import Field, field_validator, model_validator
 
 from raytrain.errors import InputError
 from raytrain.recipe import files
-from raytrain.recipe.fields import Count, Location, Positive, Section
+from raytrain.recipe.fields import Count, Location, Positive, Section, flatten
 from raytrain.recipe.loading import Overrides, Source, load_recipe, parse_overrides, read_keys, set_key, validated
-from raytrain.recipe.schema import Recipe, flatten
+from raytrain.recipe.schema import Recipe
 
 MAX_TRIALS = 10_000
 Options = Annotated[list[Any], Field(min_length=1)]

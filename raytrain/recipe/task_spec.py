@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from raytrain import registry
-from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Schedule, Section, Size, values_of
+from raytrain.recipe.fields import Amount, Count, Fraction, OneOrTwo, Positive, Schedule, Section, Size, values_of
+from raytrain.recipe.updating import OwnOptimizer
 
 
 class DataSpec(Section):
@@ -22,18 +23,30 @@ class DataSpec(Section):
 class Augment(Section):
     flip: Fraction = 0.0
     """The chance of a left-right mirror."""
+    upside_down: Fraction = 0.0
+    """The chance of a top-bottom mirror."""
     scale: tuple[Positive, Positive] = (1.0, 1.0)
     """The range of zoom factors; above 1 enlarges."""
-    shift: Fraction = 0.0
-    """The largest shift, as a share of the height and of the width."""
+    scale_chance: Fraction = 1.0
+    """The chance of a zoom."""
+    scale_sigma: Positive | None = None
+    """Draw the zoom from a normal distribution about 1, cut to `scale`. By default its logarithm is uniform."""
+    narrowest_box: Amount = 0.0
+    """A zoom never shrinks a box to under this width, in pixels."""
+    trim: Annotated[int, Field(ge=0)] = 0
+    """Cut 1 to this many rows and columns from the top left or the bottom right, and stretch the rest."""
+    trim_chance: Fraction = 1.0
+    """The chance of that."""
+    shift: Annotated[tuple[Fraction, Fraction], OneOrTwo] = (0.0, 0.0)
+    """The largest shift, as a share of the height and of the width; one number serves for both."""
     rotate: Amount = 0.0
     """The largest rotation, in degrees."""
     brightness: Fraction = 0.0
     """The largest offset, as a share of the full range."""
     contrast: Fraction = 0.0
     """Contrast is multiplied by 1 plus or minus up to this."""
-    saturation: Fraction = 0.0
-    """Saturation is multiplied by 1 plus or minus up to this."""
+    saturation: Annotated[tuple[Fraction, Amount], OneOrTwo] = (0.0, 0.0)
+    """Saturation is multiplied by 1 minus up to the first or plus up to the second; one number serves for both."""
     hue: Fraction = 0.0
     """The largest hue rotation, as a share of the colour circle."""
     erase: Fraction = 0.0
@@ -76,6 +89,13 @@ class TaskSpec(Section):
     """The dataset's keys, or the name of a file in `datasets/` that holds them."""
     size: Size = (224, 224)
     """Height and width that images are resized to."""
+    crop: Size | None = None
+    """Train on a random patch of this size. Tasks with masks, boxes or points then score whole images, and others
+    the centre."""
+    resolution: Schedule = 1.0
+    """Train on images shrunk to this share of their size. A schedule such as `{0: 0.5, 400: 1}` lets them grow."""
+    tap: str | None = None
+    """The encoder's map that is the head's deepest, such as `layer3` or `pool5`. By default the last."""
     batch: Annotated[Count, Field(le=1_000_000)] = 32
     """Samples per step over all workers."""
     micro_batch: Count | None = None
@@ -86,6 +106,10 @@ class TaskSpec(Section):
     """Changes to the task type's own augmentation; `false` turns it all off."""
     mining: Mining = Field(default_factory=Mining)
     """Train on hard samples."""
+    optimizer: OwnOptimizer | None = None
+    """Gives the steps that select this task alone an optimiser state of their own; `{}` is enough for that."""
+    train_eval: Fraction = 0.0
+    """Also score this share of the training samples at each validation, as `train_eval/...`."""
     statistics: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     """Tasks that give the same name share the encoder's batch-norm statistics. By default each has its own."""
 
@@ -104,7 +128,13 @@ class TaskSpec(Section):
         return cls.default_augment.model_dump() | (given or {}) if isinstance(given, dict | None) else given
 
     @model_validator(mode="after")
-    def _whole_micro_batches(self) -> Self:
+    def _sizes_agree(self) -> Self:
+        if self.crop and any(patch > side for patch, side in zip(self.crop, self.size, strict=True)):
+            raise ValueError(f"crop {list(self.crop)} is larger than size {list(self.size)}")
+        if self.augment.trim >= min(self.size):
+            raise ValueError(f"augment.trim {self.augment.trim} leaves nothing of size {list(self.size)}")
+        if not all(0 < share <= 1 for share in values_of(self.resolution)):
+            raise ValueError("resolution is a share of size: above 0, and at most 1")
         if self.micro_batch and self.batch % self.micro_batch:
             raise ValueError(f"micro_batch {self.micro_batch} does not divide batch {self.batch}")
         return self

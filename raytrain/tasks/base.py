@@ -1,20 +1,21 @@
 """The interface between the engine and a task type."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 from PIL import Image
 from torch import Tensor, nn
 
-from raytrain.data.augment import Geometry
+from raytrain.data.augment import Geometry, Normalizer
 from raytrain.data.decoders import Decoder, ImageDecoder
 from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
-from raytrain.encoders.base import Features
+from raytrain.encoders.base import Encoder, Features, Maps
 from raytrain.plan.order import Order, Shuffled
 from raytrain.recipe.task_spec import TaskSpec
+from raytrain.tasks.reporting import Reporter
 from raytrain.tasks.tables import hold_out
 
 Outputs = dict[str, Tensor]
@@ -29,42 +30,96 @@ class Tally:
     sums: dict[str, Tensor] = field(default_factory=dict)
     rows: dict[str, Tensor] = field(default_factory=dict)
 
+    def __len__(self) -> int:
+        return len(self.rows["row"]) if self.rows else 0
+
 
 class Task:
-    """A task type: its data, head, loss, metrics and preview. It is built once, and a copy goes to each worker.
+    """A task type: its data, head, loss, metrics, preview and predictions. A copy goes to each worker.
 
     A batch holds the decoded file columns of the task's table and its numeric columns, with one entry per sample.
     """
 
     Spec: ClassVar[type[TaskSpec]] = TaskSpec
+    Reporter: ClassVar[type[Reporter]] = Reporter
     columns: ClassVar[tuple[str, ...]] = ("image",)
     """The columns that the format must supply."""
     geometry: ClassVar[Mapping[str, Geometry]] = {}
     """The targets that move with the image under augmentation."""
-    gathered: ClassVar[tuple[str, ...]] = ()
+    remembered: ClassVar[tuple[str, ...]] = ("classes",)
+    """The attributes that `learn` sets. They are stored with the weights, as JSON."""
+    readings: ClassVar[tuple[str, ...]] = ()
+    """The terms of `losses` and `batch_losses` that are only logged, such as the batch's accuracy."""
+    gathered: tuple[str, ...] = ()
     """The outputs and targets that `batch_losses` needs of the whole global batch."""
     metric_names: tuple[str, ...] = ()
     """The keys that `metrics` returns. The first is the headline: higher is better, unless it is called `loss`."""
     classes: Sequence[str] = ()
 
-    def __init__(self, spec: Any, dataset: Dataset) -> None:
+    def __init__(self, spec: Any) -> None:
         self.spec = spec
-        self.train, self.val = self.prepare(dataset)
 
-    def prepare(self, dataset: Dataset) -> tuple[pa.Table, pa.Table]:
-        """The training and validation tables, with targets as numbers."""
-        return (dataset.train, dataset.val) if dataset.val else hold_out(dataset.train, self.spec.data)
+    @classmethod
+    def recalled(cls, spec: Any, memory: Mapping[str, Any]) -> Self:
+        """The task of a trained model, without its data."""
+        task = cls(spec)
+        vars(task).update({name: memory[name] for name in cls.remembered})
+        return task
 
-    def decoders(self) -> Mapping[str, Decoder]:
+    def memory(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.remembered}
+
+    # The data
+
+    def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
+        """Training and validation samples, for data that has no such split."""
+        return hold_out(samples, self.spec.data)
+
+    def learn(self, dataset: Dataset) -> None:
+        """Take from the training data what the model depends on, such as its classes."""
+
+    def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
+        """Some of a dataset's samples with their targets as numbers, to train on or to score."""
+        return samples
+
+    def decoders(self, dataset: Dataset) -> Mapping[str, Decoder]:
         """How each file column is decoded."""
         return {"image": ImageDecoder(self.spec.size)}
 
-    def order(self, key: int) -> Order:
-        return Shuffled(len(self.train), key)
+    def order(self, table: pa.Table, key: int) -> Order:
+        return Shuffled(len(table), key)
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (*self.spec.size, 3)
+
+    @property
+    def centre(self) -> tuple[int, int] | None:
+        """The size of the middle part that the model sees outside training, if it does not see all."""
+        return None if self.geometry else self.spec.crop
+
+    def normalizer(self, encoder: Encoder) -> Normalizer:
+        return Normalizer(encoder.mean, encoder.std, self.centre)
+
+    def augmented(self, batch: Batch) -> Batch:
+        """Mend the targets after augmentation."""
+        return batch
+
+    # The model
 
     def head(self, features: Features) -> nn.Module:
-        """A module that takes the encoder's list of maps and returns named tensors, one entry per sample."""
+        """A module that takes the encoder's maps and returns named tensors, one entry per sample."""
         raise NotImplementedError
+
+    def outputs(self, head: nn.Module, maps: Maps, batch: Batch) -> Outputs:
+        """The forward pass of training and validation, which may read targets."""
+        return dict(head(maps))
+
+    def served(self, head: nn.Module, maps: Maps) -> Outputs:
+        """The forward pass of predictions and exported models."""
+        return dict(head(maps))
+
+    # Training
 
     def losses(self, outputs: Outputs, batch: Batch) -> Mapping[str, Tensor]:
         """Named loss terms, one value per sample. Each is summed over the global batch and divided by its count."""
@@ -78,6 +133,8 @@ class Task:
         """Terms that compare samples, one value per sample of the global batch. They may use no parameters."""
         return {}
 
+    # Validation
+
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         raise NotImplementedError
 
@@ -86,3 +143,7 @@ class Task:
 
     def preview(self, tally: Tally, look: Look) -> Image.Image | None:
         return None
+
+    def details(self, tally: Tally, look: Look) -> Iterator[tuple[int, Image.Image]]:
+        """Further pictures for `eval --out`, each with the row that it is about."""
+        return iter(())

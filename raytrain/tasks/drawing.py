@@ -1,10 +1,12 @@
 """Pieces of preview pictures."""
 
 import colorsys
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 RIGHT, WRONG, PLAIN = "#2e9e4f", "#d63b3b", "#555555"
@@ -20,6 +22,27 @@ def spread(count: int, most: int) -> list[int]:
 def class_colours(count: int) -> np.ndarray:
     """Hues a golden angle apart, so that neighbouring classes differ."""
     return 255 * np.array([colorsys.hsv_to_rgb((0.72 + 0.618034 * index) % 1, 0.9, 1) for index in range(count)])
+
+
+def tinted(pixels: np.ndarray, mask: np.ndarray, classes: int) -> np.ndarray:
+    """Class 0 keeps its look, the others take their colours, and pixels of no class darken."""
+    colours = np.zeros((256, 3))
+    colours[:classes] = class_colours(classes)
+    return np.where(mask[..., None] == 0, pixels, 0.45 * pixels + 0.55 * colours[mask]).astype(np.uint8)
+
+
+def write(image: Image.Image, text: str, at: tuple[float, float] = (0, 0), colour: Any = PLAIN) -> Image.Image:
+    """White text on a patch of colour, in place."""
+    pen, font = ImageDraw.Draw(image), _font(max(10, min(image.size) // 30))
+    text = text.replace("\n", " ")
+    pen.rectangle(pen.textbbox(at, f" {text} ", font), fill=colour)
+    pen.text(at, f" {text}", fill="white", font=font)
+    return image
+
+
+@functools.cache
+def _font(size: int) -> Any:
+    return ImageFont.load_default(size)
 
 
 def tile(pixels: Tensor | np.ndarray, caption: str, colour: str = PLAIN) -> Image.Image:

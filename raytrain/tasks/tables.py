@@ -1,12 +1,12 @@
 """Steps that task types share in preparing their tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raytrain.errors import InputError
+from raytrain.errors import InputError, some
 from raytrain.plan.seeds import Indices, key_of
 from raytrain.recipe.task_spec import DataSpec
 
@@ -21,8 +21,14 @@ def label_indices(table: pa.Table, names: Sequence[str]) -> Indices:
     return np.asarray(pc.index_in(table["label"], pa.array(names, table["label"].type)).to_numpy(), np.int64)
 
 
+def refuse_unknown(found: Iterable[str], known: Sequence[str]) -> None:
+    if unknown := sorted(set(found) - set(known)):
+        raise InputError(f"the samples to score have classes that the training split lacks: {some(unknown)}")
+
+
 def encoded(table: pa.Table, names: Sequence[str]) -> pa.Table:
     """The images, with each label as its index in `names`."""
+    refuse_unknown(label_names(table), names)
     return pa.table({"image": table["image"], "label": label_indices(table, names)})
 
 

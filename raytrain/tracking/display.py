@@ -31,9 +31,14 @@ class Display:
     def __init__(self, quiet: bool = False) -> None:
         # Bound to the real stream now, because Ray's output is later diverted. Users' text is never markup.
         self.console = Console(file=sys.stdout, quiet=quiet, markup=False, highlight=False, emoji=False)
+        self._errors = sys.stderr
 
     def say(self, message: str) -> None:
         self.console.print(message, soft_wrap=True)
+
+    def warn(self, message: str) -> None:
+        """Even when quiet, and apart from the results."""
+        print(message, file=self._errors, flush=True)
 
     def table(self, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
         self.console.print(table(columns, rows))
@@ -91,6 +96,8 @@ class Display:
         folder = shlex.quote(str(run))
         self.say(f"Previews: {run.previews}\nReport:   {run.report_file}\n\nNext:")
         self.say(f"  {command('raytrain')} inspect {folder}")
+        self.say(f"  {command('raytrain')} predict {folder} IMAGES --out predictions --overlays")
+        self.say(f"  {command('raytrain')} export {folder} --out model.onnx")
         self.say(f"  {command('raytrain')} resume {folder} steps={2 * steps}")
         self.mlflow_command(run.place)
 

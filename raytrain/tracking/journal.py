@@ -10,6 +10,7 @@ from PIL import Image
 
 from raytrain.engine.checkpoints import Checkpoint, Snapshot
 from raytrain.errors import TrainingError
+from raytrain.recipe.schema import Recipe
 from raytrain.storage import PARTIAL
 from raytrain.tracking.background import repeating
 from raytrain.tracking.control import Control
@@ -18,8 +19,8 @@ from raytrain.tracking.run_folder import RunFolder
 
 
 class FolderJournal:
-    def __init__(self, run: RunFolder, turn: str, keep: int) -> None:
-        self.run, self.turn, self.keep, self.control = run, turn, keep, Control(run)
+    def __init__(self, run: RunFolder, turn: str, recipe: Recipe) -> None:
+        self.run, self.turn, self.recipe, self.control = run, turn, recipe, Control(run)
         self.stop_requested = False
         self._writer = ThreadPoolExecutor(1, "journal")
         self._pending: deque[Future[None]] = deque()
@@ -58,7 +59,8 @@ class FolderJournal:
         def write() -> None:
             self._metrics.make_durable()
             self.run.checkpoints.write(snapshot)
-            self.run.checkpoints.prune(self.keep, snapshot.state.best_step)
+            keep, expects_watcher = self.recipe.keep_checkpoints, self.recipe.validation.watcher
+            self.run.checkpoints.prune(keep, snapshot.state.best_step, expects_watcher)
 
         if self._saving:  # storage slower than the cadence slows training, instead of filling the memory
             self._saving.result()

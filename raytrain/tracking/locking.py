@@ -17,12 +17,12 @@ _BEATS_TO_EXPIRE = 4
 
 
 @contextlib.contextmanager
-def locked(folder: Place) -> Iterator[None]:
+def locked(folder: Place, rival: str = "another process is writing to") -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(_file_lock(folder / ".lock") if folder.is_local else _lease(folder / ".lock"))
         except TimeoutError:
-            raise InputError(f"another process is writing to {folder}; wait for it, or choose another --out") from None
+            raise InputError(f"{rival} {folder}; wait for it, or choose another folder") from None
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error.strerror or error}; choose another --out") from None
         yield

@@ -23,20 +23,24 @@ _SETTINGS = {
 }
 
 
+def connect(uri: str) -> Any:
+    for name, value in _SETTINGS.items():
+        os.environ.setdefault(name, value)
+    import mlflow
+
+    logging.getLogger("alembic").setLevel(logging.ERROR)
+    return mlflow.MlflowClient(uri)
+
+
 class Store:
     def __init__(self, uri: str, experiment: str) -> None:
-        for name, value in _SETTINGS.items():
-            os.environ.setdefault(name, value)
-        import mlflow
-
-        logging.getLogger("alembic").setLevel(logging.ERROR)
         self.uri = redact(uri)
         database = Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:///") else None
         if database:
             database.parent.mkdir(parents=True, exist_ok=True)
         # MLflow takes no lock while it creates a database's tables.
         with FileLock(database.with_name(f".{database.name}.lock")) if database else contextlib.nullcontext():
-            self.client = mlflow.MlflowClient(uri)
+            self.client = connect(uri)
             found = self.client.get_experiment_by_name(experiment)
             if found and found.lifecycle_stage == "deleted":
                 self.client.restore_experiment(found.experiment_id)

@@ -2,7 +2,7 @@
 
 import time
 
-from raytrain.recipe.schema import flatten
+from raytrain.recipe.fields import flatten
 from raytrain.recipe.sweep import Sweep
 from raytrain.tracking.mlflow_store import Store
 from raytrain.tracking.mlflow_sync import RunCopier, linked_run

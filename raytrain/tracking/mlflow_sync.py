@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +16,12 @@ from typing import Protocol
 from raytrain.engine.checkpoints import MANIFEST, WEIGHTS
 from raytrain.errors import redact
 from raytrain.recipe.changes import is_free
-from raytrain.recipe.schema import Recipe, flatten
+from raytrain.recipe.fields import flatten
+from raytrain.recipe.schema import Recipe
 from raytrain.storage import Place
 from raytrain.tracking.background import repeating
 from raytrain.tracking.metrics_file import MetricsTail
+from raytrain.tracking.mlflow_model import log_model
 from raytrain.tracking.mlflow_store import Remote, Store
 from raytrain.tracking.run_folder import RunFolder, write_json
 
@@ -157,3 +160,29 @@ class RunMirror:
         if self.status == "FINISHED":
             self._copier.send_checkpoints()
         self._copier.remote.set_status("KILLED" if self.is_stopping and self.status == "FAILED" else self.status)
+        if self.status == "FINISHED" and (last := self.run.checkpoints.latest(verify=False)):
+            log_model(self._copier.remote, last)
+
+
+class ScoresMirror:
+    """A watcher's scores, under names of their own: training may validate the same steps."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+
+    def connect(self, store: Store) -> None:
+        self._store = store
+        self._remote: Remote | None = None
+
+    def send(self) -> None:
+        if self._remote is None and (link := read_link(self.run.place)).run_id:  # training makes the run
+            self._remote = self._store.run(link.run_id, "", "", {})
+        if self._remote:
+            self._remote.log(
+                (name.replace("val/", "eval/", 1), value, time.time(), int(row["step"]))
+                for row in self.run.checkpoints.scoreboard.read().rows
+                for name, value in row.items()
+                if name != "step"
+            )
+
+    finish = send

@@ -1,6 +1,6 @@
 """A run's first and last entries in its folder."""
 
-from raytrain.engine.checkpoints import WEIGHTS, Checkpoint
+from raytrain.engine.checkpoints import Checkpoint
 from raytrain.engine.job import Job
 from raytrain.errors import InputError
 from raytrain.recipe.changes import refuse_changes
@@ -34,18 +34,16 @@ def claim(run: RunFolder, job: Job, checkpoint: Checkpoint | None) -> None:
 
 
 def conclude(run: RunFolder, steps: int, last: Checkpoint) -> Result:
-    def weights_at(step: int) -> str:
-        return f"{run.checkpoints.folder.name}/{run.checkpoints.place(step).name}/{WEIGHTS}"
-
     state = last.state
+    best = run.checkpoints.scoreboard.read().best_step or state.best_step
     result = Result(
         folder=str(run),
         step=state.step,
         metrics=state.metrics,
-        weights=weights_at(state.step),
+        weights=run.weights_at(state.step),
         mlflow_run_id=read_link(run.place).run_id,
-        best_step=state.best_step,
-        best_weights=weights_at(state.best_step) if state.best_step else None,
+        best_step=best,
+        best_weights=run.weights_at(best) if best else None,
         stopped_early=state.step < steps,
         skipped_steps=int(state.meters["skipped"]),
         seconds=round(state.seconds, 3),

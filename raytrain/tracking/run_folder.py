@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import time
 import uuid
 from collections.abc import Collection
@@ -10,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytrain.engine.checkpoints import Checkpoints, refuse_newer
-from raytrain.errors import InputError, some
+from raytrain.engine.checkpoints import WEIGHTS, Checkpoints
+from raytrain.errors import InputError, refuse_newer, some
 from raytrain.recipe import yaml_text
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import JOB_FOLDER, Place, job_folder
+from raytrain.storage import Place, moved_into_job
 
 FORMAT = 1
 
@@ -91,9 +90,7 @@ class RunFolder:
         write_json(self.identity_file, dataclasses.asdict(identity))
 
     def recipe_keys(self) -> dict[str, Any]:
-        """Paths into an earlier Ray job's copy of the working folder now lead into this job's."""
-        text = JOB_FOLDER.sub(lambda _: job_folder() or os.getcwd(), self.recipe_file.read_text())
-        return dict(yaml_text.parse(text, str(self.recipe_file)))
+        return dict(yaml_text.parse(moved_into_job(self.recipe_file.read_text()), str(self.recipe_file)))
 
     def write_recipe(self, recipe: Recipe) -> None:
         self.recipe_file.write(recipe.as_yaml().encode())
@@ -101,6 +98,15 @@ class RunFolder:
     def write_result(self, result: Result) -> None:
         stored = {key: value for key, value in dataclasses.asdict(result).items() if key != "folder"}
         write_json(self.result_file, {"format": FORMAT, **stored})
+
+    def weights_at(self, step: int) -> str:
+        return f"{self.checkpoints.folder.name}/{self.checkpoints.place(step).name}/{WEIGHTS}"
+
+    def name_best(self) -> None:
+        """Bring `result.json` up to date with a watcher that has outlasted training."""
+        if step := self.checkpoints.scoreboard.read().best_step:
+            best = {"best_step": step, "best_weights": self.weights_at(step)}
+            write_json(self.result_file, json.loads(self.result_file.read()) | best)
 
     def preview(self, task: str, step: int) -> Place:
         return self.previews / f"{task}-{step:08d}.png"

@@ -7,8 +7,8 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from raytrain.engine.checkpoints import MANIFEST, Checkpoint, refuse_newer
-from raytrain.errors import InputError, some
+from raytrain.engine.checkpoints import MANIFEST, Checkpoint
+from raytrain.errors import InputError, refuse_newer, some
 from raytrain.plan.search import Config
 from raytrain.recipe.changes import differences
 from raytrain.storage import Place

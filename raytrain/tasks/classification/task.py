@@ -1,4 +1,5 @@
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -6,65 +7,76 @@ from torch.nn import functional
 
 from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
-from raytrain.encoders.base import Features
+from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
+from raytrain.plan.order import ByClass, Order
 from raytrain.tasks import drawing, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
+from raytrain.tasks.classification.heads import Flattened, Pooled
 from raytrain.tasks.classification.spec import ClassificationSpec
-
-
-class Head(nn.Module):
-    def __init__(self, channels: int, classes: int, dropout: float) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(channels)  # the scale of the last map differs widely among encoders
-        self.dropout = nn.Dropout(dropout)
-        self.linear = nn.Linear(channels, classes)
-
-    def forward(self, maps: list[Tensor]) -> Outputs:
-        return {"logits": self.linear(self.dropout(self.norm(maps[-1].float().mean((2, 3)))))}
+from raytrain.tasks.labels import LabelReporter
 
 
 class Classification(Task):
     Spec = ClassificationSpec
+    Reporter = LabelReporter
     spec: ClassificationSpec
     columns = ("image", "label")
-    metric_names = ("accuracy", "mean_class_accuracy", "loss")
+    readings = ("accuracy",)
+    metric_names = ("accuracy", "mean_class_accuracy", "precision", "recall", "loss")
 
-    def prepare(self, dataset: Dataset) -> tuple[pa.Table, pa.Table]:
-        self.classes = tables.label_names(dataset.train)
+    def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
+        return tables.hold_out(samples, self.spec.data, tables.label_indices(samples, tables.label_names(samples)))
+
+    def learn(self, dataset: Dataset) -> None:
+        self.classes = tables.label_names(self._relabelled(dataset.train))
         if len(self.classes) < 2:
             raise InputError(f"classification needs at least 2 classes, but the data has only {some(self.classes)}")
-        train = tables.encoded(dataset.train, self.classes)
-        if not dataset.val:
-            return tables.hold_out(train, self.spec.data, train["label"].to_numpy())
-        if unseen := sorted(set(tables.label_names(dataset.val)) - set(self.classes)):
-            raise InputError(f"the validation split has classes that the training split lacks: {some(unseen)}")
-        return train, tables.encoded(dataset.val, self.classes)
+
+    def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
+        return tables.encoded(self._relabelled(samples), self.classes)
+
+    def _relabelled(self, samples: pa.Table) -> pa.Table:
+        if not self.spec.positive:
+            return samples
+        is_positive = pc.is_in(samples["label"], pa.array(self.spec.positive))
+        return pa.table({"image": samples["image"], "label": pc.if_else(is_positive, "positive", "negative")})
+
+    def order(self, table: pa.Table, key: int) -> Order:
+        return ByClass(table["label"].to_numpy(), key) if self.spec.balanced else super().order(table, key)
 
     def head(self, features: Features) -> nn.Module:
-        return Head(features.channels[-1], len(self.classes), self.spec.dropout)
+        kind = Pooled if self.spec.head in ("pooled", "low_res") else Flattened
+        return kind(self.spec, features, len(self.classes))
+
+    def served(self, head: nn.Module, maps: Maps) -> Outputs:
+        return {"probabilities": head(maps)["logits"].float().softmax(1)}
 
     def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        smoothing = self.spec.label_smoothing
-        loss = functional.cross_entropy(outputs["logits"], batch["label"], reduction="none", label_smoothing=smoothing)
-        return {"cross_entropy": loss}
+        logits, labels = outputs["logits"], batch["label"]
+        loss = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=self.spec.label_smoothing)
+        return {"cross_entropy": loss, "accuracy": (logits.argmax(1) == labels).float()}
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
-        right = outputs["logits"].argmax(1) == batch["label"]
-        return Tally(
-            rows={"label": batch["label"], "right": right, "loss": self.losses(outputs, batch)["cross_entropy"]}
-        )
+        loss = self.losses(outputs, batch)["cross_entropy"]
+        return Tally(rows={"label": batch["label"], "guess": outputs["logits"].argmax(1), "loss": loss})
 
     def metrics(self, tally: Tally) -> dict[str, float]:
-        labels, right = tally.rows["label"], tally.rows["right"].double()
+        labels, guesses, classes = tally.rows["label"], tally.rows["guess"], len(self.classes)
+        right = torch.bincount(labels, (labels == guesses).double(), classes)
+        true, guessed = (torch.bincount(each, minlength=classes) for each in (labels, guesses))
+        recalls, precisions = right / true, right / guessed.clamp(min=1)
+        scored = torch.arange(2) == 1 if classes == 2 else true > 0  # of two classes, the second is what is sought
         return {
-            "accuracy": right.mean().item(),
-            "mean_class_accuracy": (torch.bincount(labels, right) / torch.bincount(labels)).nanmean().item(),
+            "accuracy": (right.sum() / len(labels)).item(),
+            "mean_class_accuracy": recalls.nanmean().item(),
+            "precision": precisions[scored].mean().item(),
+            "recall": recalls[scored].nan_to_num().mean().item(),
             "loss": tally.rows["loss"].double().mean().item(),
         }
 
     def preview(self, tally: Tally, look: Look) -> Image.Image:
-        batch, outputs = look(drawing.spread(len(self.val), 18))
+        batch, outputs = look(drawing.spread(len(tally), 18))
         tiles = []
         for image, label, chances in zip(batch["image"], batch["label"], outputs["logits"].softmax(1), strict=True):
             guess, truth = self.classes[int(chances.argmax())], self.classes[int(label)]

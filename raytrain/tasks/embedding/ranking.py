@@ -1,5 +1,7 @@
-"""Rank-k and mAP by the Market-1501 protocol."""
+"""Rank-k and mAP by the Market-1501 protocol, and single-shot CMC."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +10,8 @@ from torch import Tensor
 
 RANKS = (1, 5, 10, 20)
 _CELLS_PER_CHUNK = 1 << 22
+_FIRST_GALLERY_SEED = 4321
+_THRESHOLD_LEVELS = 2000
 
 
 @dataclass(frozen=True)
@@ -16,8 +20,11 @@ class Entries:
     labels: Tensor
     cameras: Tensor
 
-    def __getitem__(self, index: Tensor | slice) -> "Entries":
+    def __getitem__(self, index: Tensor | slice | list[int]) -> "Entries":
         return Entries(self.features[index], self.labels[index], self.cameras[index])
+
+    def __len__(self) -> int:
+        return len(self.labels)
 
 
 def compare(queries: Entries, gallery: Entries) -> tuple[Tensor, Tensor, Tensor]:
@@ -27,10 +34,28 @@ def compare(queries: Entries, gallery: Entries) -> tuple[Tensor, Tensor, Tensor]
     return (queries.features @ gallery.features.T).nan_to_num_(-2), good, wrong
 
 
-def ranking_scores(queries: Entries, gallery: Entries) -> dict[str, float]:
-    """Means over the queries that have a good entry. A tie ranks the wrong entry first."""
-    size = max(1, _CELLS_PER_CHUNK // len(gallery.labels))
-    chunks = [_score(queries[start : start + size], gallery) for start in range(0, len(queries.labels), size)]
+def ranking_scores(
+    queries: Entries, gallery: Entries, similarity: Callable[[Tensor], Tensor] | None = None
+) -> dict[str, float]:
+    """Means over the queries that have a good entry. A tie ranks the wrong entry first.
+
+    `similarity` takes query indices and returns their rows against the gallery; by default those are cosines.
+    """
+    asking, known = queries.features.nan_to_num(0), gallery.features.nan_to_num(0)
+    labels, by_label = gallery.labels.sort(stable=True)
+    firsts, ends = (torch.searchsorted(labels, queries.labels.contiguous(), right=right) for right in (False, True))
+    size, threads = max(1, _CELLS_PER_CHUNK // len(gallery)), torch.get_num_threads()
+    buffer, chunks = asking.new_empty(size, len(gallery)), []
+    with ThreadPoolExecutor(threads) as pool:
+        for rows in (ends > firsts).nonzero()[:, 0].split(size):
+            values = similarity(rows) if similarity else torch.mm(asking[rows], known.T, out=buffer[: len(rows)])
+            # Only a query's own identity needs a closer look, so no mask as large as the gallery is made.
+            places = firsts[rows, None] + torch.arange(int((ends - firsts)[rows].max()))
+            own = by_label[places.minimum(ends[rows, None] - 1)]
+            good = (places < ends[rows, None]) & (gallery.cameras[own] != queries.cameras[rows, None])
+            of_good = torch.where(good, values.gather(1, own), -torch.inf).sort(descending=True).values
+            list(pool.map(np.ndarray.sort, np.array_split(values.scatter_(1, own, -torch.inf).numpy(), threads)))
+            chunks.append(_precisions(len(gallery) - torch.searchsorted(values, of_good), good.sum(1, keepdim=True)))
     first, plain, trapezoid = torch.cat(chunks).unbind(1)
     return {
         **{f"rank{k}": (first <= k).double().mean().item() for k in RANKS},
@@ -40,15 +65,48 @@ def ranking_scores(queries: Entries, gallery: Entries) -> dict[str, float]:
     }
 
 
-def _score(queries: Entries, gallery: Entries) -> Tensor:
+def _precisions(wrong_before: Tensor, found: Tensor) -> Tensor:
     """Per query with a good entry: that entry's best position, the plain AP and the trapezoid AP."""
-    cosines, good, wrong = compare(queries, gallery)
-    found = good.sum(1, keepdim=True)
-    good_cosines = torch.where(good, cosines, -torch.inf).topk(max(1, int(found.max()))).values
-    wrong_cosines = torch.from_numpy(np.sort(torch.where(wrong, cosines, -torch.inf).numpy()))
-    hits = torch.arange(1, good_cosines.shape[1] + 1).double()
-    position = hits + wrong_cosines.shape[1] - torch.searchsorted(wrong_cosines, good_cosines)
+    hits = torch.arange(1, wrong_before.shape[1] + 1).double()
+    position = hits + wrong_before
     precision = hits / position
     before = torch.where(position == 1, 1, (hits - 1) / (position - 1))
     plain, trapezoid = ((each * (hits <= found)).sum(1) / found[:, 0] for each in (precision, (precision + before) / 2))
     return torch.stack([position[:, 0], plain, trapezoid], 1)[found[:, 0] > 0]
+
+
+def single_shot_scores(entries: Entries, galleries: int) -> dict[str, float]:
+    """Rank-k in galleries of one image per identity, each probed by an image from another camera if there is one."""
+    seen: dict[int, dict[int, list[int]]] = {}
+    for row, (label, camera) in enumerate(zip(entries.labels.tolist(), entries.cameras.tolist(), strict=True)):
+        seen.setdefault(label, {}).setdefault(camera, []).append(row)
+    views = [list(seen[label].values()) for label in sorted(seen)]
+    views = [own if len(own) > 1 else [[row] for row in own[0]] for own in views]
+    views = [own for own in views if len(own) > 1]
+    positions = []
+    for number in range(galleries):
+        pairs = []
+        draws = np.random.RandomState(_FIRST_GALLERY_SEED + number).rand(len(views), 4).tolist()
+        for own, (first, second, *within) in zip(views, draws, strict=True):
+            one = int(first * len(own))
+            two = (own[one], own[(one + 1 + int(second * (len(own) - 1))) % len(own)])
+            pairs.append([rows[int(draw * len(rows))] for rows, draw in zip(two, within, strict=True)])
+        probes, gallery = entries.features[torch.tensor(pairs)].nan_to_num(0).unbind(1)
+        for rows in torch.arange(len(pairs)).split(max(1, _CELLS_PER_CHUNK // len(pairs))):
+            cosines = probes[rows] @ gallery.T
+            positions.append((cosines >= cosines.gather(1, rows[:, None])).sum(1))
+    return {f"cmc{k}": (torch.cat(positions) <= k).double().mean().item() for k in RANKS}
+
+
+def suggested_threshold(queries: Entries, gallery: Entries) -> dict[str, float]:
+    """The cosine distance that best parts good from wrong pairs, when both kinds of mistake weigh the same."""
+    count = min(len(queries), max(64, _CELLS_PER_CHUNK // len(gallery)))
+    cosines, *kinds = compare(queries[torch.linspace(0, len(queries) - 1, count).long()], gallery)
+    distances, edges = (1 - cosines).numpy(), np.linspace(0, 2, _THRESHOLD_LEVELS + 1)[1:]
+    accepted, mistaken = (
+        np.searchsorted(np.sort(distances[kind.numpy()]), edges.astype(np.float32), "right") / max(1, int(kind.sum()))
+        for kind in kinds
+    )
+    ties = np.flatnonzero(accepted - mistaken == (accepted - mistaken).max())
+    best = ties[len(ties) // 2]
+    return {"threshold": edges[best], "threshold_recall": accepted[best], "threshold_false_accepts": mistaken[best]}

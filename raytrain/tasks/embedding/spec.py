@@ -1,6 +1,6 @@
-from typing import Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Size
 from raytrain.recipe.task_spec import Augment, TaskSpec
@@ -13,21 +13,37 @@ class EmbeddingSpec(TaskSpec):
     batch: Count = 64
     per_identity: Count = 4
     """K: the images of each identity in a batch, which so holds `batch / K` identities."""
+    false_alarms: Annotated[int, Field(ge=0)] = 0
+    """Places in a batch for images of no identity, which have a negative label. They serve only as negatives."""
+    pooling: Literal["average", "max", "both"] = "average"
+    """How the encoder's last map becomes a vector; `both` adds the two."""
     dim: Count | None = None
     """The embedding's length; by default the encoder's width."""
+    neck: bool = True
+    """Batch norm before the vector is given unit length."""
     softmax: Amount = 1.0
     """The weight of the cosine softmax loss."""
     triplet: Amount = 1.0
     """The weight of the batch-hard, soft-margin triplet loss."""
-    scale: Positive = 16.0
-    """Multiplies the cosines in the softmax."""
+    magnet: Amount = 0.0
+    """The weight of the magnet loss."""
+    scale: Positive | Literal["learned"] = 16.0
+    """Multiplies the cosines in the softmax. `learned` is the softplus of a parameter `scale` that starts at 0."""
     label_smoothing: Fraction = 0.0
     """The share of the softmax target spread over all identities."""
+    galleries: Annotated[Count, Field(le=1000)] = 10
+    """How many random galleries of one image per identity the `cmc` figures are averaged over."""
+    rerank: bool = False
+    """Also score with k-reciprocal re-ranking, as `rerank_rank1` and `rerank_map`."""
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:
-        if self.batch % self.per_identity:
-            raise ValueError(f"per_identity {self.per_identity} does not divide batch {self.batch}")
-        if not (self.softmax or self.triplet):
-            raise ValueError("softmax and triplet are both 0, which leaves no loss")
+        places = self.batch - self.false_alarms
+        if places < self.per_identity or places % self.per_identity:
+            less = f" less false_alarms {self.false_alarms}" if self.false_alarms else ""
+            raise ValueError(f"per_identity {self.per_identity} does not divide batch {self.batch}{less}")
+        if not (self.softmax or self.triplet or self.magnet):
+            raise ValueError("softmax, triplet and magnet are all 0, which leaves no loss")
+        if self.false_alarms and self.mining.is_on:
+            raise ValueError("mining chooses whole identities, so it leaves no places for false_alarms")
         return self

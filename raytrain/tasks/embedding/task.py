@@ -1,5 +1,8 @@
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -7,116 +10,183 @@ from torch.nn import functional
 
 from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
-from raytrain.encoders.base import Features
+from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.plan.order import ByIdentity, Order
 from raytrain.tasks import drawing, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
-from raytrain.tasks.embedding.losses import batch_hard_triplet
-from raytrain.tasks.embedding.ranking import Entries, compare, ranking_scores
+from raytrain.tasks.embedding import losses, ranking
+from raytrain.tasks.embedding.reporter import FeatureReporter
 from raytrain.tasks.embedding.spec import EmbeddingSpec
 
 _PREVIEW_QUERIES, _PREVIEW_RANKS = 5, 8
+_PROTOCOL = ("label", "camera", "is_query", "in_gallery", "tracklet")
 
 
 class Head(nn.Module):
-    def __init__(self, channels: int, dim: int | None, identities: int) -> None:
+    def __init__(self, spec: EmbeddingSpec, channels: int, identities: int) -> None:
         super().__init__()
-        self.project = nn.Linear(channels, dim, bias=False) if dim else nn.Identity()
-        self.neck = nn.BatchNorm1d(dim or channels)
-        self.centres = nn.Parameter(0.01 * torch.randn(identities, dim or channels))
+        self.pooling, width = spec.pooling, spec.dim or channels
+        self.project = nn.Linear(channels, width, bias=False) if spec.dim else nn.Identity()
+        self.neck = nn.BatchNorm1d(width) if spec.neck else nn.Identity()
+        self.centres = nn.Parameter(0.01 * torch.randn(identities, width))
+        self.scale = nn.Parameter(torch.zeros(1)) if spec.scale == "learned" else spec.scale
+
+    def embed(self, maps: list[Tensor]) -> Tensor:
+        with torch.autocast(maps[-1].device.type, enabled=False):  # half precision cannot tell close cosines apart
+            last = maps[-1].float()
+            pooled = last.amax((2, 3)) if self.pooling == "max" else last.mean((2, 3))
+            pooled = pooled + last.amax((2, 3)) if self.pooling == "both" else pooled
+            return functional.normalize(self.neck(self.project(pooled)))
 
     def forward(self, maps: list[Tensor]) -> Outputs:
-        with torch.autocast(maps[-1].device.type, enabled=False):  # half precision cannot tell close cosines apart
-            embedding = functional.normalize(self.neck(self.project(maps[-1].float().mean((2, 3)))))
-            return {"embedding": embedding, "cosines": embedding @ functional.normalize(self.centres).T}
+        features = self.embed(maps)
+        with torch.autocast(features.device.type, enabled=False):
+            scale = functional.softplus(self.scale) if isinstance(self.scale, Tensor) else self.scale
+            logits = scale * features @ functional.normalize(self.centres).T
+        return {"features": features, "logits": logits, "scale": scale * torch.ones_like(logits[:, 0])}
 
 
 class Embedding(Task):
     Spec = EmbeddingSpec
+    Reporter = FeatureReporter
     spec: EmbeddingSpec
     columns = ("image", "label")
-    gathered = ("embedding", "label")
-    metric_names = ("rank1", "map", "map_trapezoid", "rank5", "rank10", "rank20", "queries")
+    gathered = ("features", "label")
+    readings = ("accuracy", "scale", "plain_triplet", "plain_magnet", "hardest_positive", "hardest_negative", "active")
+    metric_names = (
+        *("rank1", "map", "map_trapezoid", "rank5", "rank10", "rank20", "queries"),
+        *("cmc1", "cmc5", "cmc10", "cmc20", "threshold", "threshold_recall", "threshold_false_accepts"),
+    )
 
-    def prepare(self, dataset: Dataset) -> tuple[pa.Table, pa.Table]:
-        train, val = (dataset.train, dataset.val) if dataset.val else self._split_by_identity(dataset.train)
-        self.classes = tables.label_names(train)
-        needed = max(2, self.spec.batch // self.spec.per_identity)
-        if len(self.classes) < needed:
-            raise InputError(
-                f"a batch of {self.spec.batch} with per_identity {self.spec.per_identity} needs {needed} identities, "
-                f"but the training split has {len(self.classes)}. Lower batch or raise per_identity. "
-                "An identity is one individual, not a kind of object"
-            )
-        return tables.encoded(train, self.classes), _with_roles(val)
+    def __init__(self, spec: EmbeddingSpec) -> None:
+        super().__init__(spec)
+        self.metric_names += ("rerank_rank1", "rerank_map") if spec.rerank else ()
 
-    def _split_by_identity(self, table: pa.Table) -> tuple[pa.Table, pa.Table]:
-        labels = tables.label_indices(table, tables.label_names(table))
-        images = np.bincount(labels)
-        identities = tables.shuffled(len(images), self.spec.data)
-        count = max(2, int(len(images) * self.spec.data.val_fraction))
-        held = np.isin(labels, identities[images[identities] > 1][:count])
-        return table.filter(~held), table.filter(held)
+    def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
+        """Whole identities: with `split_seed` 1234, the ones that DeepSORT's trainer holds out."""
+        names = tables.label_names(_identified(samples))
+        images = np.bincount(tables.label_indices(_identified(samples), names))
+        identities = np.random.RandomState(self.spec.data.split_seed % 2**32).permutation(len(names))
+        chosen = identities[images[identities] > 1][: max(2, int(len(names) * self.spec.data.val_fraction))]
+        held = pc.is_in(samples["label"], pa.array([names[index] for index in chosen], pa.large_string()))
+        return samples.filter(pc.invert(held)), samples.filter(held)
 
-    def order(self, key: int) -> Order:
-        spec = self.spec
-        return ByIdentity(self.train["label"].to_numpy(), spec.batch // spec.per_identity, spec.per_identity, key)
+    def learn(self, dataset: Dataset) -> None:
+        self.classes = tables.label_names(_identified(dataset.train))
+
+    def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
+        if not training:
+            return _with_roles(_identified(samples))
+        if self.spec.false_alarms and len(_identified(samples)) == len(samples):
+            raise InputError("false_alarms: no training image has a negative label, such as those in a folder -1")
+        samples = samples if self.spec.false_alarms else _identified(samples)
+        labels = pc.index_in(samples["label"], pa.array(self.classes, pa.large_string())).fill_null(-1)
+        return pa.table({"image": samples["image"], "label": labels.cast(pa.int64())})
+
+    def order(self, table: pa.Table, key: int) -> Order:
+        return ByIdentity(
+            table["label"].to_numpy(), self.spec.batch, self.spec.per_identity, self.spec.false_alarms, key
+        )
 
     def head(self, features: Features) -> nn.Module:
-        return Head(features.channels[-1], self.spec.dim, len(self.classes))
+        return Head(self.spec, features.channels[-1], len(self.classes))
+
+    def served(self, head: nn.Module, maps: Maps) -> Outputs:
+        return {"features": head.embed(maps)}  # type: ignore[operator]
 
     def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        logits, smoothing = self.spec.scale * outputs["cosines"], self.spec.label_smoothing
-        loss = functional.cross_entropy(logits, batch["label"], reduction="none", label_smoothing=smoothing)
-        return {"softmax": self.spec.softmax * loss} if self.spec.softmax else {}
+        if not self.spec.softmax:
+            return {}
+        logits, labels, smoothing = outputs["logits"], batch["label"], self.spec.label_smoothing
+        loss = functional.cross_entropy(logits, labels, ignore_index=-1, reduction="none", label_smoothing=smoothing)
+        terms = {"softmax": self.spec.softmax * loss, "accuracy": (logits.argmax(1) == labels).float()}
+        return terms | {"scale": outputs["scale"]} if self.spec.scale == "learned" else terms
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return dict.fromkeys(("softmax", "accuracy"), (batch["label"] >= 0).float()) if self.spec.false_alarms else {}
 
     def batch_losses(self, gathered: Batch) -> dict[str, Tensor]:
-        loss = batch_hard_triplet(gathered["embedding"], gathered["label"])
-        return {"triplet": self.spec.triplet * loss} if self.spec.triplet else {}
+        features, labels = gathered["features"], gathered["label"]
+        positive, negative = losses.hardest_distances(features, labels)
+        plain = {"triplet": functional.softplus(positive - negative), "magnet": losses.magnet(features, labels)}
+        terms = {name: weight * each for name, each in plain.items() if (weight := getattr(self.spec, name))}
+        terms |= {f"plain_{name}": each for name, each in plain.items()}
+        terms |= {"hardest_positive": positive, "hardest_negative": negative.clamp(max=2)}
+        terms["active"] = (plain["triplet"] >= 1e-5).float()
+        return {name: losses.of_anchors(each, labels) for name, each in terms.items()}
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
-        kept = {name: batch[name] for name in ("label", "camera", "is_query", "in_gallery")}
-        return Tally(rows={"embedding": outputs["embedding"], **kept})
+        return Tally(rows={"features": outputs["features"], **{name: batch[name] for name in _PROTOCOL}})
 
     def metrics(self, tally: Tally) -> dict[str, float]:
-        entries = _entries(tally)
-        return ranking_scores(entries[tally.rows["is_query"]], entries[tally.rows["in_gallery"]])
+        entries, rows = _tracklets(tally)
+        queries, gallery = (entries[tally.rows[role][rows]] for role in ("is_query", "in_gallery"))
+        scores = ranking.ranking_scores(queries, gallery) | ranking.suggested_threshold(queries, gallery)
+        # Distractors share a label, but nobody asks for them.
+        scores |= ranking.single_shot_scores(entries[torch.isin(entries.labels, queries.labels)], self.spec.galleries)
+        if self.spec.rerank:
+            from raytrain.tasks.embedding.reranking import reranked
+
+            again = ranking.ranking_scores(queries, gallery, reranked(queries.features, gallery.features))
+            scores |= {f"rerank_{name}": again[name] for name in ("rank1", "map")}
+        return scores
 
     def preview(self, tally: Tally, look: Look) -> Image.Image:
-        entries = _entries(tally)
-        queries, gallery = (tally.rows[role].nonzero()[:, 0] for role in ("is_query", "in_gallery"))
-        queries = queries[drawing.spread(len(queries), _PREVIEW_QUERIES)]
-        cosines, good, wrong = compare(entries[queries], entries[gallery])
-        shown = min(_PREVIEW_RANKS, int((good | wrong).sum(1).min()))
-        nearest = torch.where(good | wrong, cosines, -torch.inf).topk(shown).indices
-        tiles = []
-        for index, (query, ranked) in enumerate(zip(queries.tolist(), nearest.tolist(), strict=True)):
-            first, *others = look([query, *gallery[ranked].tolist()])[0]["image"]
-            tiles.append(drawing.tile(first, "query"))
-            for image, entry in zip(others, ranked, strict=True):
-                colour = drawing.RIGHT if good[index, entry] else drawing.WRONG
-                tiles.append(drawing.tile(image, f"{cosines[index, entry]:.2f}", colour))
-        return drawing.sheet(tiles, shown + 1)
+        rankings = [tiles for _, tiles in _rankings(tally, look, _PREVIEW_QUERIES)]
+        shown = min(map(len, rankings))
+        return drawing.sheet([tile for tiles in rankings for tile in tiles[:shown]], shown)
+
+    def details(self, tally: Tally, look: Look) -> Iterator[tuple[int, Image.Image]]:
+        return ((row, drawing.sheet(tiles, len(tiles))) for row, tiles in _rankings(tally, look, len(tally)))
 
 
-def _entries(tally: Tally) -> Entries:
-    return Entries(tally.rows["embedding"], tally.rows["label"], tally.rows["camera"])
+def _rankings(tally: Tally, look: Look, most: int) -> Iterator[tuple[int, list[Image.Image]]]:
+    """Queries' rows, each with tiles of itself and of its nearest entries."""
+    entries, rows = _tracklets(tally)
+    queries, in_gallery = (tally.rows[role][rows].nonzero()[:, 0] for role in ("is_query", "in_gallery"))
+    gallery = entries[in_gallery]
+    for query in queries[drawing.spread(len(queries), most)].tolist():
+        cosines, good, wrong = (each[0] for each in ranking.compare(entries[[query]], gallery))
+        ranked = (
+            torch.where(good | wrong, cosines, -torch.inf).topk(min(_PREVIEW_RANKS, int((good | wrong).sum()))).indices
+        )
+        first, *others = look(rows[[query, *in_gallery[ranked].tolist()]].tolist())[0]["image"]
+        tiles = [
+            drawing.tile(image, f"{cosines[entry]:.2f}", drawing.RIGHT if good[entry] else drawing.WRONG)
+            for image, entry in zip(others, ranked, strict=True)
+        ]
+        yield int(rows[query]), [drawing.tile(first, "query"), *tiles]
 
 
-def _with_roles(val: pa.Table) -> pa.Table:
-    """Without a query split every image queries the others, and without cameras each image is its own."""
-    table, names = tables.encoded(val, tables.label_names(val)), val.column_names
-    labels = table["label"].to_numpy()
-    cameras = val["camera"].to_numpy() if "camera" in names else np.arange(len(val))
-    is_query = val["is_query"].to_numpy() if "is_query" in names else np.ones(len(val), bool)
-    in_gallery = ~is_query if "is_query" in names else is_query
+def _identified(samples: pa.Table) -> pa.Table:
+    is_alarm = pc.match_substring_regex(samples["label"], r"^-\d+$")
+    return samples.filter(pc.invert(is_alarm)) if pc.any(is_alarm).as_py() else samples
+
+
+def _tracklets(tally: Tally) -> tuple[ranking.Entries, Tensor]:
+    """One entry per tracklet, with the mean direction of its frames, and the row of its first frame."""
+    _, firsts, which = map(torch.from_numpy, np.unique(tally.rows["tracklet"], return_index=True, return_inverse=True))
+    features = tally.rows["features"]
+    features = functional.normalize(features.new_zeros(len(firsts), features.shape[1]).index_add_(0, which, features))
+    return ranking.Entries(features, tally.rows["label"][firsts], tally.rows["camera"][firsts]), firsts
+
+
+def _with_roles(samples: pa.Table) -> pa.Table:
+    """Without a query split every image queries the others. Without tracklets or cameras, each image is its own."""
+
+    def column(name: str, default: np.ndarray) -> np.ndarray:
+        return samples[name].to_numpy() if name in samples.column_names else default
+
+    labels = tables.label_indices(samples, tables.label_names(samples))
+    tracklets = column("tracklet", np.arange(len(samples)))
+    cameras, is_query = column("camera", tracklets), column("is_query", np.ones(len(samples), bool))
+    in_gallery = column("in_gallery", is_query)
     seen_by: dict[int, set[int]] = {}
     for label, camera in zip(labels[in_gallery], cameras[in_gallery], strict=True):
         seen_by.setdefault(label, set()).add(camera)
     queries = zip(labels[is_query], cameras[is_query], strict=True)
     if not any(other != camera for label, camera in queries for other in seen_by.get(label, ())):
-        raise InputError("no validation identity has a second image from another camera, so nothing can be matched")
-    return pa.table(
-        {"image": val["image"], "label": labels, "camera": cameras, "is_query": is_query, "in_gallery": in_gallery}
-    )
+        raise InputError("no identity to score has a second image from another camera, so nothing can be matched")
+    columns = dict(zip(_PROTOCOL, (labels, cameras, is_query, in_gallery, tracklets), strict=True))
+    return pa.table({"image": samples["image"], **columns})

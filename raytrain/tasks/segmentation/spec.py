@@ -1,9 +1,23 @@
-from raytrain.recipe.fields import Amount
+from typing import Literal
+
+from raytrain.recipe.fields import Amount, Count, Positive
 from raytrain.recipe.task_spec import Augment, TaskSpec
 
 
 class SegmentationSpec(TaskSpec):
     default_augment = Augment(flip=0.5, scale=(0.9, 1.2), shift=0.05, brightness=0.12, contrast=0.25)
 
+    head: Literal["pyramid", "fcn8s"] = "pyramid"
+    """The decoder."""
+    width: Count = 64
+    """For `pyramid`: its channels."""
+    finest_stride: Count = 8
+    """For `pyramid`: the stride of the finest map that it uses."""
+    scale_down: Positive | None = None
+    """For `fcn8s`: each finer score starts with this share of the He variance of the one before."""
+    loss: Literal["cross_entropy", "soft_f1", "soft_iou"] = "cross_entropy"
+    """The soft losses are ratios of sums over the whole batch; `soft_f1` is of all classes but the first."""
     class_weights: list[Amount] | None = None
-    """A loss factor for the pixels of each class, in class order."""
+    """For `cross_entropy`: a factor for the pixels of each class, in class order."""
+    divide_by: Literal["labelled", "all"] = "labelled"
+    """For `cross_entropy`: the pixels that its sum is divided by."""

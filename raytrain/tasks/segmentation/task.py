@@ -1,4 +1,5 @@
-import numpy as np
+import dataclasses
+
 import pyarrow as pa
 import torch
 from PIL import Image
@@ -8,72 +9,109 @@ from torch.nn import functional
 from raytrain.data.decoders import IGNORE, Decoder, MaskDecoder
 from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
-from raytrain.encoders.base import Features
+from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
-from raytrain.tasks import drawing
+from raytrain.tasks import drawing, pixels, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
-from raytrain.tasks.segmentation import metrics
-from raytrain.tasks.segmentation.head import Fcn8s
+from raytrain.tasks.segmentation import losses, road_scores
+from raytrain.tasks.segmentation.heads import Fcn8s, PyramidDecoder
+from raytrain.tasks.segmentation.reporter import MaskReporter
 from raytrain.tasks.segmentation.spec import SegmentationSpec
 
 
 class Segmentation(Task):
     Spec = SegmentationSpec
+    Reporter = MaskReporter
     spec: SegmentationSpec
     columns = ("image", "mask")
     geometry = {"mask": "mask"}  # noqa: RUF012
-    metric_names = ("miou", "max_f", "max_f_threshold", "average_precision", "pixel_accuracy", "loss")
+    readings = ("accuracy",)
+    metric_names = (
+        *("miou", "max_f", "max_f_threshold", "average_precision", "precision", "recall"),
+        *("false_positive_rate", "false_negative_rate", "pixel_accuracy", "loss"),
+    )
 
-    def prepare(self, dataset: Dataset) -> tuple[pa.Table, pa.Table]:
-        if dataset.masks is None:
-            raise InputError(f"the format {self.spec.data.format} does not say what its masks' values mean")
-        self.coding, self.classes = dataset.masks, dataset.masks.classes
+    def __init__(self, spec: SegmentationSpec) -> None:
+        super().__init__(spec)
+        self.gathered = () if spec.loss == "cross_entropy" else ("overlaps",)
+
+    def learn(self, dataset: Dataset) -> None:
+        self.classes = list(dataset.masks.classes if dataset.masks else ())
         if self.spec.class_weights and len(self.spec.class_weights) != len(self.classes):
             raise InputError(f"class_weights needs one number for each of the classes {some(self.classes, 20)}")
-        return super().prepare(dataset)
 
-    def decoders(self) -> dict[str, Decoder]:
-        return {**super().decoders(), "mask": MaskDecoder(self.spec.size, self.coding)}
+    def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
+        return samples.select(self.columns)
+
+    def decoders(self, dataset: Dataset) -> dict[str, Decoder]:
+        if (coding := dataset.masks) is None:
+            raise InputError(f"the format {self.spec.data.format} does not say what its masks' values mean")
+        if classes := self.classes:  # the data may be other than what was trained on
+            tables.refuse_unknown(coding.classes, classes)
+            ours = {index: classes.index(name) for index, name in enumerate(coding.classes)}
+            meanings = {value: ours.get(index, IGNORE) for value, index in coding.meanings.items()}
+            coding = dataclasses.replace(coding, classes=tuple(classes), meanings=meanings)
+        return {**super().decoders(dataset), "mask": MaskDecoder(self.spec.size, coding)}
 
     def head(self, features: Features) -> nn.Module:
-        return Fcn8s(features, len(self.classes), self.spec.size)
+        if self.spec.head == "fcn8s":
+            return Fcn8s(features, len(self.classes), self.spec.scale_down)
+        return PyramidDecoder(features, len(self.classes), self.spec.finest_stride, self.spec.width)
+
+    def outputs(self, head: nn.Module, maps: Maps, batch: Batch) -> Outputs:
+        outputs: Outputs = head(maps)
+        return outputs | {"overlaps": losses.overlaps(outputs["logits"], batch["mask"])} if self.gathered else outputs
+
+    def served(self, head: nn.Module, maps: Maps) -> Outputs:
+        return {"probabilities": head(maps)["logits"].softmax(1)}
 
     def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        accuracy = {"accuracy": pixels.count_right(outputs["logits"], batch["mask"])}
+        return accuracy if self.gathered else accuracy | {"cross_entropy": self._cross_entropy(outputs, batch)}
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        labelled = (batch["mask"] != IGNORE).sum((1, 2))
+        everything = torch.full_like(labelled, batch["mask"][0].numel())
+        return {"accuracy": labelled, "cross_entropy": labelled if self.spec.divide_by == "labelled" else everything}
+
+    def batch_losses(self, gathered: Batch) -> dict[str, Tensor]:
+        return {self.spec.loss: losses.soft_loss(self.spec.loss, gathered["overlaps"])}
+
+    def _cross_entropy(self, outputs: Outputs, batch: Batch) -> Tensor:
         logits, weights = outputs["logits"], self.spec.class_weights
         weight = torch.tensor(weights).to(logits.device, non_blocking=True) if weights else None
         loss = functional.cross_entropy(logits, batch["mask"].long(), weight, ignore_index=IGNORE, reduction="none")
-        return {"cross_entropy": loss.sum((1, 2))}
-
-    def counts(self, batch: Batch) -> dict[str, Tensor]:
-        return {"cross_entropy": (batch["mask"] != IGNORE).sum((1, 2))}
+        return loss.sum((1, 2))
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         truth, classes = batch["mask"], len(self.classes)
         probability = outputs["logits"].softmax(1)
         sums = {
-            "confusion": metrics.count_pairs(truth, probability.max(1).indices, classes, classes),
-            "histogram": metrics.foreground_histogram(truth, probability[:, 1:].sum(1)),
-            "loss": self.losses(outputs, batch)["cross_entropy"].double().sum(),
+            "confusion": pixels.count_pairs(truth, probability.max(1).indices, classes, classes),
+            "histogram": foreground_histogram(truth, probability[:, 1:].sum(1)),
         }
-        return Tally(sums)
+        return Tally(sums, {"loss": self._cross_entropy(outputs, batch)})
 
     def metrics(self, tally: Tally) -> dict[str, float]:
         confusion = tally.sums["confusion"]
         return {
-            "miou": metrics.mean_iou(confusion),
-            **metrics.kitti_scores(tally.sums["histogram"]),
+            "miou": pixels.ious(confusion).nanmean().item(),
+            **road_scores.kitti_scores(tally.sums["histogram"].numpy()),
             "pixel_accuracy": (confusion.trace().double() / confusion.sum()).item(),
-            "loss": (tally.sums["loss"] / confusion.sum()).item(),
+            "loss": (tally.rows["loss"].double().sum() / confusion.sum()).item(),
         }
 
     def preview(self, tally: Tally, look: Look) -> Image.Image:
-        batch, outputs = look(drawing.spread(len(self.val), 6))
-        colours = np.zeros((IGNORE + 1, 3))  # ignored pixels darken
-        colours[: len(self.classes)] = drawing.class_colours(len(self.classes))
+        batch, outputs = look(drawing.spread(len(tally), 6))
         tiles = []
         for image, truth, guess in zip(batch["image"], batch["mask"], outputs["logits"].argmax(1), strict=True):
-            for caption, mask in (("truth", truth.numpy()), ("prediction", guess.numpy())):
-                grey = image.numpy().mean(-1, keepdims=True)
-                tinted = np.where(mask[..., None] == 0, grey, 0.45 * grey + 0.55 * colours[mask])
-                tiles.append(drawing.tile(tinted, caption))
+            grey = image.numpy().mean(-1, keepdims=True)
+            for caption, mask in (("truth", truth), ("prediction", guess)):
+                tiles.append(drawing.tile(drawing.tinted(grey, mask.numpy(), len(self.classes)), caption))
         return drawing.sheet(tiles, 4)
+
+
+def foreground_histogram(truth: Tensor, probability: Tensor) -> Tensor:
+    levels = road_scores.LEVELS
+    level = (probability * (levels - 1)).nan_to_num().long().clamp(0, levels - 1)
+    return pixels.count_pairs(torch.where(truth == IGNORE, truth, truth.clamp(max=1)), level, 2, levels)

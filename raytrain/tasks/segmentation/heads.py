@@ -1,12 +1,11 @@
-"""FCN-8s: class scores of the three coarsest maps, added while they are upsampled to the input's size."""
-
 import math
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain.encoders.base import Features
+from raytrain.encoders.base import Features, Maps
+from raytrain.tasks.pyramid import Pyramid
 
 
 class Upsampling(nn.Module):
@@ -28,23 +27,39 @@ class Upsampling(nn.Module):
 
 
 class Fcn8s(nn.Module):
-    def __init__(self, features: Features, classes: int, size: tuple[int, int]) -> None:
+    """Class scores of the maps down to stride 8, added while they are upsampled to the input's size."""
+
+    def __init__(self, features: Features, classes: int, scale_down: float | None) -> None:
         super().__init__()
-        self.size = size
-        channels, strides = features.channels[::-1][:3], features.strides[::-1][:3]
+        self.levels = features.levels(8)[:3]
+        channels, strides = (
+            [values[level] for level in self.levels] for values in (features.channels, features.strides)
+        )
         scores = [nn.Conv2d(each, classes, 1) for each in channels]
         # The finer maps start nearly silent, so that the coarse prediction is learned first.
-        for score, std in zip(scores, (math.sqrt(2 / channels[0]), 1e-3, 1e-4), strict=False):
+        stds = [math.sqrt(2 * (scale_down or 1) ** depth / each) for depth, each in enumerate(channels)]
+        for score, std in zip(scores, stds if scale_down else (stds[0], 1e-3, 1e-4), strict=False):
             nn.init.trunc_normal_(score.weight, std=std, a=-2 * std, b=2 * std)
             nn.init.zeros_(score.get_parameter("bias"))
         self.scores = nn.ModuleList(scores)
         factors = [coarse // fine for coarse, fine in zip(strides, [*strides[1:], 1], strict=True)]
         self.upsamplings = nn.ModuleList(Upsampling(classes, factor) for factor in factors)
 
-    def forward(self, maps: list[Tensor]) -> dict[str, Tensor]:
-        coarsest, *finer = (score(each).float() for score, each in zip(self.scores, maps[::-1], strict=False))
+    def forward(self, maps: Maps) -> dict[str, Tensor]:
+        coarsest, *finer = (score(maps[level]).float() for score, level in zip(self.scores, self.levels, strict=True))
         with torch.autocast(coarsest.device.type, enabled=False):  # a few channels gain nothing from half precision
             logits = coarsest
             for upsample, skip in zip(self.upsamplings, finer, strict=False):
                 logits = upsample(logits, skip.shape) + skip
-            return {"logits": self.upsamplings[-1](logits, self.size)}
+            return {"logits": self.upsamplings[-1](logits, maps.size)}
+
+
+class PyramidDecoder(nn.Module):
+    def __init__(self, features: Features, classes: int, finest: int, width: int) -> None:
+        super().__init__()
+        self.pyramid = Pyramid(features, finest, width)
+        self.score = nn.Conv2d(width, classes, 1)
+
+    def forward(self, maps: Maps) -> dict[str, Tensor]:
+        scores = self.score(self.pyramid(maps)[-1]).float().contiguous()
+        return {"logits": functional.interpolate(scores, maps.size, mode="bilinear")}

@@ -1,0 +1,63 @@
+"""`box_encoder` and `embed-detections`: an embedding model for multi-object trackers."""
+
+import json
+import os
+
+import numpy as np
+
+from raytrain.api.predicting import load
+from raytrain.errors import InputError
+from raytrain.serving.tracker import BoxEncoder, sequence_features
+from raytrain.storage import Place
+from raytrain.tracking.display import Display
+from raytrain.tracking.locating import Location
+
+
+def box_encoder(run: Location, *, task: str | None = None) -> BoxEncoder:
+    """From whatever `load` takes, or from an ONNX export of one embedding task."""
+    if os.fspath(run).lower().endswith(".onnx"):
+        return _from_onnx(Place.parse(run))
+    predictor = load(run, tasks=[task] if task else ())
+    blank = predictor.outputs({size: np.zeros((1, *size, 3), np.uint8) for size in predictor.sizes})
+    names = [name for name, outputs in blank.items() if "features" in outputs]
+    if len(names) != 1:
+        raise InputError(f"{run} has {len(names)} embedding tasks among {', '.join(blank)}; one is needed (--task)")
+    if len(blank) > 1:
+        return box_encoder(run, task=names[0])
+    (size,) = predictor.sizes
+    return BoxEncoder(lambda crops: predictor.outputs({size: crops})[names[0]]["features"], size)
+
+
+def _from_onnx(file: Place) -> BoxEncoder:
+    import onnxruntime
+
+    try:
+        session = onnxruntime.InferenceSession(file.read(), providers=onnxruntime.get_available_providers())
+        is_bgr = json.loads(session.get_modelmeta().custom_metadata_map["channels"]) == "BGR"
+    except Exception as error:  # ONNX Runtime's errors have no base class
+        raise InputError(f"cannot read {file} as a model that raytrain exported: {error!r}") from None
+    if [each.name for each in session.get_outputs()] != ["features"]:
+        raise InputError(f"{file} should hold one embedding task and no other; export it with --task")
+
+    def features(crops: np.ndarray) -> np.ndarray:
+        return np.asarray(session.run(None, {"images": np.ascontiguousarray(crops[..., ::-1] if is_bgr else crops)})[0])
+
+    return BoxEncoder(features, tuple(session.get_inputs()[0].shape[1:3]))
+
+
+def embed_detections(
+    run: Location, sequences: Location, *, out: Location, task: str | None = None, quiet: bool = False
+) -> list[str]:
+    """For a MOT sequence, or a folder of them, write `<sequence>.npy`: its detections with their features."""
+    root, written = Place.parse(sequences), []
+    found = [each for each in (root, *root.folders()) if (each / "det/det.txt").is_file()]
+    if not found:
+        raise InputError(f"{root} holds no sequence with det/det.txt and img1/")
+    encoder = box_encoder(run, task=task)
+    for sequence in found:
+        rows, file = sequence_features(encoder, sequence), Place.parse(out) / f"{sequence.name}.npy"
+        with file.writing() as opened:
+            np.save(opened, rows)
+        Display(quiet).say(f"{file}: {len(rows):,} detections")
+        written.append(str(file))
+    return written

@@ -1,0 +1,116 @@
+"""`eval --watch`: scores each checkpoint of a live run once."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Collection, Iterator
+
+from raytrain.api.signals import Signals
+from raytrain.engine.checkpoints import Damaged
+from raytrain.engine.scoreboard import BEAT_SECONDS, Scores
+from raytrain.errors import InputError, redact
+from raytrain.recipe.loading import Overrides, load_recipe, parse_overrides
+from raytrain.recipe.schema import Validation
+from raytrain.storage import Place
+from raytrain.tracking.background import repeating
+from raytrain.tracking.control import Control
+from raytrain.tracking.display import Display
+from raytrain.tracking.locking import locked
+from raytrain.tracking.mlflow_sync import ScoresMirror, following
+from raytrain.tracking.run_folder import RunFolder
+
+_POLL_SECONDS = 0.25
+
+
+def watch(
+    run: str | os.PathLike[str],
+    overrides: Overrides = (),
+    *,
+    count: int | None = None,
+    split: str = "val",
+    tasks: Collection[str] = (),
+    workers: int = 0,
+    address: str | None = None,
+    on_scores: Callable[[dict[str, float]], None] | None = None,
+    quiet: bool = False,
+) -> list[dict[str, float]]:
+    """Score a run's checkpoints as they come, until training ends or `count` are done. The run need not exist yet.
+
+    The scores go to `checkpoints/scores.json`, and to the run in MLflow as `eval/...` at each checkpoint's step.
+    """
+    folder, display, rows, evaluator = RunFolder(Place.parse(run)), Display(quiet), [], None
+    board = folder.checkpoints.scoreboard
+    with Signals().caught(), contextlib.ExitStack() as stack:
+        _await_run(folder, display)
+        recipe = load_recipe(folder.recipe_keys())
+        stack.enter_context(locked(folder.checkpoints.folder, "another watcher is scoring"))
+        stack.callback(board.leave)
+        stack.enter_context(repeating(board.beat, BEAT_SECONDS))
+        scores = _continued(folder, f"{split} {sorted(tasks)} {dict(parse_overrides(overrides))}")
+        stack.enter_context(following(ScoresMirror(folder), folder.place, recipe, display.warn))
+        from raytrain.api.evaluating import Evaluator  # only now: until the first beat, checkpoints may be pruned
+        from raytrain.tracking.locating import open_step
+
+        for step in _unscored(folder, scores.steps):
+            try:
+                trained = open_step(folder, step, overrides, tasks)
+            except Damaged as error:
+                display.warn(f"The checkpoint of step {step} was pruned or cannot be read; passing over it. {error}")
+                continue
+            evaluator = evaluator or Evaluator(trained, split, workers, address, display, stack)
+            rows.append(evaluator(trained))
+            scores.rows.append(rows[-1])
+            if recipe.validation.watcher and split == "val" and not (tasks or overrides):
+                scores.best_step = _best(scores, recipe.validation)
+            board.write(scores)
+            if on_scores:
+                on_scores(rows[-1])
+            if len(rows) == count:
+                break
+        if folder.result_file.is_file() and (last := folder.checkpoints.latest(verify=False)):
+            folder.checkpoints.prune(recipe.keep_checkpoints, last.state.best_step, expects_watcher=True)
+            folder.name_best()
+    return rows
+
+
+def _await_run(folder: RunFolder, display: Display) -> None:
+    if folder.place.is_file() or (folder.place / "checkpoint.json").is_file():
+        raise InputError(f"--watch takes a run folder, which {folder} is not")
+    if not folder.exists():
+        display.warn(f"Waiting for a run in {folder}")
+    while not folder.exists():
+        time.sleep(_POLL_SECONDS)
+    folder.identity()
+
+
+def _continued(folder: RunFolder, of: str) -> Scores:
+    board = folder.checkpoints.scoreboard
+    scores, of = board.read(), redact(of)
+    if scores.rows and scores.of != of:
+        raise InputError(f"{board.file} holds scores with other settings ({scores.of}); use those, or remove the file")
+    scores.of = of
+    return scores
+
+
+def _unscored(folder: RunFolder, done: set[int]) -> Iterator[int]:
+    """Ends when training has finished, or has been seen to stop."""
+    was_training = False
+    while True:
+        is_training = Control(folder).turn_file.is_file()
+        has_ended = folder.result_file.is_file() or (was_training and not is_training)
+        was_training |= is_training
+        if steps := [step for step in folder.checkpoints.steps() if step not in done]:
+            done.add(steps[0])
+            yield steps[0]
+        elif has_ended:
+            return
+        else:
+            time.sleep(_POLL_SECONDS if folder.place.is_local else 10 * _POLL_SECONDS)
+
+
+def _best(scores: Scores, spec: Validation) -> int | None:
+    best, value = None, None
+    for row in scores.rows:
+        if spec.metric in row and spec.is_better(row[spec.metric], value):
+            best, value = int(row["step"]), row[spec.metric]
+    return best

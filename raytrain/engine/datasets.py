@@ -1,0 +1,110 @@
+"""From a task's `data` to its tables and splits. Every mistake in the data is found here."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain import registry
+from raytrain.data.reader import Faults, unreadable
+from raytrain.data.samples import Dataset, fingerprint
+from raytrain.data.split import Split, cache_bytes
+from raytrain.engine.job import TaskData
+from raytrain.errors import InputError, some
+from raytrain.plan.seeds import key_of
+from raytrain.recipe.schema import Recipe
+from raytrain.tasks.base import Task
+from raytrain.tasks.tables import shuffled
+
+Say = Callable[[str], None]
+
+
+def prepare_data(recipe: Recipe, say: Say, known: dict[str, Dataset] | None = None) -> dict[str, TaskData]:
+    """`known` remembers the datasets that were read, for the next call."""
+    known = {} if known is None else known
+    tasks: dict[str, Task] = {name: registry.task_class(spec.type)(spec) for name, spec in recipe.tasks.items()}
+    datasets = {}
+    for name, task in tasks.items():
+        with naming(name):
+            key = task.spec.data.model_dump_json()
+            known[key] = known.get(key) or task.spec.data.read()
+            pa.default_memory_pool().release_unused()  # parsing millions of lines leaves much behind
+            datasets[name] = usable(task, known[key], recipe.cache_gb, say)
+    share = cached_share(recipe, [(task, datasets[name], datasets[name].size) for name, task in tasks.items()])
+    prepared = {}
+    for name, task in tasks.items():
+        with naming(name):
+            prepared[name] = _task_data(task, with_val(task, datasets[name]), share, recipe.cache_gb)
+    return prepared
+
+
+def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
+    """Unreadable samples leave before the plan is made, so that skipping them cannot depend on timing."""
+    spec = task.spec
+    if lacking := [column for column in task.columns if column not in dataset.train.column_names]:
+        raise InputError(f"{spec.type} needs each sample's {some(lacking)}, which the format {spec.data.format} lacks")
+    for part in ("train", "val") if spec.data.skip_unreadable else ():
+        if table := getattr(dataset, part):
+            split = Split(dataset.root, table, task.decoders(dataset), 0, int(cache_gb * 2**30))
+            if faults := split.scan(len(split)):
+                say("\n  ".join([f"Skipping {len(faults)} unreadable files:", *faults.values()]))
+                readable = ~np.isin(np.arange(len(table)), list(faults))
+                dataset = dataclasses.replace(dataset, **{part: table.filter(readable)})
+    if not len(dataset.train):
+        raise InputError("there are no readable samples to train on")
+    return dataset
+
+
+def with_val(task: Task, dataset: Dataset) -> Dataset:
+    train, val = (dataset.train, dataset.val) if dataset.val else task.split(dataset.train)
+    return dataclasses.replace(dataset, train=train, val=val)
+
+
+def cached_share(recipe: Recipe, wanted: Iterable[tuple[Task, Dataset, int]]) -> float:
+    """How much of these numbers of samples fits the cache."""
+    needed = sum(cache_bytes(rows, task.decoders(dataset)) for task, dataset, rows in wanted)
+    return min(1.0, recipe.cache_gb * 2**30 / needed)
+
+
+def open_split(task: Task, dataset: Dataset, table: pa.Table, share: float, cache_gb: float) -> Split:
+    split = Split(dataset.root, table, task.decoders(dataset), share, int(cache_gb * 2**30))
+    _refuse(split.missing())
+    return split
+
+
+def fill_caches(data: Mapping[str, TaskData], everything: bool = False) -> None:
+    """Decode the splits that fit the cache, or `everything`, and refuse the files that cannot be read."""
+    for name, each in data.items():
+        with naming(name):
+            splits = [split for split in each.splits().values() if everything or split.capacity == len(split)]
+            found = {why: None for split in splits for why in split.scan(len(split)).values()}
+            _refuse(dict(enumerate(found)))
+
+
+@contextlib.contextmanager
+def naming(task: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, OSError) as error:
+        raise InputError(f"tasks.{task}: {error}") from None
+
+
+def _task_data(task: Task, dataset: Dataset, share: float, cache_gb: float) -> TaskData:
+    def split(samples: pa.Table, training: bool) -> Split:
+        return open_split(task, dataset, task.table(dataset, samples, training), share, cache_gb)
+
+    task.learn(dataset)
+    train, val = split(dataset.train, True), split(dataset.val, False)
+    task.order(train.table, 0)  # it may refuse the data
+    part = None
+    if count := math.ceil(task.spec.train_eval * len(dataset.train)):
+        part = split(dataset.train.take(np.sort(shuffled(len(dataset.train), task.spec.data)[:count])), False)
+    return TaskData(task, train, val, part, key_of(fingerprint(train.table), fingerprint(val.table)))
+
+
+def _refuse(faults: Faults) -> None:
+    if faults:
+        raise unreadable(faults)

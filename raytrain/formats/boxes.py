@@ -1,0 +1,105 @@
+"""What the detection formats share: frame sizes, the checking of boxes, and the table."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from raytrain.data.decoders import UNREADABLE, upright_size
+from raytrain.data.objects import Role
+from raytrain.errors import InputError, some
+from raytrain.formats.base import FolderFormat, path_column
+from raytrain.storage import Place
+
+MOST_OBJECTS = 5000
+_REQUESTS_AT_ONCE = 32
+_SLACK_PIXELS, _SLACK_SHARE = 2, 0.01  # labelling tools round outwards
+Frame = tuple[int, int]
+
+
+class Box(NamedTuple):
+    where: str
+    """The file and line, for errors."""
+    corners: Sequence[float]
+    label: str
+    role: Role = Role.COUNTED
+    difficulty: int = 0
+
+
+class BoxFormat(FolderFormat):
+    clip_boxes: bool = False
+    """Cut boxes that reach beyond their image, instead of refusing them."""
+
+    def table(self, root: Place, images: Sequence[str], boxes_of: Callable[[int, Frame], Iterable[Box]]) -> pa.Table:
+        """`boxes_of` is given an image's index and its height and width."""
+
+        def read(index: int) -> tuple[Frame, list[Box]]:
+            frame = frame_of(root.at(images[index]))
+            if frame is None:  # it is named later, with the other unreadable files
+                return (1, 1), []
+            boxes = [self._checked(box, frame) for box in boxes_of(index, frame)]
+            if len(boxes) > MOST_OBJECTS:
+                raise InputError(f"{boxes[-1].where}: an image may have at most {MOST_OBJECTS:,} objects")
+            return frame, [box for box in boxes if box.corners[0] < box.corners[2] and box.corners[1] < box.corners[3]]
+
+        with ThreadPoolExecutor(1 if root.is_local else _REQUESTS_AT_ONCE) as pool:
+            frames, objects = zip(*pool.map(read, range(len(images))), strict=True)
+        return pa.table({"image": path_column(root, images), **object_columns(frames, objects)})
+
+    def _checked(self, box: Box, frame: Frame) -> Box:
+        (left, top, right, bottom), (height, width) = box.corners, frame
+        shown = f"{box.where}: the box from ({left:g}, {top:g}) to ({right:g}, {bottom:g})"
+        if not (all(map(math.isfinite, box.corners)) and left <= right and top <= bottom):
+            raise InputError(f"{shown} has a negative or undefined size")
+        if max(-left, -top, right - width, bottom - height) <= 0:
+            return box
+        slack_x, slack_y = (max(_SLACK_PIXELS, _SLACK_SHARE * side) for side in (width, height))
+        if not self.clip_boxes and (max(-left, right - width) > slack_x or max(-top, bottom - height) > slack_y):
+            raise InputError(
+                f"{shown} lies outside its image, which is {width} wide and {height} high. "
+                "Mend it, or set clip_boxes: true under data"
+            )
+        sides = (width, height, width, height)
+        return box._replace(corners=[min(max(each, 0), side) for each, side in zip(box.corners, sides, strict=True)])
+
+
+class LabelFiles(BoxFormat):
+    """A text file per image."""
+
+    unlabelled_is_empty: bool = False
+    """Take an image without a label file to have no objects, instead of refusing it."""
+
+    def present(self, root: Place, images: Sequence[str], labels: Sequence[str]) -> list[bool]:
+        found = [version is not None for version in root.versions(labels)]
+        lone = [
+            f"{image} ({label})" for image, label, is_there in zip(images, labels, found, strict=True) if not is_there
+        ]
+        if lone and not (self.unlabelled_is_empty and any(found)):
+            raise InputError(
+                f"there is no label file for {some(lone, 3)}. "
+                "For an image without objects, add an empty one, or set unlabelled_is_empty: true under data"
+            )
+        return found
+
+
+def frame_of(image: Place) -> Frame | None:
+    try:
+        with open(image.path, "rb") if image.is_local else image.open() as file:
+            return upright_size(file)
+    except UNREADABLE:
+        return None
+
+
+def object_columns(frames: Sequence[Frame], objects: Sequence[Sequence[Box]]) -> dict[str, pa.Array]:
+    def column(field: str, kind: pa.DataType) -> pa.Array:
+        return pa.array([[getattr(box, field) for box in boxes] for boxes in objects], pa.list_(kind))
+
+    return {
+        "frame": pa.array(frames, pa.list_(pa.int32(), 2)),
+        "boxes": column("corners", pa.list_(pa.float64(), 4)),
+        "labels": column("label", pa.string()),
+        "roles": column("role", pa.uint8()),
+        "difficulties": column("difficulty", pa.uint8()),
+    }

@@ -1,0 +1,94 @@
+"""YOLO's layout: a text file per image with `class x y width height` lines, as shares of the image's size."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from raytrain.data.samples import Dataset
+from raytrain.errors import InputError
+from raytrain.formats.base import child, fields_of, files_in, lines_of, numbers_of, stem
+from raytrain.formats.boxes import Box, Frame, LabelFiles
+from raytrain.recipe import yaml_text
+from raytrain.storage import Place
+
+_MOST_UNNAMED_CLASSES = 10_000
+
+
+class Yolo(LabelFiles):
+    classes: list[str] | None = None
+    """The names, by number. By default those in `data.yaml`, `classes.txt` or `obj.names`, or else the numbers."""
+
+    def read(self) -> Dataset:
+        root = self.folder()
+        settings = _settings(root)
+        names = self.classes or _names(root, settings)
+        images = child(root, "images")
+        train, val = self.splits(images or root, ("", ".txt"))
+        if not train and (listed := settings.get("train")):
+            train, val = (_listed_place(root, each) for each in (listed, settings.get("val")))
+        if not train and val:
+            raise InputError(f"{val} has no training split beside it; name one under the key train")
+        tables = [self._table(root, each, names) if each else None for each in (train or images or root, val)]
+        if not names:
+            used = {label for table in tables if table for labels in table["labels"].to_pylist() for label in labels}
+            names = [str(number) for number in range(max(map(int, used), default=0) + 1)]
+        if len(set(names)) < len(names):
+            raise InputError(f"{root}: a class's name is repeated in {', '.join(names)}")
+        return Dataset(root, *tables, classes={name: number for number, name in enumerate(names)})
+
+    def _table(self, root: Place, split: Place, names: Sequence[str]) -> pa.Table:
+        if split.is_file():
+            images = [(split.parent / line.replace("\\", "/")).path for _, line in lines_of(split)]
+        else:
+            images = files_in(child(split, "images") or split)
+        if not images:
+            raise self.wrong_layout("images/ and labels/, split as images/train or train/images if at all")
+        known = {path.lower(): path for path in files_in(root, (".txt",))}
+        labels = [_label_file(stem(image), known) for image in images]
+        present = self.present(root, images, labels)
+        return self.table(
+            root, images, lambda at, frame: _boxes(root.at(labels[at]), frame, names) if present[at] else ()
+        )
+
+
+def _boxes(file: Place, frame: Frame, names: Sequence[str]) -> Iterator[Box]:
+    for where, fields in fields_of(file):
+        if len(fields) < 5 or len(fields) % 2 == 0:
+            raise InputError(f"{where}: expected 5 fields (class x y width height) or a polygon, found {len(fields)}")
+        label, *shares = numbers_of(fields, where)
+        if label % 1 or not 0 <= label < (len(names) or _MOST_UNNAMED_CLASSES):
+            raise InputError(f"{where}: unknown class {fields[0]}; they count from 0, and {len(names)} have names")
+        xs, ys = shares[::2], shares[1::2]
+        if len(shares) == 4:
+            (left, right), (top, bottom) = ((middle - side / 2, middle + side / 2) for middle, side in (xs, ys))
+        else:
+            left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
+        corners = [left * frame[1], top * frame[0], right * frame[1], bottom * frame[0]]
+        yield Box(where, corners, names[int(label)] if names else str(int(label)))
+
+
+def _label_file(image: str, known: dict[str, str]) -> str:
+    """Under `labels` in place of the last `images`, or else beside the image."""
+    at = image.lower().rfind("/images/")
+    places = [f"{image[:at]}/labels/{image[at + 8 :]}.txt"] * (at >= 0) + [f"{image}.txt"]
+    return next((known[each.lower()] for each in places if each.lower() in known), places[0])
+
+
+def _settings(root: Place) -> dict[str, Any]:
+    files = [each for each in root.children() if each.name.lower().endswith((".yaml", ".yml")) and each.name[0] != "."]
+    contents = (yaml_text.parse(file.read_text(), str(file)) for file in files)
+    return next((each for each in contents if isinstance(each, dict) and "names" in each), {})
+
+
+def _names(root: Place, settings: dict[str, Any]) -> list[str]:
+    if isinstance(names := settings.get("names"), dict):
+        by_number = {str(number): name for number, name in names.items()}
+        return [str(by_number.get(str(number), number)) for number in range(len(names))]
+    file = child(root, "classes.txt", "obj.names") or child(root / "labels", "classes.txt")
+    return [str(name) for name in names or ([line for _, line in lines_of(file)] if file else ())]
+
+
+def _listed_place(root: Place, path: Any) -> Place | None:
+    # Roboflow writes `../train/images` for a folder beside the file.
+    return root / str(path).removeprefix("../") if path else None

@@ -1,0 +1,1 @@
+"""MultiNet's configuration files ("hypes") as recipes."""

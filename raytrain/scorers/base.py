@@ -1,0 +1,64 @@
+"""What a scorer is, and the pairing of files."""
+
+import posixpath
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+from raytrain.errors import InputError, some
+from raytrain.formats.base import files_in, stem
+from raytrain.recipe.fields import Section
+from raytrain.storage import Place
+
+Say = Callable[[str], None]
+
+
+class Scorer(Section):
+    """Its fields are the `key=value` options of `raytrain score`."""
+
+    def score(self, truth: Place, predictions: Place, say: Say) -> dict[str, float]:
+        raise NotImplementedError
+
+
+class FileScorer(Scorer):
+    """Each image has a file of truth and a file of predictions."""
+
+    missing: Literal["refuse", "skip", "empty"] = "refuse"
+    """An image without a file of predictions is refused, left out, or taken to have none."""
+
+    def paired(
+        self, truths: Mapping[str, Place], found: Mapping[str, Place], folder: Place, say: Say
+    ) -> list[tuple[Place, Place | None]]:
+        lacking = [name for name in truths if name not in found]
+        if len(lacking) == len(truths):
+            held = some(list(found), 3) or "no such files"
+            raise InputError(f"{folder} matches no image: expected names such as {some(lacking, 3)}, found {held}")
+        if lacking and self.missing == "refuse":
+            raise InputError(
+                f"{folder} has no predictions for {len(lacking):,} of {len(truths):,} images: {some(lacking)}. "
+                "Add missing=skip to leave them out, or missing=empty to count them as without predictions"
+            )
+        if lacking:
+            fate = "left out" if self.missing == "skip" else "taken to have none"
+            say(f"{len(lacking):,} of {len(truths):,} images have no predictions and are {fate}: {some(lacking)}")
+        if strays := [name for name in found if name not in truths]:
+            say(f"{len(strays):,} files of predictions have no truth and are not scored: {some(strays)}")
+        return [(file, found.get(name)) for name, file in truths.items() if name in found or self.missing == "empty"]
+
+
+def by_name(folder: Place, suffixes: tuple[str, ...]) -> dict[str, Place]:
+    """The files at any depth, by their names in lower case and without suffix."""
+    if not folder.is_folder():
+        raise InputError(f"{folder} is not a folder{'; unpack it first' * folder.is_file()}")
+    named: dict[str, Place] = {}
+    for path in files_in(folder, suffixes):
+        other = named.setdefault(stem(posixpath.basename(path)).lower(), folder.at(path))
+        if other.path != path:
+            raise InputError(f"{other} and {path} have the same name; give the folder that holds only one of them")
+    if not named:
+        raise InputError(f"{folder} holds no {some(suffixes, 2, ' or ')} files")
+    return named
+
+
+def inner(folder: Place, *paths: str) -> Place:
+    """The first of these subfolders that there is, or else the folder."""
+    return next((folder / path for path in paths if (folder / path).is_folder()), folder)

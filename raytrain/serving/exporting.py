@@ -1,0 +1,137 @@
+"""Writes a model as ONNX, pt2 or safetensors, and checks the file against the model that training would run."""
+
+import contextlib
+import io
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from raytrain.engine.model import CPU, Model
+from raytrain.errors import InputError, TrainingError
+from raytrain.serving.network import Network
+from raytrain.serving.trained import Trained
+from raytrain.storage import Place
+from raytrain.tasks.base import Outputs
+
+ONNX_OPSET = 18
+MOST_DIFFERENCE = 1e-3
+_TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 3)
+Run = Callable[[Sequence[Tensor]], Outputs]
+
+
+def export(trained: Trained, kind: str, out: Place, bgr: bool) -> tuple[dict[str, str], float]:
+    """Returns the file's metadata, and the largest difference of its outputs. A file that differs is not written."""
+    network = Network(trained, bgr)
+    metadata = describe(trained, network)
+    with tempfile.TemporaryDirectory() as folder, _hushed():
+        file = Path(folder, f"model.{kind}")
+        run = FORMATS[kind](trained, network, metadata, file)
+        model, difference = trained.model(CPU, "float32"), 0.0
+        for images in map(network.examples, _CHECKED_BATCHES):
+            found = run(images)
+            for name, expected in _live_outputs(model, network, images).items():
+                gaps = (found[name] - expected).abs() / expected.abs().clamp(min=1)
+                difference = max(difference, gaps.nan_to_num(torch.inf).max().item())
+        if difference > MOST_DIFFERENCE:
+            raise TrainingError(
+                f"the {kind} file's outputs differ from the model's by {difference:.2g}; it was not written"
+            )
+        out.write(file.read_bytes())
+    return metadata, difference
+
+
+def describe(trained: Trained, network: Network) -> dict[str, str]:
+    """Each value is JSON."""
+    with torch.no_grad():
+        outputs = network(*network.examples(1))
+    described = {
+        "inputs": {name: ["batch", *shape] for name, shape in network.inputs.items()},
+        "channels": "BGR" if network.bgr else "RGB",
+        "outputs": {name: ["batch", *each.shape[1:]] for name, each in outputs.items()},
+        "classes": {name: list(task.classes) for name, task in trained.tasks.items()},
+        "step": trained.step,
+        "metrics": {name: each for name, each in trained.metrics.items() if name.split("/")[1] in trained.tasks},
+    }
+    return {key: json.dumps(value) for key, value in described.items()}
+
+
+@torch.no_grad()
+def _live_outputs(model: Model, network: Network, images: Sequence[Tensor]) -> Outputs:
+    by_shape, served = dict(zip(network.inputs.values(), images, strict=True)), {}
+    for name, task in model.tasks.items():
+        model.begin(name, training=False)
+        own = by_shape[task.input_shape]
+        maps = model.maps(name, task.normalizer(model.encoder)(own.flip(-1) if network.bgr else own))
+        served[name] = task.served(model.parts[f"heads.{name}"], maps)
+    return network.named(served)
+
+
+def _traced(network: Network) -> torch.export.ExportedProgram:
+    batch = torch.export.Dim.DYNAMIC
+    shapes = (tuple({0: batch} for _ in network.inputs),)
+    return torch.export.export(network, network.examples(_TRACED_BATCH), dynamic_shapes=shapes)
+
+
+def _onnx(trained: Trained, network: Network, metadata: dict[str, str], file: Path) -> Run:
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise InputError(f"ONNX needs {error.name}: pip install onnx onnxruntime onnxscript") from None
+    outputs = list(json.loads(metadata["outputs"]))
+    names = {"input_names": list(network.inputs), "output_names": outputs}
+    program = torch.onnx.export(_traced(network), **names, opset_version=ONNX_OPSET, verbose=False)  # type: ignore[arg-type]
+    assert program is not None
+    graph = program.model.graph
+    for index, each in enumerate(graph.inputs):
+        program.rename_axes({each.shape[0]: f"batch{index or ''}"})  # type: ignore[index, dict-item]
+    for part in (graph, *graph.all_nodes(), *graph.initializers.values()):
+        part.metadata_props.clear()  # these hold stack traces, with this machine's paths
+    program.model.metadata_props.update(metadata)
+    program.save(file, external_data=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+
+    def run(images: Sequence[Tensor]) -> Outputs:
+        found = session.run(outputs, {name: each.numpy() for name, each in zip(network.inputs, images, strict=True)})
+        return dict(zip(outputs, map(torch.from_numpy, found), strict=True))
+
+    return run
+
+
+def _pt2(trained: Trained, network: Network, metadata: dict[str, str], file: Path) -> Run:
+    program = _traced(network)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, file, extra_files=metadata)
+    module = torch.export.load(file).module()
+    return lambda images: module(*images)
+
+
+def _safetensors(trained: Trained, network: Network, metadata: dict[str, str], file: Path) -> Run:
+    if network.bgr:
+        raise InputError("--bgr is for onnx and pt2; raytrain.load, which reads safetensors, takes RGB")
+    file.write_bytes(trained.as_safetensors(metadata))
+    again = Network(Trained.of_file(Place.parse(file), {"python_path": trained.recipe.python_path}))
+    return lambda images: again(*images)
+
+
+FORMATS = {"onnx": _onnx, "pt2": _pt2, "safetensors": _safetensors}
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporters warn of their own insides."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,48 @@
+"""Folds batch norms into the convolutions before them, which saves a pass over every map."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+
+class _Readers(TorchFunctionMode):
+    """Records which functions read each tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.of: dict[Tensor, list[object]] = {}
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+        result = function(*args, **kwargs or {})
+        if any(isinstance(each, Tensor) for each in tree_leaves(result)):  # asking for a shape reads no values
+            for each in tree_leaves((args, kwargs)):
+                if isinstance(each, Tensor) and each in self.of:
+                    self.of[each].append(function)
+        return result
+
+
+@torch.no_grad()
+def fold_batch_norms(network: nn.Module, example: Tensor) -> None:
+    """A pair is folded if, on `example`, each runs once and nothing but the norm reads the convolution's output."""
+    readers, made_by, pairs, calls = _Readers(), {}, [], []
+
+    def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        calls.append(layer)
+        if type(layer) is nn.Conv2d:
+            made_by[output], readers.of[output] = layer, []
+        elif inputs[0] in made_by:
+            pairs.append((made_by[inputs[0]], layer, inputs[0]))
+
+    layers = [each for each in network.modules() if type(each) in (nn.Conv2d, nn.BatchNorm2d)]
+    hooks = [layer.register_forward_hook(note) for layer in layers]
+    with readers:
+        network(example)
+    for hook in hooks:
+        hook.remove()
+    for conv, norm, between in pairs:
+        if calls.count(conv) == calls.count(norm) == len(readers.of[between]) == 1 and norm.track_running_stats:
+            statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
+            conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]
+            norm.__class__ = nn.Identity

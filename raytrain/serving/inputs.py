@@ -1,0 +1,79 @@
+"""Files, folders, globs and lists become inputs with distinct names."""
+
+import collections
+import glob
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from raytrain.data.video import VIDEO_SUFFIXES
+from raytrain.errors import InputError
+from raytrain.formats.base import IMAGE_SUFFIXES, files_in, is_stray, lines_of, stem
+from raytrain.storage import Place
+
+_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
+_LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json")
+_PATH = rf"""["']?(.+?(?:{"|".join(map(re.escape, _SUFFIXES))}))(?=$|["'\s,;|])"""
+_LISTED = re.compile(rf"""(?i)(?:\{{.*"raw_file":\s*)?{_PATH}""")
+
+
+class Input(NamedTuple):
+    file: Place
+    name: str
+    """Its path from the folder that holds all the inputs, without the suffix unless that tells two apart."""
+
+    @property
+    def is_video(self) -> bool:
+        return self.file.path.lower().endswith(VIDEO_SUFFIXES)
+
+
+def find_inputs(given: Sequence[str | os.PathLike[str]], out: Place) -> list[Input]:
+    found = [_expand(Place.parse(each)) for each in given]
+    files = list(dict.fromkeys(file for _, own in found for file in own if not file.uri.startswith(f"{out.uri}/")))
+    folders = [f"/{base.path}" for base, own in found if own] + list(
+        {f"/{posixpath.dirname(file.path)}" for file in files}
+    )
+    start = len(posixpath.commonpath(folders or ["/"]).strip("/"))
+    paths = [file.path.lstrip("/")[start:].lstrip("/") for file in files]
+    stems = collections.Counter(stem(path).lower() for path in paths)
+    inputs, taken = [], set()
+    for file, path in zip(files, paths, strict=True):
+        name = stem(path) if stems[stem(path).lower()] == 1 else path
+        while name.lower() in taken:  # some disks do not tell letter cases apart
+            name += "_"
+        taken.add(name.lower())
+        inputs.append(Input(file, name))
+    return inputs
+
+
+def _expand(place: Place) -> tuple[Place, list[Place]]:
+    """The folder that an argument's files count from, and those files."""
+    if place.is_folder():
+        return place, [place.at(path) for path in files_in(place, _SUFFIXES)]
+    if place.is_file() and place.name.lower().endswith(_LIST_SUFFIXES):
+        return _listed(place)
+    if place.is_file() or not glob.has_magic(place.path):
+        return place.parent, [place]  # if it is missing, it is named with the unreadable ones
+    base = place.at(posixpath.dirname(re.split(r"[*?\[]", place.path)[0]))
+    if not place.is_local:
+        raise InputError(f"{place}: patterns work only on a disk; give the folder {base} or a list of files")
+    paths = sorted(glob.glob(place.path, recursive=True))
+    wanted = [path for path in paths if path.lower().endswith(_SUFFIXES) and not is_stray(base.relative(path))]
+    return base, [file for file in map(place.at, wanted) if not file.is_folder()]
+
+
+def _listed(file: Place) -> tuple[Place, list[Place]]:
+    """A dataset's list. Its paths count from its folder or, as CULane's do even with a slash, from the one above."""
+    paths = []
+    for index, (number, line) in enumerate(lines_of(file)):
+        if match := _LISTED.match(line.replace("\\/", "/").replace("\\", "/")):
+            paths.append(match[1])
+        elif index or "/" in line:  # else a header
+            raise InputError(f"{file}, line {number}: expected the path of an image or video, not '{line[:200]}'")
+    for base in (file.parent, file.parent.parent):
+        if any((base / path.lstrip("/")).is_file() for path in paths[:20]):
+            return base, [base / path.lstrip("/") for path in paths]
+    files = [file.parent / path for path in paths]
+    return files[0].parent if files else file.parent, files

@@ -1,0 +1,67 @@
+"""A model in MLflow's `python_function` form. It carries its weights as safetensors and its code as source files."""
+
+import importlib.metadata
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import raytrain
+from raytrain.serving.exporting import describe
+from raytrain.serving.network import Network
+from raytrain.serving.trained import Trained
+from raytrain.storage import Place
+
+_NEEDED = ("mlflow", "numpy", "pillow", "pyarrow", "pydantic", "pyyaml", "safetensors", "timm", "torch", "torchvision")
+
+
+def save(trained: Trained, folder: Path, about: Any) -> None:
+    """`about` is the `mlflow.models.Model` to complete."""
+    import mlflow.pyfunc
+    from mlflow.models import ModelSignature
+    from mlflow.types import Schema, TensorSpec
+
+    def schema(tensors: dict[str, torch.Tensor]) -> Schema:
+        return Schema([TensorSpec(each.numpy().dtype, (-1, *each.shape[1:]), name) for name, each in tensors.items()])
+
+    network = Network(trained)
+    metadata, examples = describe(trained, network), network.examples(1)
+    inputs = dict(zip(network.inputs, examples, strict=True))
+    with tempfile.TemporaryDirectory() as temporary:
+        weights = Path(temporary, "model.safetensors")
+        weights.write_bytes(trained.as_safetensors(metadata))
+        mlflow.pyfunc.save_model(
+            str(folder),
+            loader_module=__name__,
+            data_path=str(weights),
+            code_paths=_code(trained),
+            mlflow_model=about,
+            signature=ModelSignature(schema(inputs), schema(network(*examples))),
+            pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in _NEEDED],
+            metadata={key: json.loads(metadata[key]) for key in ("classes", "step")},
+        )
+
+
+def _code(trained: Trained) -> list[str]:
+    """This package, and the modules of the user's own that the recipe names."""
+    names = [name for spec in trained.recipe.tasks.values() for name in (spec.type, spec.data.format) if ":" in name]
+    modules = {raytrain, *(sys.modules[name.partition(":")[0].partition(".")[0]] for name in names)}
+    return sorted(next(iter(getattr(module, "__path__", [module.__file__]))) for module in modules)
+
+
+class _Served:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    def predict(self, given: np.ndarray | dict[str, np.ndarray], params: object = None) -> dict[str, np.ndarray]:
+        images = [given[name] if isinstance(given, dict) else given for name in self.network.inputs]
+        return {name: each.numpy() for name, each in self.network(*map(torch.tensor, images)).items()}
+
+
+def _load_pyfunc(path: str) -> _Served:
+    """MLflow calls this."""
+    return _Served(Network(Trained.of_file(Place.parse(path))))

@@ -1,0 +1,101 @@
+"""A trained model as it is stored: weights, the recipe that shaped them, and what its tasks learned from the data."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from raytrain import registry
+from raytrain.engine.checkpoints import WEIGHTS, Checkpoint, Tensors
+from raytrain.engine.model import Model
+from raytrain.errors import InputError, refuse_newer, some, suggest
+from raytrain.recipe import yaml_text
+from raytrain.recipe.loading import Overrides, load_recipe
+from raytrain.recipe.schema import Recipe
+from raytrain.storage import Place, moved_into_job
+from raytrain.tasks.base import Task
+
+FORMAT = 1
+_METADATA_KEY = "raytrain"
+
+
+@dataclass(frozen=True)
+class Trained:
+    origin: str
+    recipe: Recipe
+    tasks: dict[str, Task]
+    """The ones that were asked for."""
+    weights: Tensors
+    step: int
+    metrics: dict[str, float]
+    """Of the last validation up to that step."""
+
+    @classmethod
+    def of_checkpoint(cls, checkpoint: Checkpoint, overrides: Overrides = (), tasks: Collection[str] = ()) -> "Trained":
+        about = checkpoint.about | {"step": checkpoint.state.step, "metrics": checkpoint.state.metrics}
+        return cls._opened(str(checkpoint.folder), about, checkpoint.tensors(WEIGHTS), overrides, tasks)
+
+    @classmethod
+    def of_file(cls, file: Place, overrides: Overrides = (), tasks: Collection[str] = ()) -> "Trained":
+        content = file.read()
+        try:
+            weights = safetensors.torch.load(content)
+            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+            about = json.loads(header["__metadata__"][_METADATA_KEY])
+        except safetensors.SafetensorError as error:
+            raise InputError(
+                f"{file} is not a safetensors file ({error}). Give a run, a checkpoint or a safetensors export; "
+                "a pickle (.pt, .pth, .pkl) is never loaded, since it can run code"
+            ) from None
+        except (KeyError, ValueError):
+            raise InputError(f"{file} holds weights, but no recipe. Give its run or its checkpoint's folder") from None
+        refuse_newer(about["format"], FORMAT, file)
+        return cls._opened(str(file), about, weights, overrides, tasks)
+
+    @classmethod
+    def _opened(
+        cls, origin: str, about: Mapping[str, Any], weights: Tensors, overrides: Overrides, names: Collection[str]
+    ) -> "Trained":
+        recipe = load_recipe(yaml_text.parse(moved_into_job(about["recipe"]), origin), overrides, origin)
+        for name in {*names, *(recipe.tasks if overrides else ())} - about["tasks"].keys():
+            if name in names or name not in yaml_text.parse(about["recipe"], origin)["tasks"]:
+                raise InputError(f"{origin} has no task '{name}'; {suggest(name, about['tasks'])}")
+        tasks = {
+            name: registry.task_class(spec.type).recalled(spec, about["tasks"][name])
+            for name, spec in recipe.tasks.items()
+            if name in (names or about["tasks"])
+        }
+        return cls(origin, recipe, tasks, weights, about["step"], about["metrics"])
+
+    def model(self, device: torch.device, precision: str) -> Model:
+        """As training holds it."""
+        with torch.random.fork_rng([]):
+            model = Model(self.recipe, self.tasks, device, precision)
+        self.fill(model.weights())
+        return model
+
+    @torch.no_grad()
+    def fill(self, targets: Mapping[str, Tensor]) -> None:
+        unfit = [name for name, each in targets.items() if getattr(self.weights.get(name), "shape", None) != each.shape]
+        if unfit:
+            raise InputError(
+                f"{self.origin} holds the weights of another recipe: they lack, or have in another shape, {some(unfit)}"
+            )
+        for name, target in targets.items():
+            target.copy_(self.weights[name])
+
+    def as_safetensors(self, description: Mapping[str, str]) -> bytes:
+        """A file that `of_file` reads. It names no folder of the machine that made it."""
+        keys = self.recipe.as_dict() | {"warm_start": None, "python_path": []}
+        for task in keys["tasks"].values():
+            task["data"] |= {key: "/" for key in ("root",) if key in task["data"]}
+        about = {"format": FORMAT, "recipe": yaml_text.dump(keys), "step": self.step, "metrics": self.metrics}
+        about["tasks"] = {name: task.memory() for name, task in self.tasks.items()}
+        unused = tuple(f"heads.{name}." for name in self.recipe.tasks if name not in self.tasks)
+        kept = {name: each for name, each in self.weights.items() if not name.startswith(unused)}
+        return safetensors.torch.save(kept, {**description, _METADATA_KEY: json.dumps(about)})

@@ -1,0 +1,1 @@
+"""Boxes of any number of classes."""

@@ -1,0 +1,64 @@
+"""From one image's boxes at every cell to one box per object."""
+
+import numpy as np
+import torch
+
+from raytrain.tasks.detection.precision import Detections, overlaps
+from raytrain.tasks.detection.spec import DetectionSpec
+
+_PASSES = (
+    *((0.8, 1.0), (0.7, 0.9), (0.6, 0.8), (0.5, 0.7), (0.4, 0.6), (0.3, 0.5)),
+    *((0.2, 0.4), (0.1, 0.3), (0.05, 0.2), (0.02, 0.1), (0.005, 0.4), (0.001, 0.01)),
+)
+_CANDIDATES_PER_BOX = 10
+
+
+def merged(spec: DetectionSpec, boxes: np.ndarray, scores: np.ndarray, frame: tuple[int, int]) -> Detections:
+    """`boxes` is cells x 4, as shares of the image, and `scores` cells x classes. The result is in pixels."""
+    from torchvision.ops import batched_nms
+
+    stitches = (spec.merge or ("stitch" if spec.head == "fastbox" else "nms")) == "stitch"
+    limits = np.tile(spec.size[::-1], 2)
+    boxes = (np.trunc(boxes * limits) if stitches else boxes * limits).astype(np.float32)
+    cells, classes = np.nonzero((scores > spec.min_score) & (boxes[:, 2:] > boxes[:, :2]).all(1, keepdims=True))
+    best = np.sort(np.argsort(-scores[cells, classes], kind="stable")[: _CANDIDATES_PER_BOX * spec.max_boxes])
+    boxes, scores, classes = boxes[cells[best]], scores[cells[best], classes[best]], classes[best]
+    if stitches:
+        kept, reported = stitch(boxes, scores, classes, 0.35 if spec.merge_iou is None else spec.merge_iou)
+    else:
+        limit = 0.5 if spec.merge_iou is None else spec.merge_iou
+        kept = batched_nms(torch.from_numpy(boxes), torch.from_numpy(scores), torch.from_numpy(classes), limit).numpy()
+        reported = scores[kept]
+    order = np.argsort(-reported, kind="stable")[: spec.max_boxes]
+    in_frame = boxes[kept[order]] * (np.tile(frame[::-1], 2) / limits)
+    return Detections(in_frame.astype(np.float32), reported[order], classes[kept[order]] + 1)
+
+
+def stitch(boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, tau: float) -> tuple[np.ndarray, np.ndarray]:
+    """MultiNet's merging, of candidates in cell order. Returns those that are kept, and the scores that they report."""
+    shapes = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]])
+    kept: dict[int, float] = {}
+    ious: dict[int, np.ndarray] = {}
+    # Per candidate, how many kept boxes overlap it, and how many of those it might replace.
+    rivals, replaceable = np.zeros((2, len(boxes)), int)
+
+    def count(index: int, change: int) -> None:
+        if index not in ious:
+            ious[index] = overlaps(boxes[index, None], boxes)[0][0] * (classes == classes[index])
+        rivals[ious[index] > tau] += change
+        replaceable[(ious[index] > max(tau, 0.7)) & (scores > scores[index])] += change
+
+    for low, high in _PASSES:
+        for index in np.flatnonzero(scores > low).tolist():
+            if not rivals[index]:
+                kept[index] = scores[index]
+                count(index, 1)
+            elif replaceable[index] and scores[index] <= high:
+                near = [each for each in kept if ious[each][index] > tau]
+                rival = near[np.abs(shapes[near] - shapes[index]).sum(1).argmin()]
+                if scores[index] > scores[rival] and ious[rival][index] > 0.7:
+                    del kept[rival]
+                    kept[index] = scores[rival]
+                    count(rival, -1)
+                    count(index, 1)
+    return np.array(list(kept), int), np.array(list(kept.values()), np.float32)

@@ -1,0 +1,72 @@
+import json
+import posixpath
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image, ImageDraw
+
+from raytrain.storage import Place
+from raytrain.tasks import drawing
+from raytrain.tasks.detection.merging import merged
+from raytrain.tasks.reporting import Collected, Prediction, Reporter, nested, write_lines
+
+
+class BoxReporter(Reporter):
+    """Writes the predictions of the format that was trained on: KITTI's, COCO's, or otherwise YOLO's."""
+
+    def prediction(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Prediction:
+        found = merged(self.spec, outputs["boxes"], outputs["scores"], frame)
+        labels = [self.classes[label - 1] for label in found.classes]
+        return {"boxes": found.boxes, "scores": found.scores, "labels": labels, "frame": frame}
+
+    def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
+        return {"boxes": nested(pa.float32(), 2), "scores": pa.list_(pa.float32()), "labels": pa.list_(pa.string())}
+
+    def files(self, name: str, prediction: Prediction, extras: Collection[str]) -> dict[str, bytes]:
+        if self.spec.data.format == "coco":
+            return {}
+        lines, (height, width) = [], prediction["frame"]
+        for label, (x1, y1, x2, y2), score in _objects(prediction):
+            if self.spec.data.format == "kitti_object":
+                lines.append(f"{label} 0 1 0 {x1:.3f} {y1:.3f} {x2:.3f} {y2:.3f} 0 0 0 0 0 0 0 {score:.8f}\n")
+            else:
+                box = ((x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height)
+                lines.append(f"{self.classes.index(label)} {' '.join(f'{each:.6f}' for each in (*box, score))}\n")
+        return {f"{name}.txt": "".join(lines).encode()}
+
+    def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
+        if self.spec.data.format == "coco":
+            write_lines(folder / "results.json", self._coco_lines(predictions))
+
+    def _coco_lines(self, predictions: Collected) -> Iterator[str]:
+        ids, separator = dict(zip(self.classes, self.task.class_ids, strict=True)), ""
+        yield "["
+        for row in predictions.rows():
+            number = posixpath.basename(row["name"]).rpartition("_")[2]  # COCO's files are named after their ids
+            image = {"image_id": int(number) if number.isdecimal() else row["name"], "file_name": row["input"]}
+            for label, (x1, y1, x2, y2), score in _objects(row):
+                found = {"category_id": ids[label], "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
+                yield separator + json.dumps(image | found)
+                separator = ","
+        yield "]"
+
+    def draw(self, image: Image.Image, prediction: Prediction) -> Image.Image:
+        shown = [each for each in _objects(prediction) if each[2] > self.spec.shown_score]
+        return outlined(
+            image, [(self.classes.index(label), box, f"{label} {score:.2f}") for label, box, score in shown]
+        )
+
+
+def outlined(image: Image.Image, objects: Sequence[tuple[int, Sequence[float], str]]) -> Image.Image:
+    """Each object is a class index or -1, a box and a caption. Draws in place."""
+    for index, box, caption in reversed(objects):
+        colour = tuple((0.8 * drawing.class_colours(index + 1)[-1]).astype(int)) if index >= 0 else drawing.PLAIN
+        ImageDraw.Draw(image).rectangle(list(box), outline=colour, width=max(2, min(image.size) // 200))
+        if caption:
+            drawing.write(image, caption, (box[0], max(0, box[1] - 13)), colour)
+    return image
+
+
+def _objects(prediction: Prediction) -> Iterable[tuple[str, Sequence[float], float]]:
+    return zip(prediction["labels"], prediction["boxes"], prediction["scores"], strict=True)

@@ -1,0 +1,59 @@
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Section, Size
+from raytrain.recipe.task_spec import Augment, TaskSpec
+
+
+class FastBoxSpec(Section):
+    width: Count = 500
+    """The channels of its hidden layer."""
+    input_scale: Positive = 0.1
+    """Multiplies the encoder's deepest map."""
+    focus: Positive = 1.8
+    """A cell takes a box whose centre is fewer than this many cells from its own."""
+    biggest_box: Positive = 10000.0
+    """Larger boxes are background."""
+    weights: tuple[Amount, Amount] = (1.0, 0.1)
+    """Of the confidence and the box losses."""
+    dont_care: bool = True
+    """Give the cells under a DontCare region no confidence loss."""
+    rezoom: bool = True
+    """Refine each box with finer features from within it."""
+    rezoom_x: list[float] = Field(default_factory=lambda: [-0.25, 0.0, 0.25], min_length=1)
+    """Where those are sampled, as shares of the box's width from its centre."""
+    rezoom_y: list[float] = Field(default_factory=lambda: [-0.25, 0.0, 0.25], min_length=1)
+    """The same for its height."""
+    rezoom_channels: Count = 256
+    """How many channels of the finer map are sampled."""
+    rezoom_scale: Positive = 50.0
+    """Multiplies the refined logits."""
+    rezoom_positive: Literal["center", "iou", "cell"] = "center"
+    """The refined score is taught to be high if the first box has the right centre, or IoU over 0.5, or always."""
+
+
+class DetectionSpec(TaskSpec):
+    default_augment = Augment(
+        flip=0.5, scale=(0.6, 1.7), shift=0.15, brightness=0.12, contrast=0.3, saturation=0.5, hue=0.1
+    )
+
+    size: Size = (320, 320)
+    batch: Count = 8
+    head: Literal["pyramid", "fastbox"] = "pyramid"
+    """`pyramid` is an anchor-free head on a feature pyramid, and `fastbox` is MultiNet's."""
+    width: Count = 64
+    """For `pyramid`: its channels."""
+    finest_stride: Count = 8
+    """For `pyramid`: the stride of the finest map that it uses."""
+    fastbox: FastBoxSpec = Field(default_factory=FastBoxSpec)
+    merge: Literal["nms", "stitch"] | None = None
+    """How overlapping boxes of a class become one: by default `stitch` for `fastbox`, and otherwise `nms`."""
+    merge_iou: Fraction | None = None
+    """The overlap above which boxes compete: by default 0.35 for `stitch` and 0.5 for `nms`."""
+    min_score: Fraction = 0.001
+    """Boxes up to this score are dropped."""
+    max_boxes: Annotated[Count, Field(le=5000)] = 100
+    """The most that are kept per image."""
+    shown_score: Fraction = 0.4
+    """Pictures show the boxes above this score."""

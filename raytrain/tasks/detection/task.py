@@ -1,0 +1,115 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from raytrain.data.device import Batch
+from raytrain.data.objects import Objects, Role
+from raytrain.data.samples import Dataset
+from raytrain.encoders.base import Features, Maps
+from raytrain.errors import InputError
+from raytrain.tasks import drawing, tables
+from raytrain.tasks.base import Look, Outputs, Tally, Task
+from raytrain.tasks.detection import anchor_free, fastbox, geometry, precision
+from raytrain.tasks.detection.merging import merged
+from raytrain.tasks.detection.reporter import BoxReporter, outlined
+from raytrain.tasks.detection.spec import DetectionSpec
+
+_HEADS = {"pyramid": anchor_free, "fastbox": fastbox}
+_LEAST_SHARE_IN_VIEW = 0.3
+_TRUTH = ("true_boxes", "classes", "roles", "difficulties")
+
+
+class Detection(Task):
+    """A batch has its objects' `boxes` in the model's pixels, `classes` from 1, and `roles`, padded with zeros."""
+
+    Spec = DetectionSpec
+    Reporter = BoxReporter
+    spec: DetectionSpec
+    columns = ("image", "frame", "boxes", "labels", "roles", "difficulties")
+    geometry = {"boxes": "boxes"}  # noqa: RUF012
+    remembered = ("classes", "class_ids")
+    readings = ("accuracy",)
+
+    def __init__(self, spec: DetectionSpec) -> None:
+        super().__init__(spec)
+        self._is_kitti = spec.data.format == "kitti_object"
+        self.metric_names = precision.metric_names(self._is_kitti)
+
+    def learn(self, dataset: Dataset) -> None:
+        self.classes, self.class_ids = list(dataset.classes), list(dataset.classes.values())
+        for name, samples in (("training", dataset.train), ("validation", dataset.val)):
+            if Role.COUNTED not in pc.list_flatten(samples["roles"]).to_numpy():
+                raise InputError(f"the {name} split has no object of the classes {', '.join(self.classes)}")
+
+    def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
+        labels, boxes = (samples[name].combine_chunks() for name in ("labels", "boxes"))
+        names = ["", *self.classes]
+        tables.refuse_unknown(pc.unique(labels.flatten()).to_pylist(), names)
+        frames = samples["frame"].combine_chunks().flatten().to_numpy().reshape(-1, 2)
+        scales = np.tile((self.spec.size / frames)[:, ::-1], 2).repeat(boxes.value_lengths(), 0)
+        scaled = pa.FixedSizeListArray.from_arrays(boxes.flatten().flatten().to_numpy() * scales.ravel(), 4)
+        ends = np.append(0, np.cumsum(boxes.value_lengths())).astype(np.int32)
+        columns = {
+            "boxes": pa.ListArray.from_arrays(ends, scaled),
+            "classes": pa.ListArray.from_arrays(ends, pc.index_in(labels.flatten(), pa.array(names))),
+            **{name: samples[name] for name in ("image", "roles")},
+        }
+        scored = {"true_boxes": boxes, "frame": samples["frame"], "difficulties": samples["difficulties"]}
+        return pa.table(columns if training else columns | scored)
+
+    def augmented(self, batch: Batch) -> Batch:
+        """Cut the boxes to the image. One that is mostly gone becomes a region to ignore."""
+        whole, (height, width) = batch["boxes"], batch["image"].shape[2:]
+        boxes = torch.stack([whole[..., 0::2].clamp(0, width), whole[..., 1::2].clamp(0, height)], -1).flatten(-2)
+        in_view, before = (geometry.area(each[..., 2:] - each[..., :2]) for each in (boxes, whole))
+        roles = torch.where(in_view < _LEAST_SHARE_IN_VIEW * before, Role.REGION, batch["roles"])
+        return batch | {"boxes": boxes, "roles": roles * (in_view > 0)}
+
+    def head(self, features: Features) -> nn.Module:
+        head: nn.Module = _HEADS[self.spec.head].Head(self.spec, features, len(self.classes))
+        return head
+
+    def served(self, head: nn.Module, maps: Maps) -> Outputs:
+        return self._as_served(head(maps))
+
+    def _as_served(self, outputs: Outputs) -> Outputs:
+        """Boxes as shares of the image's width and height."""
+        (height, width), boxes = self.spec.size, outputs["boxes"]
+        shares = torch.stack([boxes[..., 0::2] / width, boxes[..., 1::2] / height], -1).flatten(-2)
+        return {"boxes": shares.clamp(0, 1), "scores": outputs["scores"]}
+
+    def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        return dict(_HEADS[self.spec.head].losses(self.spec, outputs, batch))
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return dict(_HEADS[self.spec.head].counts(self.spec, batch))
+
+    def tally(self, outputs: Outputs, batch: Batch) -> Tally:
+        boxes, scores = (each.cpu().numpy() for each in self._as_served(outputs).values())
+        found = np.zeros((len(boxes), self.spec.max_boxes, 6), np.float32)
+        for index, frame in enumerate(batch["frame"].tolist()):
+            own = merged(self.spec, boxes[index], scores[index], frame)
+            found[index, : len(own.scores)] = np.column_stack([own.boxes, own.scores, own.classes])
+        return Tally(rows={"found": torch.from_numpy(found), **{name: batch[name] for name in _TRUTH}})
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        truths = [Objects(*each) for each in zip(*(tally.rows[name].numpy() for name in _TRUTH), strict=True)]
+        found = [
+            precision.Detections(each[:, :4], each[:, 4], each[:, 5].astype(int))
+            for each in tally.rows["found"].numpy()
+        ]
+        return precision.detection_scores(truths, found, self.classes, self._is_kitti)
+
+    def preview(self, tally: Tally, look: Look) -> Image.Image:
+        batch, outputs = look(drawing.spread(len(tally), 6))
+        reporter, outputs, tiles = BoxReporter(self), self._as_served(outputs), []
+        for index, pixels in enumerate(batch["image"].numpy()):
+            objects = zip(*(batch[name][index].tolist() for name in ("classes", "boxes", "roles")), strict=True)
+            truth = [(-1 if role == Role.REGION else label - 1, box, "") for label, box, role in objects if role]
+            found = reporter.prediction({name: each[index].numpy() for name, each in outputs.items()}, self.spec.size)
+            tiles.append(drawing.tile(np.asarray(outlined(Image.fromarray(pixels), truth)), "truth"))
+            tiles.append(drawing.tile(np.asarray(reporter.draw(Image.fromarray(pixels), found)), "prediction"))
+        return drawing.sheet(tiles, 4)

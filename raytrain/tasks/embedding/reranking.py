@@ -1,0 +1,59 @@
+"""k-reciprocal re-ranking (Zhong et al., 2017) on sparse matrices, so memory grows with the images, not their pairs."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+_NEIGHBOURS, _AVERAGED_OVER, _SHARE_OF_OWN_DISTANCE = 20, 6, 0.3
+_CELLS_PER_CHUNK = 1 << 22
+
+
+def reranked(queries: Tensor, gallery: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function from query indices to their rows of negated distances."""
+    features = torch.cat([queries, gallery]).nan_to_num(0)
+    nearest, farthest = [], []
+    for rows in features.split(max(1, _CELLS_PER_CHUNK // len(features))):
+        cosines = rows @ features.T
+        nearest.append(cosines.topk(min(_NEIGHBOURS + 1, len(features))).indices)
+        farthest.append((1 - cosines.amin(1)).clamp(min=1e-9))
+    neighbours, spans = torch.cat(nearest).numpy(), torch.cat(farthest)
+    profiles = _profiles(features, neighbours, spans)
+    of_gallery = profiles[len(queries) :].tocsc()
+
+    def similarity(rows: Tensor) -> Tensor:
+        shared = np.zeros((len(rows), len(gallery)), np.float32)
+        for index, row in enumerate(rows.tolist()):
+            own = slice(*profiles.indptr[row : row + 2])
+            columns = of_gallery[:, profiles.indices[own]]
+            least = np.minimum(columns.data, profiles.data[own].repeat(np.diff(columns.indptr)))
+            shared[index] = np.bincount(columns.indices, least, len(gallery))
+        jaccard = torch.from_numpy(1 - shared / (2 - shared))
+        plain = (1 - features[rows] @ features[len(queries) :].T) / spans[rows, None]
+        return -jaccard.lerp(plain, _SHARE_OF_OWN_DISTANCE)
+
+    return similarity
+
+
+def _profiles(features: Tensor, neighbours: np.ndarray, spans: Tensor) -> sparse.csr_array:
+    """Per image, weights on the images that it is mutually near to."""
+    count = len(features)
+
+    def among(most: int) -> sparse.csr_array:
+        near = neighbours[:, :most]
+        return sparse.csr_array(
+            (np.ones(near.size), near.ravel(), np.arange(count + 1) * near.shape[1]), (count, count)
+        )
+
+    mutual, closer = (each * each.T for each in (among(_NEIGHBOURS + 1), among(_NEIGHBOURS // 2 + 1)))
+    # A neighbour brings its own closer ones along, if more than two thirds of those are neighbours already.
+    shared = ((mutual @ closer.T) * mutual).tocoo()
+    shared.data = (shared.data > 2 / 3 * closer.sum(1)[shared.col]).astype(float)
+    rows, columns = (mutual + shared.tocsr() @ closer).nonzero()
+    pairs = torch.from_numpy(np.stack([rows, columns], 1)).split(1 << 13)
+    distances = torch.cat([(1 - torch.linalg.vecdot(*features[each.T])) / spans[each[:, 0]] for each in pairs])
+    weights = sparse.csr_array((np.exp(-distances.numpy()), (rows, columns)), (count, count))
+    averaging = among(_AVERAGED_OVER) / min(_AVERAGED_OVER, count)
+    return (averaging @ (weights / np.maximum(weights.sum(1), 1e-12)[:, None])).tocsr()

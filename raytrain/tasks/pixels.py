@@ -1,0 +1,24 @@
+"""Scores from pixel counts, which add up over batches and workers."""
+
+import torch
+from torch import Tensor
+
+from raytrain.data.decoders import IGNORE
+
+
+def count_pairs(truth: Tensor, values: Tensor, classes: int, levels: int) -> Tensor:
+    """How many pixels of each true class (rows) have each value (columns). Ignored pixels count nowhere."""
+    cells = torch.where(truth == IGNORE, classes * levels, truth.long() * levels + values)
+    return torch.bincount(cells.flatten(), minlength=classes * levels + 1)[:-1].view(classes, levels)
+
+
+def ious(confusion: Tensor) -> Tensor:
+    """Per class; NaN for one that is neither present nor predicted."""
+    both = confusion.diag().double()
+    return both / (confusion.sum(0) + confusion.sum(1) - both)
+
+
+def count_right(logits: Tensor, masks: Tensor) -> Tensor:
+    """Per image, the pixels whose true class has the highest score."""
+    of_truth = logits.detach().gather(1, masks[:, None].long().clamp(max=logits.shape[1] - 1))[:, 0]
+    return ((of_truth == logits.detach().amax(1)) & (masks != IGNORE)).sum((1, 2))

@@ -1,0 +1,28 @@
+"""A feature pyramid (Lin et al., 2017): each map is enriched with the coarser ones, all at one width."""
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raytrain.encoders.base import Features
+
+
+def conv_norm_relu(inputs: int, outputs: int, kernel: int = 3, dilation: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, padding=dilation * (kernel // 2), dilation=dilation, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
+class Pyramid(nn.Module):
+    def __init__(self, features: Features, finest: int, width: int) -> None:
+        super().__init__()
+        self.levels = features.levels(finest)
+        self.strides = [features.strides[level] for level in self.levels]
+        self.laterals = nn.ModuleList(conv_norm_relu(features.channels[level], width, 1) for level in self.levels)
+        self.blends = nn.ModuleList(conv_norm_relu(width, width) for _ in self.levels)
+
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        """From the coarsest to the finest."""
+        found: list[Tensor] = []
+        for level, lateral, blend in zip(self.levels, self.laterals, self.blends, strict=True):
+            own = lateral(maps[level])
+            found.append(blend(own + functional.interpolate(found[-1], own.shape[2:]) if found else own))
+        return found

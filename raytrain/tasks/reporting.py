@@ -1,0 +1,77 @@
+"""How a task type turns its served outputs into predictions, files and pictures."""
+
+import io
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+from torch.nn import functional
+
+from raytrain.storage import Place
+
+Prediction = dict[str, Any]
+"""Plain values and numpy arrays, in the pixels of the image as it was given."""
+
+
+@dataclass(frozen=True)
+class Collected:
+    """A task's predictions for all inputs, once they are made."""
+
+    count: int
+    batches: Iterator[pa.RecordBatch]
+    """With `input`, `name`, `height`, `width` and the task's columns."""
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        return (row for batch in self.batches for row in batch.to_pylist())
+
+
+class Reporter:
+    """As it is, this reports the outputs unchanged, in the table alone."""
+
+    extras: ClassVar[Mapping[str, str]] = {}
+    """Further files that `predict --also NAME` writes, each with a description."""
+
+    def __init__(self, task: Any) -> None:
+        self.task, self.spec, self.classes = task, task.spec, task.classes
+
+    def prediction(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Prediction:
+        """Of one image, whose own height and width are `frame`."""
+        return dict(outputs)
+
+    def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
+        """The parts of a prediction that go into the table. `outputs` are one image's."""
+        return {name: nested(pa.from_numpy_dtype(each.dtype), each.ndim) for name, each in outputs.items()}
+
+    def files(self, name: str, prediction: Prediction, extras: Collection[str]) -> dict[str, bytes]:
+        """One image's native files, by path. `name` is the image's own, without its suffix."""
+        return {}
+
+    def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
+        """Write the native files that hold all images."""
+
+    def draw(self, image: Image.Image, prediction: Prediction) -> Image.Image | None:
+        return None
+
+
+def nested(kind: pa.DataType, depth: int) -> pa.DataType:
+    return pa.list_(nested(kind, depth - 1)) if depth else kind
+
+
+def png(image: Image.Image) -> bytes:
+    image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+    return buffer.getvalue()
+
+
+def resized(maps: np.ndarray, frame: tuple[int, int]) -> np.ndarray:
+    """C x H x W values, at an image's own size."""
+    return functional.interpolate(torch.from_numpy(maps)[None], frame, mode="bilinear")[0].numpy()
+
+
+def write_lines(file: Place, lines: Iterable[str]) -> None:
+    with file.writing() as opened:
+        for line in lines:
+            opened.write(f"{line}\n".encode())

@@ -1,0 +1,34 @@
+"""Logs a run's final model to MLflow."""
+
+import tempfile
+from pathlib import Path
+
+from raytrain.engine.checkpoints import Checkpoint
+from raytrain.tracking.mlflow_store import Remote
+
+MODEL_NAME = "model"
+
+
+def log_model(remote: Remote, checkpoint: Checkpoint) -> None:
+    """Once per step: `runs:/<id>/model` is the one of the highest step."""
+    from mlflow.entities import LoggedModelOutput
+    from mlflow.models import Model
+
+    from raytrain.serving import pyfunc
+    from raytrain.serving.trained import Trained
+
+    client, step, run = remote.client, checkpoint.state.step, remote.client.get_run(remote.id)
+    if any(each.step == step for each in (run.outputs.model_outputs if run.outputs else ())):
+        return
+    logged = client.create_logged_model(run.info.experiment_id, MODEL_NAME, remote.id)
+    ids = {"model_uuid": logged.model_id, "model_id": logged.model_id, "run_id": remote.id}
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            about = Model(artifact_path=logged.artifact_location, **ids)
+            pyfunc.save(Trained.of_checkpoint(checkpoint), Path(folder, MODEL_NAME), about)
+            client.log_model_artifacts(logged.model_id, str(Path(folder, MODEL_NAME)))
+    except BaseException:
+        client.delete_logged_model(logged.model_id)
+        raise
+    client.finalize_logged_model(logged.model_id, "READY")
+    client.log_outputs(remote.id, [LoggedModelOutput(logged.model_id, step)])

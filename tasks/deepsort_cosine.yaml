@@ -1,0 +1,18 @@
+# DeepSORT's appearance model with the cosine softmax loss, at the settings of Wojke and Bewley, 2018.
+steps: 100000
+encoder: deepsort
+tasks:
+  people:
+    type: embedding
+    # A tenth of the identities validates. For the test set: raytrain eval RUN --split test
+    data: {format: market1501, root: data/market1501, val: none, split_seed: 1234}
+    batch: 128
+    neck: false
+    softmax: 1
+    triplet: 0
+    scale: learned
+    augment: {shift: 0}
+optimizer: {type: adam, lr: 1.0e-3, penalties: {encoder: 1.0e-8, heads.people.scale: 0.1}}
+schedule: {decay: constant, warmup: 0}
+validation: {metric: val/people/cmc1}
+every: {log: 100, validate: 2000, checkpoint_seconds: 300}

@@ -1,0 +1,24 @@
+# KittiSeg (Teichmann et al., 2016) at its published settings.
+steps: 12000
+encoder: {model: multinet_vgg16, pretrained: true, options: {fc: true}}
+tasks:
+  road:
+    type: segmentation
+    data: kitti_road
+    size: [384, 1248]
+    batch: 1
+    head: fcn8s
+    tap: fc7
+    class_weights: [1, 1]
+    divide_by: all
+    augment: {scale: [1, 1], shift: 0, brightness: 0, contrast: 0, trim: 32, trim_chance: 0.8}
+    train_eval: 1
+optimizer:
+  type: adam
+  lr: 1.0e-5
+  eps: 1.0e-5
+  clip: 1
+  penalties: {encoder.convs: 5.0e-4, heads.road.scores: 5.0e-4}
+schedule: {decay: constant, warmup: 0}
+every: {log: 20, validate: 100, checkpoint: 2000}
+keep_checkpoints: 10
