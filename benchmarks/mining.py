@@ -63,6 +63,7 @@ def ours(root: Path, precision: str) -> float:
 
     mining = {"schedule": "step", "base": RATIO, "step": 1, "ceil": RATIO}
     task = {"type": "embedding", "data": {"format": "market1501", "root": root}, "batch": BATCH, "mining": mining}
+    task |= {"per_identity": 4, "pooling": "average"}
     recipe = load_recipe({"steps": 600, "encoder": "deepsort", "precision": precision, "tasks": {"people": task}})
     job, _ = preparing.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
     with tuned(CPU), contextlib.closing(Trainer(job, Team(CPU), read_here, None)) as trainer:

@@ -49,6 +49,8 @@ def through_ray(root: Path, precision: str) -> float:
             "steps": STEPS + 1,
             "encoder.pretrained": False,
             "precision": precision,
+            "tasks.people.per_identity": 4,
+            "tasks.people.pooling": "average",
         }
         raytrain.train("reid", keys, workers=1, out=f"{folder}/run", quiet=True)
         rows = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())

@@ -48,6 +48,7 @@ def recipe(folder: Path, steps: int) -> dict:
             "outline": {"type": "segmentation", "data": shapes, "mining": {"skip_easy": 0.5}, **shared},
             "lookalike": {
                 "type": "embedding",
+                "per_identity": 4,
                 "data": shapes | {"label": "identity", "views": 4},
                 "mining": mining,
                 **shared,

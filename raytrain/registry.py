@@ -10,11 +10,13 @@ TASK_TYPES = {
     "classification": ("classification.task:Classification", "classification.spec:ClassificationSpec"),
     "detection": ("detection.task:Detection", "detection.spec:DetectionSpec"),
     "embedding": ("embedding.task:Embedding", "embedding.spec:EmbeddingSpec"),
+    "lanes": ("lanes.task:Lanes", "lanes.spec:LanesSpec"),
     "segmentation": ("segmentation.task:Segmentation", "segmentation.spec:SegmentationSpec"),
 }
 
 FORMATS = {
     "coco": "coco:Coco",
+    "culane": "culane:Culane",
     "image_folder": "image_folder:ImageFolder",
     "image_list": "image_list:ImageList",
     "kitti_object": "kitti_object:KittiObject",
@@ -24,13 +26,17 @@ FORMATS = {
     "mask_folder": "mask_folder:MaskFolder",
     "mot": "mot:Mot",
     "parquet": "parquet:Parquet",
+    "road_scenes": "road_scenes:RoadScenes",
     "shapes": "shapes:Shapes",
+    "tusimple": "tusimple:Tusimple",
     "yolo": "yolo:Yolo",
 }
 
 SCORERS = {
+    "culane": "culane:Culane",
     "kitti_object": "kitti_object:KittiObject",
     "kitti_road": "kitti_road:KittiRoad",
+    "tusimple": "tusimple:Tusimple",
 }
 
 

@@ -7,7 +7,9 @@ tasks:
     # A tenth of the identities validates. For the test set: raytrain eval RUN --split test
     data: {format: market1501, root: data/market1501, val: none, split_seed: 1234}
     batch: 128
+    per_identity: 4
     neck: false
+    pooling: average
     softmax: 0
     triplet: 0
     magnet: 1

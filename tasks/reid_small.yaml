@@ -7,4 +7,4 @@ tasks:
     data: market1501
     size: [64, 32]
     batch: 64
-    per_identity: 2  # more identities per step, which a short run needs
+    pooling: average

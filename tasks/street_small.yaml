@@ -7,11 +7,12 @@ tasks:
     data: kitti_road
     size: [64, 192]
     batch: 4
+    head: fcn8s
   people:
     type: embedding
     data: market1501
     size: [64, 32]
     batch: 64
-    per_identity: 2  # more identities per step, which a short run needs
+    pooling: average
 selection: {policy: random}
 every: {validate: 300}

@@ -32,12 +32,26 @@ DATA = {
     "classification": {"format": "shapes", "samples": 30, "val_samples": 21},
     "segmentation": {"format": "shapes", "samples": 30, "val_samples": 3},
     "detection": {"format": "shapes", "samples": 30, "val_samples": 5},
+    "lanes": {"format": "road_scenes", "samples": 30, "val_samples": 5},
     "embedding": {"format": "shapes", "label": "identity", "samples": 40, "val_samples": 21, "views": 4},
+}
+SMALL = {
+    "segmentation": {"width": 8},
+    "detection": {"width": 16},
+    "lanes": {"width": 8},
+    "embedding": {"per_identity": 4},
 }
 
 
 def task(kind, **keys):
-    return {"type": kind, "data": dict(DATA.get(kind, DATA["classification"])), "size": [48, 48], "batch": 8, **keys}
+    return {
+        "type": kind,
+        "data": dict(DATA.get(kind, DATA["classification"])),
+        "size": [48, 48],
+        "batch": 8,
+        **SMALL.get(kind, {}),
+        **keys,
+    }
 
 
 def recipe(tasks=None, **keys):

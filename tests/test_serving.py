@@ -389,14 +389,14 @@ def test_a_watcher_beside_a_live_run_scores_every_checkpoint_once(tmp_path, mlfl
 
 
 def test_training_can_leave_validation_to_a_watcher(tmp_path):
-    validation = {"watcher": True, "metric": "val/shape/loss", "mode": "max"}  # so that an early step is the best
+    validation = {"watcher": True, "metric": "val/shape/loss"}
     result = train(tmp_path, recipe(steps=8, every={"validate": 2}, keep_checkpoints=1, validation=validation))
     assert [row["step"] for row in rows(tmp_path) if "val/score" in row] == [8]
     first = raytrain.watch(tmp_path, count=1, quiet=True)
     (tmp_path / "checkpoints/step-00000004/weights.safetensors").unlink()
     scored = first + raytrain.watch(tmp_path, quiet=True)
     assert ([row["step"] for row in scored], raytrain.watch(tmp_path, quiet=True)) == ([2, 6, 8], [])
-    best = max(scored, key=lambda row: row["val/shape/loss"])["step"]
+    best = min(scored, key=lambda row: row["val/shape/loss"])["step"]
     assert raytrain.load(tmp_path).step == json.loads((tmp_path / "result.json").read_text())["best_step"] == best
     assert best != result.step
     with pytest.raises(InputError, match="holds scores with other settings"):

@@ -42,10 +42,10 @@ def watch(
     board = folder.checkpoints.scoreboard
     with Signals().caught(), contextlib.ExitStack() as stack:
         _await_run(folder, display)
-        recipe = load_recipe(folder.recipe_keys())
         stack.enter_context(locked(folder.checkpoints.folder, "another watcher is scoring"))
         stack.callback(board.leave)
         stack.enter_context(repeating(board.beat, BEAT_SECONDS))
+        recipe = load_recipe(folder.recipe_keys())
         scores = _continued(folder, f"{split} {sorted(tasks)} {dict(parse_overrides(overrides))}")
         stack.enter_context(following(ScoresMirror(folder), folder.place, recipe, display.warn))
         from raytrain.api.evaluating import Evaluator  # only now: until the first beat, checkpoints may be pruned

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import IO, Protocol
+from typing import IO, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,12 +19,19 @@ UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBom
 
 
 class Decoder(Protocol):
-    """Its `repr` names its cache, so the `repr` must hold whatever changes the pixels."""
+    """Its `repr` names its cache, so the `repr` must hold whatever changes the pixels.
+
+    If it has `context`, the names of other columns, it is also given the row's values of those.
+    """
 
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def __call__(self, content: bytes) -> Pixels: ...
+    def __call__(self, content: bytes, *context: Any) -> Pixels: ...
+
+
+def context_of(decoder: Decoder) -> tuple[str, ...]:
+    return getattr(decoder, "context", ())
 
 
 class NoSuchClass(ValueError):
@@ -39,7 +46,7 @@ class ImageDecoder:
     def shape(self) -> tuple[int, ...]:
         return (*self.size, 3)
 
-    def __call__(self, content: bytes) -> Pixels:
+    def __call__(self, content: bytes, *context: Any) -> Pixels:
         return self.resized(open_rgb(content, self.size))
 
     def resized(self, image: Image.Image) -> Pixels:
@@ -71,7 +78,7 @@ class MaskDecoder:
     def shape(self) -> tuple[int, ...]:
         return self.size
 
-    def __call__(self, content: bytes) -> Pixels:
+    def __call__(self, content: bytes, *context: Any) -> Pixels:
         mask = open_mask(content, self.coding.by_colour)
         found = mask_values(mask)
         unknown = sorted(found - self.coding.meanings.keys())

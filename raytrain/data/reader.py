@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from raytrain.data import samples
 from raytrain.data.cache import Cache
-from raytrain.data.decoders import UNREADABLE, Decoder, NoSuchClass, Pixels
+from raytrain.data.decoders import UNREADABLE, Decoder, NoSuchClass, Pixels, context_of
 from raytrain.errors import InputError, some
 from raytrain.storage import Place
 
@@ -59,9 +59,10 @@ class Reader:
         rows, first, places = np.unique(request["row"].to_numpy(), return_index=True, return_inverse=True)
         stamps = request[stamp_column(column)].to_numpy()[first]
         pixels = np.empty((len(rows), *decode.shape), np.uint8)
-        for index, reference in enumerate(request[column].take(first).to_pylist()):
+        given = (request[name].take(first).to_pylist() for name in (column, *context_of(decode)))
+        for index, (reference, *context) in enumerate(zip(*given, strict=True)):
             try:
-                pixels[index] = decode(samples.load(self.root, reference))
+                pixels[index] = decode(samples.load(self.root, reference), *context)
             except UNREADABLE as error:
                 name = self.root / reference if isinstance(reference, str) else f"{column} of sample {rows[index]}"
                 if isinstance(error, NoSuchClass):

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from raytrain.data import samples
 from raytrain.data.cache import Cache
-from raytrain.data.decoders import Decoder
+from raytrain.data.decoders import Decoder, context_of
 from raytrain.data.host import core_count
 from raytrain.data.reader import Block, Faults, Reader, stamp_column
 from raytrain.plan.seeds import Indices, key_of
@@ -44,7 +44,7 @@ class Split:
         self.stamps = {column: samples.stamps_of(root, checked[column].to_pylist()) for column in decoders}
         caches = {
             column: Cache(
-                key_of(decoder, str(root), samples.fingerprint(checked.select([column]))),
+                key_of(decoder, str(root), samples.fingerprint(checked.select([column, *context_of(decoder)]))),
                 self.capacity,
                 decoder.shape,
                 budget,
@@ -60,7 +60,9 @@ class Split:
         """What a reader on any machine needs to produce the pixels of `rows`."""
         columns = {"row": pa.array(rows)}
         for column, stamps in self.stamps.items():
-            columns[column] = self.table[column].take(rows)
+            columns |= {
+                name: self.table[name].take(rows) for name in (column, *context_of(self.reader.decoders[column]))
+            }
             columns[stamp_column(column)] = stamps.take(rows, mode="clip")
         return pa.table(columns)
 

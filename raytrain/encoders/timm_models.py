@@ -1,5 +1,6 @@
 """Any timm model as an encoder."""
 
+import dataclasses
 from collections.abc import Collection
 from typing import Any
 
@@ -20,8 +21,25 @@ def build_timm(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained
     network = _create(spec.model, pretrained, features_only=True, **_size_options(spec.model, sizes) | spec.options)
     info = network.feature_info
     features = Features(info.channels(), info.reduction(), info.module_name())
+    if spec.last_stride == 1:
+        features = _without_last_stride(network, features)
     channels_at_end = getattr(network, "output_fmt", None) == "NHWC"
     return Encoder(network, features, network.pretrained_cfg["mean"], network.pretrained_cfg["std"], channels_at_end)
+
+
+def _without_last_stride(network: nn.Module, features: Features) -> Features:
+    stage = dict(network.named_children()).get(features.names[-1].replace(".", "_"), nn.Identity())
+    halving = [each for each in stage.modules() if getattr(each, "stride", 1) in (2, (2, 2))]
+    convs = [each for each in halving if isinstance(each, nn.Conv2d)]
+    if (
+        not convs
+        or any(each.kernel_size[0] % 2 == 0 for each in convs)
+        or any("Pool" in str(type(each)) for each in halving)
+    ):
+        raise InputError("encoder.last_stride: this network's last stage does not halve by padded convolutions alone")
+    for conv in convs:
+        conv.stride = (1, 1)
+    return dataclasses.replace(features, strides=[*features.strides[:-1], features.strides[-1] // 2])
 
 
 def download_kernels(model: str) -> list[dict[str, Tensor]]:

@@ -1,4 +1,4 @@
-"""VGG16 as MultiNet uses it: pooling rounds up, and fc6 and fc7 are convolutions that keep their map's size."""
+"""VGG16 in two forms. Both pool rounding up, and take their pretrained kernels from timm."""
 
 from collections.abc import Collection
 
@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from raytrain.encoders.base import Encoder, Features
 from raytrain.encoders.timm_models import IMAGENET_MEAN, IMAGENET_STD, download_kernels
-from raytrain.recipe.fields import Section
+from raytrain.recipe.fields import Fraction, Section
 from raytrain.recipe.loading import validated
 from raytrain.recipe.schema import EncoderSpec
 
@@ -22,7 +22,13 @@ class Options(Section):
     fc: bool = False
 
 
+class DilatedOptions(Section):
+    momentum: Fraction = 0.1
+
+
 class Vgg16(nn.Module):
+    """MultiNet's: fc6 and fc7 are convolutions that keep their map's size."""
+
     def __init__(self, fc: bool) -> None:
         super().__init__()
         self.convs, inputs = nn.ModuleDict(), 3
@@ -57,3 +63,30 @@ def build_vgg16(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretraine
             layer.load_state_dict(weights)
     features = _FEATURES.until(None if options.fc else "pool5")
     return Encoder(network, features, IMAGENET_MEAN, IMAGENET_STD, stops_early=True)
+
+
+class DilatedVgg16(nn.Module):
+    """SCNN's: with batch norm, and with dilation in place of the last two poolings."""
+
+    def __init__(self, momentum: float) -> None:
+        super().__init__()
+        self.groups, inputs = nn.ModuleList(), 3
+        for group, widths in enumerate(GROUPS):
+            layers, dilation = nn.Sequential(), 2 if group == 4 else 1
+            for width in widths:
+                conv, inputs = nn.Conv2d(inputs, width, 3, padding=dilation, dilation=dilation, bias=False), width
+                nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+                layers.extend([conv, nn.BatchNorm2d(width, 1e-3, momentum), nn.ReLU(inplace=True)])
+            self.groups.append(layers.append(nn.MaxPool2d(2, ceil_mode=True)) if group < 3 else layers)
+
+    def forward(self, values: Tensor) -> list[Tensor]:
+        maps = [values := group(values) for group in self.groups]
+        return [maps[1], maps[4]]
+
+
+def build_dilated_vgg16(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained: bool) -> Encoder:
+    network = DilatedVgg16(validated(DilatedOptions, spec.options, "encoder.options").momentum)
+    convs = [layer for layer in network.modules() if isinstance(layer, nn.Conv2d)]
+    for conv, weights in zip(convs, download_kernels(WEIGHTS) if pretrained else (), strict=False):
+        conv.load_state_dict({"weight": weights["weight"]})
+    return Encoder(network, Features((128, 512), (4, 8), ("pool2", "conv5_3")), IMAGENET_MEAN, IMAGENET_STD)

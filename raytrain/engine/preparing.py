@@ -83,10 +83,11 @@ def _with_defaults(recipe: Recipe, steps: int, model: Model) -> Recipe:
     recipe = recipe.model_copy(deep=True)
     optimizer, every = recipe.optimizer, recipe.every
     has_batch_norm = any(isinstance(each, torch.nn.BatchNorm2d) for each in model.encoder.network.modules())
-    owns = [task.optimizer for task in recipe.tasks.values() if task.optimizer]
-    for each in (optimizer, *(own for own in owns if own.type not in (None, optimizer.type))):
-        if each.lr is None:
-            each.lr = _RATES[str(each.type)] / (1 if has_batch_norm else 10)
+    divisor = 1 if has_batch_norm else 10
+    optimizer.lr = _RATES[optimizer.type] / divisor if optimizer.lr is None else optimizer.lr
+    for own in (task.optimizer for task in recipe.tasks.values()):
+        if own and own.lr is None and own.type and own.type != optimizer.type:
+            own.lr = _RATES[own.type] / divisor
     if optimizer.weight_decay is None:
         optimizer.weight_decay = _WEIGHT_DECAYS.get(optimizer.type, 0.0)
     every.validation = every.validation or max(200, steps // 10)

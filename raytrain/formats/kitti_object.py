@@ -108,7 +108,7 @@ class KittiObject(LabelFiles):
         tables = [self._table(root, each, labels) if each else None for each in (first, held)]
         if tables[0] is None:
             raise InputError(f"{val} lists every image, which leaves none to train on")
-        return Dataset(root, *tables, classes={name: index for index, name in enumerate(self.classes)})
+        return Dataset(root, tables[0], tables[1], classes={name: index for index, name in enumerate(self.classes)})
 
     def _table(self, root: Place, pairs: Mapping[str, str | None], folder: Place) -> pa.Table:
         labels = [label or (folder / f"{stem(posixpath.basename(image))}.txt").path for image, label in pairs.items()]

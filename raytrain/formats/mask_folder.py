@@ -39,7 +39,7 @@ class MaskFolder(FolderFormat):
     def _split_folders(self, root: Place) -> list[tuple[Place, Place] | None]:
         """`train/images`, or `images/train`, or no split."""
         if (pair := _folders(root)) is None:
-            return [split and _folders(split) for split in self.splits(root)]
+            return [_folders(split) if split else None for split in self.splits(root)]
         train, val = (
             (one, other) if one and other else None for one, other in zip(*map(self.splits, pair), strict=True)
         )

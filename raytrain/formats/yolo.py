@@ -35,7 +35,7 @@ class Yolo(LabelFiles):
             names = [str(number) for number in range(max(map(int, used), default=0) + 1)]
         if len(set(names)) < len(names):
             raise InputError(f"{root}: a class's name is repeated in {', '.join(names)}")
-        return Dataset(root, *tables, classes={name: number for number, name in enumerate(names)})
+        return Dataset(root, tables[0], tables[1], classes={name: number for number, name in enumerate(names)})
 
     def _table(self, root: Place, split: Place, names: Sequence[str]) -> pa.Table:
         if split.is_file():

@@ -59,7 +59,7 @@ def imported(file: Place, data: Place | None) -> Imported:
 
 
 def _recipe(top: Hypes, files: dict[str, Hypes], data: Place) -> Keys:
-    tasks, encoders, penalties = {}, [], {}
+    tasks, encoders, penalties = {}, [], dict[str, float]()
     for name, hypes in files.items() or [("", top)]:
         decoder = hypes.choice("model.objective_file", {name: name for name in DECODERS})
         task = DECODERS[decoder](hypes, data, decoder)

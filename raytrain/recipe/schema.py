@@ -28,11 +28,14 @@ Modules = Annotated[list[str], OneOrMore]
 
 class EncoderSpec(Section):
     model: str = "resnet18"
-    """Any timm name, or one of ours: `deepsort`, `multinet_vgg16`."""
+    """Any timm name, or one of ours: `deepsort`, `multinet_vgg16`, `scnn_vgg16`."""
     pretrained: bool | None = None
     """Download timm's weights. By default, only when the name has a weights tag, as `resnet18.a1_in1k` does."""
+    last_stride: Literal[1, 2] = 2
+    """With 1, the last stage of a timm network keeps the resolution of the one before."""
     options: dict[str, Any] = Field(default_factory=dict)
-    """Passed to `timm.create_model`, such as `drop_path_rate`."""
+    """Passed to `timm.create_model`, such as `drop_path_rate`. `multinet_vgg16` has `fc`, for fc6 and fc7, and
+    `scnn_vgg16` has the `momentum` of its batch norm."""
 
     @model_validator(mode="after")
     def _download_named_weights(self) -> Self:

@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,7 +92,8 @@ def _onnx(trained: Trained, network: Network, metadata: dict[str, str], file: Pa
     graph = program.model.graph
     for index, each in enumerate(graph.inputs):
         program.rename_axes({each.shape[0]: f"batch{index or ''}"})  # type: ignore[index, dict-item]
-    for part in (graph, *graph.all_nodes(), *graph.initializers.values()):
+    parts: list[Any] = [graph, *graph.all_nodes(), *graph.initializers.values()]
+    for part in parts:
         part.metadata_props.clear()  # these hold stack traces, with this machine's paths
     program.model.metadata_props.update(metadata)
     program.save(file, external_data=False)

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar, overload
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -42,16 +42,8 @@ class Predictor:
                 if isinstance(layer, nn.Conv2d):  # once, where autocast would do it for every batch
                     layer.to(self._dtype)
 
-    @overload
-    def __call__(self, images: str | os.PathLike[str] | Image.Image) -> Predictions: ...
-
-    @overload
-    def __call__(self, images: np.ndarray) -> Predictions | list[Predictions]: ...
-
-    @overload
-    def __call__(self, images: Iterable[Given]) -> list[Predictions]: ...
-
-    def __call__(self, images: Given | Iterable[Given]) -> Predictions | list[Predictions]:
+    def __call__(self, images: Given | Iterable[Given]) -> Any:
+        """`Predictions` for one image, and a list of them for several."""
         if isinstance(images, str | os.PathLike | Image.Image) or (isinstance(images, np.ndarray) and images.ndim < 4):
             return self([images])[0]
         pictures = (Picture.of(each, self.sizes) for each in images)

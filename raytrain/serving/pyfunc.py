@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ def save(trained: Trained, folder: Path, about: Any) -> None:
     network = Network(trained)
     metadata, examples = describe(trained, network), network.examples(1)
     inputs = dict(zip(network.inputs, examples, strict=True))
-    with tempfile.TemporaryDirectory() as temporary:
+    # MLflow warns of the missing input example, which would be megabytes of pixels as JSON.
+    with tempfile.TemporaryDirectory() as temporary, warnings.catch_warnings(action="ignore"):
         weights = Path(temporary, "model.safetensors")
         weights.write_bytes(trained.as_safetensors(metadata))
         mlflow.pyfunc.save_model(

@@ -91,7 +91,7 @@ class Trained:
 
     def as_safetensors(self, description: Mapping[str, str]) -> bytes:
         """A file that `of_file` reads. It names no folder of the machine that made it."""
-        keys = self.recipe.as_dict() | {"warm_start": None, "python_path": []}
+        keys: dict[str, Any] = self.recipe.as_dict() | {"warm_start": None, "python_path": []}
         for task in keys["tasks"].values():
             task["data"] |= {key: "/" for key in ("root",) if key in task["data"]}
         about = {"format": FORMAT, "recipe": yaml_text.dump(keys), "step": self.step, "metrics": self.metrics}

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import io
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,7 +28,8 @@ TABLE, OVERLAYS = "predictions.parquet", "overlays"
 _COMMON = {"input": pa.string(), "name": pa.string(), "frame": pa.int32(), "height": pa.int32(), "width": pa.int32()}
 _FRAME_PIXELS_PER_BATCH = 1 << 23
 _ROW_GROUP_BYTES = 16 << 20
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -124,6 +126,7 @@ class Writer:
     def finish(self, tables: Iterable[pa.Table]) -> tuple[int, list[str]]:
         """Write the table, and the files that hold all images. Returns the count of rows, and the inputs' faults."""
         schema, faults, waiting = self.schema.remove(len(self.schema) - 1), [], []
+        started = time.monotonic()
         with (self.to.folder / TABLE).writing() as file, pq.ParquetWriter(file, schema, use_dictionary=False) as writer:
             for table in tables:
                 faults += table["error"].drop_null().to_pylist()
@@ -132,12 +135,15 @@ class Writer:
                     writer.write_table(pa.concat_tables(waiting))
                     waiting.clear()
             writer.write_table(pa.concat_tables([schema.empty_table(), *waiting]))
+        seconds = time.monotonic() - started
         with (self.to.folder / TABLE).open() as file:
             stored = pq.ParquetFile(file, pre_buffer=False)
             for task, reporter in self.predictor.reporters.items():
                 names = {name: name for name in _COMMON} | {f"{task}/{key}": key for key in self._columns[task]}
                 batches = (each.rename_columns(names) for each in stored.iter_batches(1024, columns=list(names)))
-                reporter.collect(Collected(stored.metadata.num_rows, batches), self.to.folder / task, self.to.extras)
+                reporter.collect(
+                    Collected(stored.metadata.num_rows, seconds, batches), self.to.folder / task, self.to.extras
+                )
             return stored.metadata.num_rows, faults
 
 

@@ -18,7 +18,7 @@ def ious(confusion: Tensor) -> Tensor:
     return both / (confusion.sum(0) + confusion.sum(1) - both)
 
 
-def count_right(logits: Tensor, masks: Tensor) -> Tensor:
-    """Per image, the pixels whose true class has the highest score."""
+def are_right(logits: Tensor, masks: Tensor) -> Tensor:
+    """The pixels whose true class has the highest score. On a CPU this is much faster than `argmax`."""
     of_truth = logits.detach().gather(1, masks[:, None].long().clamp(max=logits.shape[1] - 1))[:, 0]
-    return ((of_truth == logits.detach().amax(1)) & (masks != IGNORE)).sum((1, 2))
+    return (of_truth == logits.detach().amax(1)) & (masks != IGNORE)

@@ -22,6 +22,8 @@ class Collected:
     """A task's predictions for all inputs, once they are made."""
 
     count: int
+    seconds: float
+    """That making them took."""
     batches: Iterator[pa.RecordBatch]
     """With `input`, `name`, `height`, `width` and the task's columns."""
 

@@ -100,7 +100,7 @@ def coco_precision(meetings: Sequence[Meeting], limit: float) -> float:
 
 
 def _kitti_figures(meetings: Sequence[Meeting], limit: float, small_rule: bool) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     for level, name in enumerate(DIFFICULTIES):
         slots = _kitti_slots(meetings, limit, level, LEAST_HEIGHTS[level] if small_rule else -np.inf)
         if slots is not None:

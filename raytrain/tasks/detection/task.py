@@ -41,7 +41,7 @@ class Detection(Task):
     def learn(self, dataset: Dataset) -> None:
         self.classes, self.class_ids = list(dataset.classes), list(dataset.classes.values())
         for name, samples in (("training", dataset.train), ("validation", dataset.val)):
-            if Role.COUNTED not in pc.list_flatten(samples["roles"]).to_numpy():
+            if samples and Role.COUNTED not in pc.list_flatten(samples["roles"]).to_numpy():
                 raise InputError(f"the {name} split has no object of the classes {', '.join(self.classes)}")
 
     def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:

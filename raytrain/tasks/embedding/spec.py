@@ -11,11 +11,11 @@ class EmbeddingSpec(TaskSpec):
 
     size: Size = (128, 64)
     batch: Count = 64
-    per_identity: Count = 4
+    per_identity: Count = 2
     """K: the images of each identity in a batch, which so holds `batch / K` identities."""
     false_alarms: Annotated[int, Field(ge=0)] = 0
     """Places in a batch for images of no identity, which have a negative label. They serve only as negatives."""
-    pooling: Literal["average", "max", "both"] = "average"
+    pooling: Literal["average", "max", "both"] = "both"
     """How the encoder's last map becomes a vector; `both` adds the two."""
     dim: Count | None = None
     """The embedding's length; by default the encoder's width."""

@@ -54,7 +54,7 @@ class Embedding(Task):
     columns = ("image", "label")
     gathered = ("features", "label")
     readings = ("accuracy", "scale", "plain_triplet", "plain_magnet", "hardest_positive", "hardest_negative", "active")
-    metric_names = (
+    metric_names: tuple[str, ...] = (
         *("rank1", "map", "map_trapezoid", "rank5", "rank10", "rank20", "queries"),
         *("cmc1", "cmc5", "cmc10", "cmc20", "threshold", "threshold_recall", "threshold_false_accepts"),
     )

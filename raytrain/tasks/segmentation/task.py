@@ -66,7 +66,7 @@ class Segmentation(Task):
         return {"probabilities": head(maps)["logits"].softmax(1)}
 
     def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        accuracy = {"accuracy": pixels.count_right(outputs["logits"], batch["mask"])}
+        accuracy = {"accuracy": pixels.are_right(outputs["logits"], batch["mask"]).sum((1, 2))}
         return accuracy if self.gathered else accuracy | {"cross_entropy": self._cross_entropy(outputs, batch)}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:

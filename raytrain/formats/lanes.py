@@ -1,0 +1,53 @@
+"""What the lane formats share: the table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data import lanes
+from raytrain.data.lanes import Lane
+from raytrain.formats.base import text_column
+
+
+@dataclass(frozen=True)
+class Scene:
+    image: str | bytes
+    frame: tuple[int, int]
+    lanes: Sequence[Lane]
+    mask: str | bytes
+    flags: Sequence[bool]
+    category: int = -1
+    rows: Sequence[float] = ()
+    """TuSimple's `h_samples`."""
+
+
+def drawn_scene(
+    image: str | bytes, frame: tuple[int, int], own: Sequence[Lane], slots: Sequence[int], count: int, thickness: int
+) -> Scene:
+    mask = lanes.drawing(own, slots, frame, max(1, thickness))
+    return Scene(image, frame, own, mask, [slot in slots for slot in range(1, count + 1)])
+
+
+def lane_table(scenes: Sequence[Scene]) -> pa.Table:
+    def files(values: list[str | bytes]) -> pa.Array:
+        return pa.array(values, pa.large_binary()) if isinstance(values[0], bytes) else text_column(values)  # type: ignore[arg-type]
+
+    points = [lanes.numbered(scene.lanes, range(1, len(scene.lanes) + 1)) for scene in scenes]
+    ends = np.cumsum([0, *map(len, points)]).astype(np.int32)
+    columns = {
+        "image": files([scene.image for scene in scenes]),
+        "mask": files([scene.mask for scene in scenes]),
+        "flags": pa.array([scene.flags for scene in scenes], pa.list_(pa.bool_(), len(scenes[0].flags))),
+        "frame": pa.array([scene.frame for scene in scenes], pa.list_(pa.int32(), 2)),
+        "points": pa.ListArray.from_arrays(ends, pa.FixedSizeListArray.from_arrays(np.concatenate(points).ravel(), 3)),
+        "lane_count": [len(scene.lanes) for scene in scenes],
+        "category": [scene.category for scene in scenes],
+        "rows": pa.array([scene.rows for scene in scenes], pa.list_(pa.float32())),
+    }
+    return pa.table(columns)
+
+
+def slot_names(count: int) -> dict[str, int]:
+    return {f"lane{slot}": slot for slot in range(1, count + 1)}

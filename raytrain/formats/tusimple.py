@@ -1,0 +1,112 @@
+"""TuSimple's lanes: JSON lines of `raw_file`, `h_samples` and `lanes`. It has no masks, so they are drawn."""
+
+import dataclasses
+import gzip
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+
+from raytrain.data.lanes import FARTHEST_POINT, TUSIMPLE_FRAME, slots_of
+from raytrain.data.samples import Dataset
+from raytrain.errors import InputError
+from raytrain.formats.base import HELD_OUT, FolderFormat, child, is_stray
+from raytrain.formats.boxes import frame_of
+from raytrain.formats.lanes import drawn_scene, lane_table, slot_names
+from raytrain.storage import Place
+
+_THICKNESS, _FEWEST_DRAWN_POINTS = 15, 4
+_VAL_FILE = "label_data_0531.json"
+_MOST_UNPACKED_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Record:
+    where: str
+    file: str
+    lanes: list[np.ndarray]
+    """An x for each row; a negative one means that the lane is absent there."""
+    rows: np.ndarray | None
+    milliseconds: float
+
+
+def read_records(file: Place, needs_rows: bool = True) -> Iterator[Record]:
+    for number, line in enumerate(_text(file).splitlines(), 1):
+        where = f"{file}, line {number}"
+        if not line.strip():
+            continue
+        try:
+            keys = json.loads(line)
+            lanes = [np.array(lane, float).reshape(len(lane)) for lane in keys["lanes"]]
+            rows = np.array(keys["h_samples"], float).ravel() if needs_rows or "h_samples" in keys else None
+            name = keys["raw_file"].replace("\\", "/").lstrip("/")
+            record = Record(where, name, lanes, rows, float(np.max(keys.get("run_time", 0))))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise InputError(
+                f"{where}: expected one JSON object with raw_file, h_samples and lanes: {error!r}"
+            ) from None
+        if not all((np.abs(each) <= FARTHEST_POINT).all() for each in (*lanes, *([] if rows is None else [rows]))):
+            raise InputError(f"{where}: every number must be within {FARTHEST_POINT:,} pixels")
+        if needs_rows and any(len(lane) != len(keys["h_samples"]) for lane in lanes):
+            raise InputError(f"{where}: each lane needs one x for each of the {len(keys['h_samples'])} h_samples")
+        yield record
+
+
+def _text(file: Place) -> str:
+    if not file.name.endswith(".gz"):
+        return file.read_text()
+    try:
+        with gzip.open(file.open(), "rt", encoding="utf-8-sig") as opened:
+            return str(opened.read(_MOST_UNPACKED_BYTES))
+    except (OSError, EOFError, ValueError) as error:
+        raise InputError(f"cannot read {file}: {error}") from None
+
+
+class Tusimple(FolderFormat):
+    """`label_data_0531.json` validates, and `val: test` takes `test_label.json`. Every other JSON file trains."""
+
+    slots: Annotated[int, Field(ge=1, le=254)] = 6
+    """How many lanes there can be."""
+
+    def read(self) -> Dataset:
+        root = self.folder()
+        inner = child(root, "train_set") or root
+        files = [each for each in inner.children() if each.name.lower().endswith(".json") and not is_stray(each.name)]
+        val = child(inner, _VAL_FILE, "val.json") if self.val is None else self._named(root, inner, self.val)
+        others = [each for each in files if each != val and not each.name.lower().startswith("test")]
+        train = [each] if self.train and (each := self._named(root, inner, self.train)) else others
+        if not train:
+            raise self.wrong_layout("label_data_*.json beside clips/")
+        val_base = child(root, "test_set") if val and val.name.lower().startswith("test") else None
+        tables = self._table(root, train, None), val and self._table(root, [val], val_base)
+        return Dataset(root, *tables, classes=slot_names(self.slots))
+
+    def _named(self, root: Place, inner: Place, name: str) -> Place | None:
+        names = ("test_label.json",) if name == "test" else (name, f"{name}.json")
+        places = [folder / each for folder in (inner, root, root / "test_set") for each in names]
+        if name != HELD_OUT and not any(each.is_file() for each in places):
+            raise InputError(f"{root} has no split '{name}': there is no {names[-1]}")
+        return next((each for each in places if each.is_file()), None)
+
+    def _table(self, root: Place, files: list[Place], base: Place | None) -> pa.Table:
+        scenes = []
+        for file in files:
+            for record in read_records(file):
+                assert record.rows is not None
+                image = (base or file.parent) / record.file
+                frame = frame_of(image) or TUSIMPLE_FRAME
+                lanes = [np.column_stack([lane, record.rows])[lane >= 0] for lane in record.lanes]
+                slots = [
+                    slot * (len(lane) >= _FEWEST_DRAWN_POINTS)
+                    for lane, slot in zip(lanes, slots_of(lanes, self.slots), strict=True)
+                ]
+                thickness = round(_THICKNESS * frame[1] / TUSIMPLE_FRAME[1])
+                scene = drawn_scene(root.relative(image.path), frame, lanes, slots, self.slots, thickness)
+                scenes.append(dataclasses.replace(scene, rows=record.rows.tolist()))
+        if not scenes:
+            raise InputError(f"{files[0]} lists no images")
+        return lane_table(scenes)

@@ -1,0 +1,1 @@
+"""Lane markings as polylines, by SCNN (Pan et al., 2018)."""
