@@ -33,12 +33,14 @@ DATA = {
     "segmentation": {"format": "shapes", "samples": 30, "val_samples": 3},
     "detection": {"format": "shapes", "samples": 30, "val_samples": 5},
     "lanes": {"format": "road_scenes", "samples": 30, "val_samples": 5},
+    "local_features": {"format": "textures", "photos": 4, "points": 12, "views": 2},
     "embedding": {"format": "shapes", "label": "identity", "samples": 40, "val_samples": 21, "views": 4},
 }
 SMALL = {
     "segmentation": {"width": 8},
     "detection": {"width": 16},
     "lanes": {"width": 8},
+    "local_features": {"size": 64, "descriptor": "l2net", "width": 4, "loss": "hardest"},
     "embedding": {"per_identity": 4},
 }
 

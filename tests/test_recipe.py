@@ -71,7 +71,7 @@ def test_overrides():
     assert loaded.optimizer.multipliers == {"encoder.layer1": 0.5}
     assert (loaded.tasks["a"].augment.flip, loaded.tasks["a"].augment.shift) == (0, (0.08, 0.08))
     assert loaded.tasks["b"].augment.flip == 0.5
-    assert load_recipe(recipe(), ["tasks.shape.augment=false"]).tasks["shape"].augment.shift == 0
+    assert load_recipe(recipe(), ["tasks.shape.augment=false"]).tasks["shape"].augment.shift == (0, 0)
 
 
 def test_only_named_weights_are_downloaded():

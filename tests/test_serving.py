@@ -98,7 +98,10 @@ def test_eval_scores_other_splits_and_other_data_by_class_name(run, tmp_path):
 
 def test_eval_draws_a_ranking_for_every_query(run, tmp_path):
     raytrain.evaluate(run.folder, tasks=["embedding"], out=tmp_path, quiet=True)
-    assert (len(list(tmp_path.glob("embedding/*.png"))), (tmp_path / "embedding.png").is_file()) == (21, True)
+    assert (len(list(tmp_path.glob("embedding/queries/*.png"))), (tmp_path / "embedding/preview.png").is_file()) == (
+        21,
+        True,
+    )
 
 
 def test_a_predictor_takes_paths_images_and_arrays_in_any_number(predictor, tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from raytrain.api.signals import Signals
 from raytrain.cluster import nodes, resources, session
 from raytrain.cluster.worker import own_device, train_here
+from raytrain.data.samples import Dataset
 from raytrain.engine import datasets, preparing
 from raytrain.engine.job import Job
 from raytrain.engine.model import Model
@@ -23,8 +24,16 @@ from raytrain.tracking.run_folder import Result, RunFolder
 
 
 class Driver:
-    def __init__(self, recipe: Recipe, run: RunFolder, address: str | None, display: Display) -> None:
-        self.recipe, self.run, self.display = recipe, run, display
+    def __init__(
+        self,
+        recipe: Recipe,
+        run: RunFolder,
+        address: str | None,
+        display: Display,
+        known: dict[str, Dataset] | None = None,
+    ) -> None:
+        """`known` are datasets that have been read already."""
+        self.recipe, self.run, self.display, self.known = recipe, run, display, known
         self.address = session.cluster_address(address)
         self.control = Control(run)
         self.signals = Signals()
@@ -37,7 +46,7 @@ class Driver:
             if claimed := run.exists():  # a new folder is made only once the recipe has passed its checks
                 stack.enter_context(locked(run.place))
             checkpoint = run.checkpoints.latest(say) if claimed else None
-            data = datasets.prepare_data(self.recipe, say)
+            data = datasets.prepare_data(self.recipe, say, self.known)
             job, model = preparing.prepare_job(self.recipe, data, say, resuming=checkpoint is not None)
             preparing.refuse_unfit(job, model, request.most if request else self._counts()[-1])
             if not claimed:
@@ -82,7 +91,9 @@ class Driver:
         run, workers = self.run, job.recipe.cluster.workers
         for name, each in job.data.items():
             classes = f", {len(each.task.classes)} classes" if each.task.classes else ""
-            self.display.say(f"{name}: {len(each.train):,} training and {len(each.val):,} validation samples{classes}")
+            self.display.say(
+                f"{name}: {each.pass_length:,} training and {each.val.sample_count:,} validation samples{classes}"
+            )
         if request or workers == 0:
             datasets.fill_caches(job.data)
         if workers == 0:

@@ -1,18 +1,15 @@
 """`eval`: scores stored checkpoints."""
 
 import contextlib
-import os
-import posixpath
-from collections.abc import Collection, Iterator
+import itertools
+from collections.abc import Collection
 
 from raytrain.api.signals import Signals
 from raytrain.cluster import inference
 from raytrain.cluster.worker import own_device
 from raytrain.engine.checkpoints import Damaged
 from raytrain.engine.evaluating import Examiner, prepare_exam
-from raytrain.engine.validation import Share
 from raytrain.errors import InputError
-from raytrain.formats.base import stem
 from raytrain.recipe.loading import Overrides
 from raytrain.serving.trained import Trained
 from raytrain.storage import Place
@@ -20,6 +17,7 @@ from raytrain.tasks.reporting import png
 from raytrain.tracking.display import Display, number
 from raytrain.tracking.locating import Location, open_step, open_trained
 from raytrain.tracking.run_folder import RunFolder
+from raytrain.tracking.stages_folder import own_run
 
 Row = dict[str, float]
 """`step`, and the metrics under their names in `metrics.jsonl`."""
@@ -38,7 +36,7 @@ def evaluate(
 ) -> Row:
     """Score a run's best checkpoint, one checkpoint, an exported safetensors file, or `runs:/<MLflow id>`.
 
-    Override a task's `data` to score another dataset. `out` is a folder for pictures of the results.
+    Override a task's `data` to score another dataset. `out` is a folder for pictures and other details.
     """
     with Signals().caught(), contextlib.ExitStack() as stack:
         trained = open_trained(run, overrides, tasks)
@@ -59,7 +57,7 @@ def evaluate_last(
     quiet: bool = False,
 ) -> list[Row]:
     """Score the last `count` checkpoints that a run folder keeps, oldest first."""
-    folder, display, rows, evaluator = RunFolder.existing(os.fspath(run)), Display(quiet), [], None
+    folder, display, rows, evaluator = RunFolder.existing(own_run(Place.parse(run)).uri), Display(quiet), [], None
     if not (steps := folder.checkpoints.steps()[-count:]):
         raise InputError(f"{folder} has no checkpoint yet")
     with Signals().caught(), contextlib.ExitStack() as stack:
@@ -101,14 +99,8 @@ class Evaluator:
         self.display.table(
             ["metric", "value"], [[name, number(each)] for name, each in (scores.metrics | scores.speeds).items()]
         )
-        for name, preview in scores.previews.items() if out else ():
-            (out / f"{name}.png").write(png(preview))  # type: ignore[operator]
-            for file, picture in self._details(name, shares):
-                (out / f"{name}/{file}.png").write(picture)  # type: ignore[operator]
+        for name in self.exam.splits if out else ():
+            previews = [("preview.png", png(scores.previews[name]))] if name in scores.previews else []
+            for file, content in itertools.chain(previews, self.own.validator.files(name, shares)):
+                (out / f"{name}/{file}").write(content)  # type: ignore[operator]
         return {"step": trained.step, **scores.metrics}
-
-    def _details(self, name: str, shares: list[dict[str, Share]]) -> Iterator[tuple[str, bytes]]:
-        files = self.exam.splits[name].table["image"]
-        for row, picture in self.own.validator.details(name, shares):
-            file = files[row].as_py()
-            yield f"{row:06d}{f'-{stem(posixpath.basename(file))}' if isinstance(file, str) else ''}", png(picture)

@@ -4,10 +4,12 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from raytrain.storage import Place
 from raytrain.tracking.display import Display, duration
 from raytrain.tracking.metrics_file import read_rows
 from raytrain.tracking.mlflow_sync import read_link
 from raytrain.tracking.run_folder import RunFolder
+from raytrain.tracking.stages_folder import own_run
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Inspection:
 
 
 def inspect(run: str | os.PathLike[str], *, quiet: bool = False) -> Inspection:
-    folder, display = RunFolder.existing(os.fspath(run)), Display(quiet)
+    folder, display = RunFolder.existing(own_run(Place.parse(run)).uri), Display(quiet)
     identity, recipe, rows = folder.identity(), folder.recipe_keys(), read_rows(folder.metrics_file)
     last, link = folder.checkpoints.latest(display.say), read_link(folder.place)
     validations = {

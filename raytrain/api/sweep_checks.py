@@ -43,6 +43,8 @@ def refuse_bad_space(sweep: Sweep, recipe: Recipe) -> None:
 
 def first_job(sweep: Sweep, recipe: Recipe, say: Callable[[str], None]) -> tuple[Job, Scorer]:
     """Prepare the first trial as a run would be, which checks the data and the model."""
+    if recipe.stages:
+        raise InputError("a sweep trains one stage: set stages={} and give that stage's keys and a warm_start")
     first = load_recipe(recipe, search.random_config(sweep.space, recipe.seed, 0))
     job, model = preparing.prepare_job(first, datasets.prepare_data(first, say), say)
     preparing.refuse_unfit(job, model, sweep.workers)

@@ -5,12 +5,13 @@ import time
 import uuid
 
 from raytrain.api.signals import Signals
-from raytrain.errors import InputError
-from raytrain.recipe.loading import Overrides, Source, load_recipe, parse_overrides
+from raytrain.errors import InputError, suggest
+from raytrain.recipe.loading import Overrides, Source, load_recipe, load_stages, parse_overrides
 from raytrain.recipe.schema import Recipe
 from raytrain.storage import JOB_FOLDER, Place, job_folder
 from raytrain.tracking.display import Display
 from raytrain.tracking.run_folder import Result, RunFolder
+from raytrain.tracking.stages_folder import StagesFolder
 
 
 def train(
@@ -20,18 +21,28 @@ def train(
     workers: int | str | None = None,
     out: str | os.PathLike[str] | None = None,
     address: str | None = None,
+    stage: str | None = None,
     quiet: bool = False,
 ) -> Result:
     """Train a recipe, given as a path, the name of a shipped one, or a mapping.
 
     `overrides` are `key=value` strings or a mapping of dotted keys. An `out` that holds this run already is resumed.
+    Of a recipe with stages, `stage` runs one alone, and the result is that of the last one run.
     Raises `InputError` for a mistake, `TrainingError` when training fails and `Stopped` after SIGINT or SIGTERM.
     """
     loaded = load_recipe(recipe, with_workers(overrides, workers))
+    if stage and stage not in loaded.stages:
+        hint = suggest(stage, loaded.stages) if loaded.stages else "it has none"
+        raise InputError(f"--stage: the recipe has no stage '{stage}'; {hint}")
+    stages, folder = load_stages(recipe, with_workers(overrides, workers)), output_folder(out, loaded.name)
     with Signals().caught():
         from raytrain.api.driver import Driver  # only now, so that a mistyped key is refused before torch loads
+        from raytrain.api.staging import train_stages
 
-    return Driver(loaded, RunFolder(output_folder(out, loaded.name)), address, Display(quiet)).train()
+    if stages:
+        is_named = bool(stage) and any(key.startswith("warm_start") for key in parse_overrides(overrides))
+        return train_stages(stages, StagesFolder(folder), stage, is_named, address, Display(quiet))
+    return Driver(loaded, RunFolder(folder), address, Display(quiet)).train()
 
 
 def resume(
@@ -43,6 +54,12 @@ def resume(
     quiet: bool = False,
 ) -> Result:
     """Continue a run from its newest whole checkpoint. `overrides` may raise its length or change a cadence."""
+    if (staged := StagesFolder(Place.parse(run))).exists():
+        from raytrain.api.staging import train_stages
+
+        return train_stages(
+            staged.recipes(with_workers(overrides, workers)), staged, None, False, address, Display(quiet)
+        )
     keys = RunFolder.existing(os.fspath(run)).recipe_keys()
     return train(keys, overrides, workers=workers, out=run, address=address, quiet=quiet)
 

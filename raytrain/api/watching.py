@@ -79,6 +79,8 @@ def _await_run(folder: RunFolder, display: Display) -> None:
     if not folder.exists():
         display.warn(f"Waiting for a run in {folder}")
     while not folder.exists():
+        if (folder.place / "stages.json").is_file():
+            raise InputError(f"{folder} holds stages; watch the folder of one of them")
         time.sleep(_POLL_SECONDS)
     folder.identity()
 

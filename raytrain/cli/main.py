@@ -47,10 +47,11 @@ def train(
     workers: Workers = None,
     out: Out = None,
     address: Address = None,
+    stage: Annotated[str | None, typer.Option(help="Of a recipe with stages, train only this one.")] = None,
 ) -> None:
     """Train a recipe."""
     with _exit_status():
-        raytrain.train(recipe, overrides or (), workers=workers, out=out, address=address)
+        raytrain.train(recipe, overrides or (), workers=workers, out=out, address=address, stage=stage)
 
 
 @app.command()
@@ -98,7 +99,7 @@ def evaluate(
     count: Annotated[int | None, typer.Option(min=1, help="With --watch: stop after this many.")] = None,
     workers: Annotated[int, typer.Option(min=0, help="Ray workers; 0 scores in this process.")] = 0,
     address: Address = None,
-    out: Annotated[str | None, typer.Option(help="A folder for pictures of the results.")] = None,
+    out: Annotated[str | None, typer.Option(help="A folder for pictures, logits and other details.")] = None,
     as_json: Json = False,
 ) -> None:
     """Score a trained model on a split, or on other data."""

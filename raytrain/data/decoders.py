@@ -1,7 +1,7 @@
 """The bytes of an image or mask file become a uint8 array of fixed shape."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, Protocol
 
@@ -28,6 +28,17 @@ class Decoder(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def __call__(self, content: bytes, *context: Any) -> Pixels: ...
+
+
+class PartsDecoder:
+    """For files that each hold many rows, such as a video's frames: a file is opened once for all that are wanted."""
+
+    def parts(self, file: IO[bytes], contexts: Sequence[tuple[Any, ...]], out: Pixels) -> None:
+        raise NotImplementedError
+
+    def __call__(self, content: bytes, *context: Any) -> Pixels:
+        self.parts(io.BytesIO(content), [context], out := np.empty((1, *self.shape), np.uint8))  # type: ignore[attr-defined]
+        return out[0]  # type: ignore[no-any-return]
 
 
 def context_of(decoder: Decoder) -> tuple[str, ...]:
@@ -112,9 +123,11 @@ def as_rgb(image: Image.Image) -> Image.Image:
     return image
 
 
-def upright_size(file: IO[bytes]) -> tuple[int, int]:
-    """Height and width, from the header alone."""
+def upright_size(file: IO[bytes], as_stored: bool = False) -> tuple[int, int]:
+    """Height and width, from the header alone. `as_stored` is for labels by programs that ignore EXIF rotation."""
     image = _open(file)
+    if as_stored and _orientation(image) != 1:
+        raise ValueError("its labels are in the stored pixels, but it has an EXIF rotation; remove that tag")
     return image.size if _orientation(image) > 4 else image.size[::-1]
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from raytrain.data.host import core_count
 from raytrain.data.reader import WINDOW_BYTES, Block, Reader, Source
-from raytrain.data.split import Split
+from raytrain.data.split import Split, rows_of
 from raytrain.plan.seeds import Indices
 
 # Starting a Ray Data execution has a fixed cost, so windows grow until it no longer shows.
@@ -51,7 +51,8 @@ class Feed:
         self._split, self._source, self._describe, self._batch = split, source, describe, batch
         self._unread = positions
         self._expected = len(positions) if expected is None else expected
-        largest = max(1, min(_WINDOW_BATCHES, source.window_bytes // (batch * split.sample_bytes)))
+        self._sample_bytes = split.sample_bytes * (len(rows_of(describe(np.array(positions[:1])))) if positions else 1)
+        largest = max(1, min(_WINDOW_BATCHES, source.window_bytes // (batch * self._sample_bytes)))
         self._largest_window = largest * batch
         # From the cache a full window is as quick to start as a small one.
         self._window = self._largest_window if split.is_warm else min(largest, _FIRST_WINDOW_BATCHES) * batch
@@ -96,14 +97,15 @@ class Feed:
 
     def _read(self, window: range) -> list[Block]:
         described = self._describe(np.arange(window.start, window.stop, window.step))
-        described |= self._split.targets(described["row"])
         # Decoding is worth spreading. A copy from the cache is so quick that Ray Data's cost per block would show.
-        spread = max(core_count(), math.ceil(len(window) * self._split.sample_bytes / _BLOCK_BYTES))
+        spread = max(core_count(), math.ceil(len(window) * self._sample_bytes / _BLOCK_BYTES))
         blocks = 1 if self._split.is_warm else spread
         size = math.ceil(len(window) / blocks / self._batch) * self._batch
         pieces = [
             {name: values[start : start + size] for name, values in described.items()}
             for start in range(0, len(window), size)
         ]
-        pixels = self._source(self._split.reader, [self._split.request(piece["row"]) for piece in pieces])
-        return [piece | block for piece, block in zip(pieces, pixels, strict=True)]
+        if not self._split.stamps:
+            return [self._split.joined(piece, {}) for piece in pieces]
+        pixels = self._source(self._split.reader, [self._split.request(rows_of(piece)) for piece in pieces])
+        return [self._split.joined(piece, block) for piece, block in zip(pieces, pixels, strict=True)]

@@ -1,5 +1,6 @@
 """Turns rows of a sample table into pixels, from the cache where it has them. It runs on any machine."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from raytrain.data import samples
 from raytrain.data.cache import Cache
-from raytrain.data.decoders import UNREADABLE, Decoder, NoSuchClass, Pixels, context_of
+from raytrain.data.decoders import UNREADABLE, Decoder, NoSuchClass, PartsDecoder, Pixels, context_of
 from raytrain.errors import InputError, some
 from raytrain.storage import Place
 
@@ -59,16 +60,23 @@ class Reader:
         rows, first, places = np.unique(request["row"].to_numpy(), return_index=True, return_inverse=True)
         stamps = request[stamp_column(column)].to_numpy()[first]
         pixels = np.empty((len(rows), *decode.shape), np.uint8)
-        given = (request[name].take(first).to_pylist() for name in (column, *context_of(decode)))
-        for index, (reference, *context) in enumerate(zip(*given, strict=True)):
+        references, *columns = (request[name].take(first).to_pylist() for name in (column, *context_of(decode)))
+        contexts, start = list(zip(*columns, strict=True)) or [()] * len(rows), 0
+        for reference, same in itertools.groupby(references):
+            own = slice(start, start := start + len(list(same)))
             try:
-                pixels[index] = decode(samples.load(self.root, reference), *context)
+                if isinstance(decode, PartsDecoder):
+                    with samples.opened(self.root, reference) as file:
+                        decode.parts(file, contexts[own], pixels[own])
+                else:
+                    content = samples.load(self.root, reference)
+                    pixels[own] = [decode(content, *context) for context in contexts[own]]
             except UNREADABLE as error:
-                name = self.root / reference if isinstance(reference, str) else f"{column} of sample {rows[index]}"
+                name = self.root / reference if isinstance(reference, str) else f"{column} of sample {rows[own.start]}"
                 if isinstance(error, NoSuchClass):
                     raise InputError(f"{name}: {error}") from None
-                faults[int(rows[index])] = f"{name}: {getattr(error, 'strerror', None) or error}"
-                stamps[index] = 0
+                faults |= dict.fromkeys(rows[own].tolist(), f"{name}: {getattr(error, 'strerror', None) or error}")
+                stamps[own] = 0
         self.caches[column].put(rows, stamps, pixels)
         return pixels[places]
 
@@ -89,5 +97,5 @@ def stamp_column(column: str) -> str:
 
 
 def unreadable(faults: Faults) -> InputError:
-    listed = some(list(faults.values()), 20, "\n  ")
+    listed = some(list(dict.fromkeys(faults.values())), 20, "\n  ")
     return InputError(f"unreadable files:\n  {listed}\nMend or remove them, or set skip_unreadable: true under data")

@@ -10,7 +10,7 @@ import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,10 +37,8 @@ class Dataset:
     masks: MaskCoding | None = None
     classes: Mapping[str, int] = field(default_factory=dict)
     """Where the layout lists its classes: their names in its order, each with the number that it gives them."""
-
-    @property
-    def size(self) -> int:
-        return len(self.train) + len(self.val or ())
+    unreadable: Sequence[str] = ()
+    """Files that the format had to open and could not, each with the cause. They are not in the tables."""
 
 
 def cell_reference(path: str, column: str, row_group: int, row: int) -> str:
@@ -64,6 +62,10 @@ def load(root: Place, reference: Reference) -> bytes:
     return (root / reference).read()
 
 
+def opened(root: Place, reference: Reference) -> IO[bytes]:
+    return io.BytesIO(reference) if isinstance(reference, bytes) else (root / reference).open()
+
+
 def file_of(root: Place, reference: Reference) -> Place | None:
     if isinstance(reference, bytes):
         return None
@@ -77,10 +79,10 @@ def stamps_of(root: Place, references: Sequence[Reference]) -> NDArray[np.int64]
     _picture.cache_clear()
     if references and isinstance(references[0], bytes):
         return np.array([key_of(len(each), zlib.crc32(each)) for each in references], np.int64)  # type: ignore[arg-type]
-    paths = [file.path for each in references if (file := file_of(root, each))]
-    distinct = list(set(paths))
-    versions = dict(zip(distinct, root.versions(distinct), strict=True))
-    return np.array([key_of(versions[path]) if versions[path] else 0 for path in paths], np.int64)
+    paths = {each: file.path for each in dict.fromkeys(references) if (file := file_of(root, each))}
+    distinct = list(set(paths.values()))
+    stamps = {path: key_of(each) if each else 0 for path, each in zip(distinct, root.versions(distinct), strict=True)}
+    return np.array([stamps[paths[each]] for each in references], np.int64)
 
 
 def fingerprint(table: pa.Table) -> int:

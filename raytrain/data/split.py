@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -28,10 +28,18 @@ def cache_bytes(rows: int, decoders: Mapping[str, Decoder]) -> int:
     return rows * sum(Cache.row_bytes(decoder.shape) for decoder in decoders.values())
 
 
+def rows_of(described: Block) -> Indices:
+    return described.get("members", described["row"]).ravel()
+
+
 class Split:
+    """A sample is one row of the table or, like a clip of frames, several: its members."""
+
     def __init__(
         self, root: Place, table: pa.Table, decoders: Mapping[str, Decoder], cached_share: float, budget: int
     ) -> None:
+        self.members: Indices | None = None
+        """Samples x members, for a split that is scored in such samples."""
         self.table = table.combine_chunks()  # `take` would otherwise join the chunks at every call
         most = len(table) if len(table) <= _MOST_ROWS_CACHED_WHOLE else _ROWS_CHECKED_AHEAD
         self.capacity = min(most, math.floor(len(table) * cached_share))
@@ -55,6 +63,13 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.table)
+
+    @property
+    def sample_count(self) -> int:
+        return len(self.table if self.members is None else self.members)
+
+    def describe(self, samples: Indices) -> Block:
+        return {"row": samples} if self.members is None else {"row": samples, "members": self.members[samples]}
 
     def request(self, rows: Indices) -> pa.Table:
         """What a reader on any machine needs to produce the pixels of `rows`."""
@@ -83,13 +98,29 @@ class Split:
                 block[field.name] = _as_array(values)
         return block
 
-    def blank(self, rows: Indices) -> Block:
-        """As `read`, with zeros in place of what the files hold."""
-        blanks = {name: np.zeros((len(rows), *each.shape), np.uint8) for name, each in self.reader.decoders.items()}
-        return blanks | self.targets(rows)
+    def blank(self, described: Block) -> Block:
+        """Those samples, with zeros in place of what the files hold."""
+        count = len(rows_of(described))
+        blanks = {name: np.zeros((count, *each.shape), np.uint8) for name, each in self.reader.decoders.items()}
+        return self.joined(described, blanks)
 
-    def read(self, rows: Indices) -> Block:
-        return self.reader.read(self.request(rows)) | self.targets(rows)
+    def read(self, samples: Indices) -> Block:
+        described = self.describe(samples)
+        return self.joined(described, self.reader.read(self.request(rows_of(described))))
+
+    def joined(self, described: Block, pixels: Block) -> Block:
+        """Samples with their rows' pixels and targets, which have an axis for the members if there are any."""
+        block, shape = pixels | self.targets(rows_of(described)), described.get("members", described["row"]).shape
+        return {name: each.reshape(*shape, *each.shape[1:]) for name, each in block.items()} | described
+
+    def without(self, columns: Collection[str]) -> "Split":
+        """A copy that does not read these file columns."""
+        lighter, reader = copy.copy(self), self.reader
+        lighter.stamps = {name: each for name, each in self.stamps.items() if name not in columns}
+        decoders = {name: reader.decoders[name] for name in lighter.stamps}
+        lighter.reader = Reader(reader.root, decoders, {name: reader.caches[name] for name in decoders})
+        lighter.sample_bytes = max(1, sum(math.prod(each.shape) for each in decoders.values()))
+        return lighter
 
     def missing(self) -> Faults:
         return {

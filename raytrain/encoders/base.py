@@ -52,4 +52,12 @@ class Encoder:
     def __call__(self, images: Tensor, count: int | None = None) -> Maps:
         """The first `count` maps of normalised images."""
         maps = self.network(images, count) if self.stops_early else self.network(images)[:count]
-        return Maps([each.permute(0, 3, 1, 2) for each in maps] if self.channels_at_end else maps, images.shape[2:])
+        return Maps([each.permute(0, 3, 1, 2) for each in maps] if self.channels_at_end else maps, images.shape[-2:])
+
+
+class _Through(nn.Module):
+    def forward(self, values: Tensor) -> list[Tensor]:
+        return [values]
+
+
+NO_ENCODER = Encoder(_Through(), Features([0], [1]), (0, 0, 0), (1, 1, 1))

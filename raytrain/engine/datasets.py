@@ -33,11 +33,21 @@ def prepare_data(recipe: Recipe, say: Say, known: dict[str, Dataset] | None = No
             known[key] = known.get(key) or task.spec.data.read()
             pa.default_memory_pool().release_unused()  # parsing millions of lines leaves much behind
             datasets[name] = usable(task, known[key], recipe.cache_gb, say)
-    share = cached_share(recipe, [(task, datasets[name], datasets[name].size) for name, task in tasks.items()])
+    tables = {}
+    for name, task in tasks.items():
+        with naming(name):
+            tables[name] = _tables(task, with_val(task, datasets[name]))
+    share = cached_share(recipe, [(tasks[name], datasets[name], sum(map(len, each))) for name, each in tables.items()])
     prepared = {}
     for name, task in tasks.items():
         with naming(name):
-            prepared[name] = _task_data(task, with_val(task, datasets[name]), share, recipe.cache_gb)
+            train, val, *part = (
+                open_split(task, datasets[name], table, share, recipe.cache_gb, scored=index > 0)
+                for index, table in enumerate(tables.pop(name))
+            )
+            task.order(train.table, 0)  # it may refuse the data
+            identity = key_of(fingerprint(train.table), fingerprint(val.table))
+            prepared[name] = TaskData(task, train, val, part[0] if part else None, identity)
     return prepared
 
 
@@ -46,7 +56,9 @@ def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
     spec = task.spec
     if lacking := [column for column in task.columns if column not in dataset.train.column_names]:
         raise InputError(f"{spec.type} needs each sample's {some(lacking)}, which the format {spec.data.format} lacks")
-    for part in ("train", "val") if spec.data.skip_unreadable else ():
+    if dataset.unreadable:
+        say("\n  ".join([f"Skipping {len(dataset.unreadable)} unreadable files:", *dataset.unreadable]))
+    for part in ("train", "val") if spec.data.skip_unreadable and not spec.data.opens_files else ():
         if table := getattr(dataset, part):
             split = Split(dataset.root, table, task.decoders(dataset), 0, int(cache_gb * 2**30))
             if faults := split.scan(len(split)):
@@ -69,9 +81,10 @@ def cached_share(recipe: Recipe, wanted: Iterable[tuple[Task, Dataset, int]]) ->
     return min(1.0, recipe.cache_gb * 2**30 / needed)
 
 
-def open_split(task: Task, dataset: Dataset, table: pa.Table, share: float, cache_gb: float) -> Split:
+def open_split(task: Task, dataset: Dataset, table: pa.Table, share: float, cache_gb: float, scored: bool) -> Split:
     split = Split(dataset.root, table, task.decoders(dataset), share, int(cache_gb * 2**30))
     _refuse(split.missing())
+    split.members = task.members(split.table) if scored else None
     return split
 
 
@@ -92,17 +105,14 @@ def naming(task: str) -> Iterator[None]:
         raise InputError(f"tasks.{task}: {error}") from None
 
 
-def _task_data(task: Task, dataset: Dataset, share: float, cache_gb: float) -> TaskData:
-    def split(samples: pa.Table, training: bool) -> Split:
-        return open_split(task, dataset, task.table(dataset, samples, training), share, cache_gb)
-
+def _tables(task: Task, dataset: Dataset) -> list[pa.Table]:
+    """To train on, to validate and, if asked for, the part of the former to score too."""
     task.learn(dataset)
-    train, val = split(dataset.train, True), split(dataset.val, False)
-    task.order(train.table, 0)  # it may refuse the data
-    part = None
+    tables = [task.table(dataset, dataset.train, True), task.table(dataset, dataset.val, False)]
     if count := math.ceil(task.spec.train_eval * len(dataset.train)):
-        part = split(dataset.train.take(np.sort(shuffled(len(dataset.train), task.spec.data)[:count])), False)
-    return TaskData(task, train, val, part, key_of(fingerprint(train.table), fingerprint(val.table)))
+        rows = np.sort(shuffled(len(dataset.train), task.spec.data)[:count])
+        tables.append(task.table(dataset, dataset.train.take(rows), False))
+    return [each.combine_chunks() for each in tables]
 
 
 def _refuse(faults: Faults) -> None:

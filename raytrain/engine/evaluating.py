@@ -1,6 +1,5 @@
 """Scores stored weights on a split, with the code that validates during training."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -39,13 +38,12 @@ def prepare_exam(recipe: Recipe, tasks: Mapping[str, Task], split: str, say: dat
                 raise InputError(f"the format {data.format} has only the splits {', '.join(_OWN_SPLITS)}")
             found = data.read() if split in _OWN_SPLITS else data.model_copy(update={"val": split}).read()
             found = datasets.usable(task, found, recipe.cache_gb, say)
-            chosen[name] = dataclasses.replace(found, val=_samples(name, task, found, split, say))
-    share = datasets.cached_share(recipe, [(tasks[name], each, len(each.val or ())) for name, each in chosen.items()])
+            chosen[name] = found, task.table(found, _samples(name, task, found, split, say), training=False)
+    share = datasets.cached_share(recipe, [(tasks[name], found, len(table)) for name, (found, table) in chosen.items()])
     splits = {}
-    for name, found in chosen.items():
+    for name, (found, table) in chosen.items():
         with datasets.naming(name):
-            table = tasks[name].table(found, found.val, training=False)
-            splits[name] = datasets.open_split(tasks[name], found, table, share, recipe.cache_gb)
+            splits[name] = datasets.open_split(tasks[name], found, table, share, recipe.cache_gb, scored=True)
     return Exam(recipe, tasks, splits)
 
 

@@ -31,7 +31,7 @@ class Exchange:
     def clear(self, parts: Sequence[str]) -> None:
         """Start a step. Parameters outside `parts` are left without a gradient, so the optimiser passes them by."""
         for part, parameters in self.parameters.items():
-            if part in parts and part in self.buffers:
+            if part in self.buffers and (part in parts or part == "encoder"):
                 self.buffers[part].zero_()
             for each in parameters:
                 each.grad = self.sums.get(each) if part in parts and not self.exact else None

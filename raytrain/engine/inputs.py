@@ -1,19 +1,27 @@
 """What happens to a task's batch between its upload and the model."""
 
-from raytrain.data.augment import Augmenter
+from torch import Tensor
+
 from raytrain.data.device import Batch
-from raytrain.engine.model import Model
+from raytrain.engine.model import FEATURES, Model
 from raytrain.plan.schedules import value_at
 from raytrain.tasks.base import Task
 
 
 class Inputs:
     def __init__(self, task: Task, model: Model) -> None:
-        self.task, self._normalize = task, task.normalizer(model.encoder)
-        self._augment = Augmenter(task.spec, task.geometry, self._normalize, model.device)
+        self.task, self._normalize = task, task.normalizer(model.encoder).to(model.device)
+        self._augment = task.augmenter(self._normalize, model.device)
+        self.features: Tensor | None = None
+        """A frozen encoder's features of every training row, which then take the place of pixels."""
 
     def augmented(self, batch: Batch, step: int) -> Batch:
-        return self.task.augmented(self._augment(batch, value_at(self.task.spec.resolution, step)))
+        if self.features is not None:
+            stored = self.features[batch.get("members", batch["row"][:, None])]  # samples x members x images x channels
+            return self.task.augmented(batch | {FEATURES: stored.transpose(1, 2).flatten(0, 2)})
+        resolution = value_at(self.task.spec.resolution, step)
+        return self.task.augmented(self._augment(self.task.gathered_input(batch), resolution))
 
     def plain(self, batch: Batch) -> Batch:
+        batch = self.task.gathered_input(batch)
         return batch | {"image": self._normalize(batch["image"])}

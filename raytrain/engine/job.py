@@ -1,5 +1,6 @@
 """Everything that a worker needs, prepared and checked once before any worker starts."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -19,6 +20,10 @@ class TaskData:
     fingerprint: int
     """Of the sample tables. Positions in the plan mean the same samples only while it is the same."""
 
+    @property
+    def pass_length(self) -> int:
+        return self.task.pass_length(self.train.table)
+
     def splits(self) -> dict[str, Split]:
         return {name: each for name, each in vars(self).items() if isinstance(each, Split)}
 
@@ -31,6 +36,8 @@ class Job:
     data: dict[str, TaskData]
     first_weights: dict[str, Tensor]
     """Used only when there is no checkpoint to resume from."""
+    reusing_features: Collection[str] = ()
+    """The tasks that train on a frozen encoder's stored features."""
 
     @property
     def tasks(self) -> dict[str, Task]:

@@ -1,6 +1,7 @@
 """The training loop. Every worker runs it, and so does a process without Ray."""
 
 import copy
+import dataclasses
 import time
 from collections.abc import Mapping
 from typing import Protocol
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from raytrain.data.reader import Source
 from raytrain.engine.checkpoints import TRAINING, WEIGHTS, Checkpoint, Snapshot, Tensors
+from raytrain.engine.features import compute_features
 from raytrain.engine.job import Job
 from raytrain.engine.machine import chosen_precision
 from raytrain.engine.meters import Meters
@@ -59,6 +61,8 @@ class Trainer:
         self.train_validator = Validator(parts, self.model, source, "train_eval")
         self._recipe_text = job.recipe.as_yaml()
         self._restore(checkpoint)
+        for name in job.reusing_features if not self.is_finished else ():
+            self.step.inputs[name].features = compute_features(job, name, self.model, team, source)
         self._saved_at, self._stopping = time.monotonic(), False
 
     @property
@@ -105,8 +109,8 @@ class Trainer:
         for stream in self.streams.values():
             stream.feed.close()
 
-    def _is_due(self, cadence: int | None) -> bool:
-        return self.state.step == self.job.steps or bool(cadence and self.state.step % cadence == 0)
+    def _is_due(self, cadence: int | str | None) -> bool:
+        return self.state.step == self.job.steps or bool(cadence and self.state.step % int(cadence) == 0)
 
     def _refuse_streak(self) -> None:
         limit, updates = self.job.recipe.optimizer.max_skipped, self.state.updates
@@ -132,9 +136,14 @@ class Trainer:
         job, state = self.job, self.state
         ahead = np.arange(state.step, min(job.steps, state.step + _STEPS_PLANNED_AHEAD))
         selected = Selection(job.recipe).table(ahead).sum(0).tolist()
+        datas = job.data | {
+            name: dataclasses.replace(each, train=each.train.without(each.task.image_columns))
+            for name, each in job.data.items()
+            if name in job.reusing_features
+        }
         return {
             name: Stream(name, data, job.recipe.seed, self.team, source, state.positions.get(name, 0), steps)
-            for (name, data), steps in zip(job.data.items(), selected, strict=True)
+            for (name, data), steps in zip(datas.items(), selected, strict=True)
         }
 
     def _training_tensors(self) -> Tensors:

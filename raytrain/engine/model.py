@@ -1,13 +1,15 @@
 """One encoder and a head per task. Its parts are named `encoder` and `heads.<task>`."""
 
 import fnmatch
+import itertools
 from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from raytrain import registry
 from raytrain.data.device import Batch
-from raytrain.encoders.base import Maps
+from raytrain.encoders.base import NO_ENCODER, Encoder, Maps
 from raytrain.encoders.catalogue import build_encoder
 from raytrain.encoders.narrow_conv import use_narrow_convolutions
 from raytrain.encoders.quick_elu import use_quick_elus
@@ -19,6 +21,7 @@ from raytrain.recipe.schema import Recipe
 from raytrain.tasks.base import Outputs, Task
 
 CPU = torch.device("cpu")
+FEATURES = "stored features"
 
 
 class Model:
@@ -32,15 +35,17 @@ class Model:
     ) -> None:
         self.tasks, self.device, self.dtype = tasks, device, getattr(torch, precision)
         seed_device(CPU, key_of(recipe.seed, "encoder"))
-        self.encoder = build_encoder(recipe.encoder, recipe.input_sizes(), pretrained)
+        self.encoder = encoder_for(recipe, tasks.values(), pretrained)
         self.parts = {"encoder": self.encoder.network}
-        self._features = {name: self.encoder.features.until(task.spec.tap) for name, task in tasks.items()}
+        self.features = {name: self.encoder.features.until(task.spec.tap) for name, task in tasks.items()}
         for name, task in tasks.items():
             seed_device(CPU, key_of(recipe.seed, "head", name))  # a head starts the same whatever stands beside it
-            self.parts[f"heads.{name}"] = task.head(self._features[name])
+            self.parts[f"heads.{name}"] = task.head(self.features[name])
         for part in self.parts.values():
             speed_up(part.to(device), device)
-        self._frozen = self._freeze(recipe.freeze)
+        self._frozen = self._freeze(
+            [*recipe.freeze, *(f"heads.{name}.{each}" for name in tasks for each in tasks[name].frozen())]
+        )
         self._owner = {name: spec.statistics or name for name, spec in recipe.tasks.items()}
         self._statistics = {
             name: Statistics(part, self._owner.values() if name == "encoder" else [name], self._frozen, device)
@@ -64,20 +69,29 @@ class Model:
             statistics.use(owner)
 
     def __call__(self, task: str, batch: Batch) -> Outputs:
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            outputs = self.tasks[task].outputs(self.parts[f"heads.{task}"], self.maps(task, batch["image"]), batch)
+        with self.autocast():
+            is_stored = FEATURES in batch
+            maps = Maps([batch[FEATURES][:, :, None, None]], (1, 1)) if is_stored else self.maps(task, batch["image"])
+            outputs = self.tasks[task].outputs(self.parts[f"heads.{task}"], maps, batch)
         return {name: value.float() if value.is_floating_point() else value for name, value in outputs.items()}
 
-    def maps(self, task: str, images: Tensor) -> Maps:
-        return self.encoder(images, len(self._features[task].channels))
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def parts_of(self, tasks: Iterable[str]) -> list[str]:
-        return ["encoder", *(f"heads.{task}" for task in tasks)]
+    def maps(self, task: str, images: Tensor) -> Maps:
+        return (self.encoder if self.tasks[task].uses_encoder else NO_ENCODER)(
+            images, len(self.features[task].channels)
+        )
+
+    def parts_of(self, tasks: Collection[str]) -> list[str]:
+        uses_encoder = any(self.tasks[task].uses_encoder for task in tasks)
+        return ["encoder"] * uses_encoder + [f"heads.{task}" for task in tasks]
 
     def statistics_of(self, task: str) -> list[tuple[Statistics, str]]:
         """The batch-norm statistics that a task's forward pass uses, each with the owner it is kept under."""
-        head = f"heads.{task}"
-        return [(self._statistics["encoder"], self._owner[task]), (self._statistics[head], head)]
+        return [
+            (self._statistics[part], self._owner[task] if part == "encoder" else part) for part in self.parts_of([task])
+        ]
 
     def changing(self, tasks: Collection[str]) -> list[Tensor]:
         """Every tensor that a step of these tasks may change, once."""
@@ -117,6 +131,13 @@ class Model:
             for name, parameter in part.named_parameters(prefix):
                 parameter.requires_grad &= name not in names
         return modules
+
+
+def encoder_for(recipe: Recipe, tasks: Iterable[Task], pretrained: bool) -> Encoder:
+    if not any(task.uses_encoder for task in tasks):
+        return NO_ENCODER
+    users = [registry.task_class(spec.type).uses_encoder for spec in recipe.tasks.values()]
+    return build_encoder(recipe.encoder, list(itertools.compress(recipe.input_sizes(), users)), pretrained)
 
 
 def is_within(name: str, patterns: Iterable[str]) -> bool:

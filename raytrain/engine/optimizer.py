@@ -60,6 +60,10 @@ class Optimizer:
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True).to(self.loss_scale) / self.loss_scale
         accepted = torch.cat([norm.view(1), *(each.flatten() for each in figures)]).isfinite().all()
         clip, refused = rule.spec.clip, (~accepted).float()
+        if clip and rule.spec.clip_each:
+            for each in gradients:
+                each /= (each.norm() / self.loss_scale / clip).clamp(min=1)
+            clip = None
         divisor = self.loss_scale * (norm / clip).clamp(min=1) if clip else self.loss_scale
         rule.step(step, divisor if clip or self._scales_loss else None, refused)
         if self._scales_loss:

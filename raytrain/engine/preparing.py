@@ -1,6 +1,8 @@
 """From a recipe to a job. Every mistake that can be found without a cluster is found here."""
 
 import math
+from collections.abc import Mapping
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -8,15 +10,19 @@ import torch
 from raytrain.data.augment import DRAWS
 from raytrain.data.device import Uploader
 from raytrain.engine.datasets import Say
+from raytrain.engine.features import reuses_features
 from raytrain.engine.inputs import Inputs
 from raytrain.engine.job import Job, TaskData
 from raytrain.engine.model import Model
 from raytrain.engine.validation import metric_names
 from raytrain.engine.warm_start import warm_start
 from raytrain.errors import InputError, suggest
+from raytrain.plan.order import described
 from raytrain.plan.selection import Selection
 from raytrain.plan.sharding import group_count, refuse_unshared
+from raytrain.recipe.fields import passes_in
 from raytrain.recipe.schema import Recipe
+from raytrain.tasks.base import Task
 
 _RATES = {"adamw": 3e-3, "adam": 3e-3, "sgd": 0.05, "rmsprop": 5e-4}
 _WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 1e-4}
@@ -41,8 +47,22 @@ def prepare_job(recipe: Recipe, data: dict[str, TaskData], say: Say, resuming: b
         say(f"Warm start from {recipe.warm_start.source}: {warm_start(model, recipe.warm_start)}")
     elif recipe.warm_start:
         say("This run has a checkpoint, which wins over the warm start.")
-    steps = _length(recipe, next(iter(data.values())))
-    return Job(_with_defaults(recipe, steps, model), steps, data, {} if resuming else model.weights()), model
+    elif not resuming:
+        _refuse_untrained(tasks)
+    first = next(iter(data.values()))
+    steps = recipe.steps or _steps_in(recipe, first, recipe.epochs or 0)
+    reusing = [name for name, each in data.items() if reuses_features(recipe, name, each, model)]
+    resolved = _with_defaults(recipe, steps, model, first)
+    return Job(resolved, steps, data, {} if resuming else model.weights(), reusing), model
+
+
+def _refuse_untrained(tasks: Mapping[str, Task]) -> None:
+    for name, task in tasks.items():
+        if needed := [module for module, is_needed in task.frozen().items() if is_needed]:
+            raise InputError(
+                f"tasks.{name}: this trains through {' and '.join(needed)} without changing them, so an earlier stage "
+                "must have trained them. Train the stages in order, or name weights with warm_start"
+            )
 
 
 def refuse_unfit(job: Job, model: Model, workers: int) -> None:
@@ -50,8 +70,9 @@ def refuse_unfit(job: Job, model: Model, workers: int) -> None:
     refuse_unshared(job.recipe, workers)
     for name, spec in job.recipe.tasks.items():
         group = spec.batch // group_count(spec, workers)
-        inputs, rows = Inputs(job.tasks[name], model), np.zeros(min(group, 2), np.int64)
-        batch = Uploader(model.device)(job.data[name].train.blank(rows)) | {"draws": torch.zeros(len(rows), DRAWS)}
+        task, split, count = job.tasks[name], job.data[name].train, min(group, 2)
+        inputs, block = Inputs(task, model), split.blank(described(task.order(split.table, 0), np.arange(count)))
+        batch = Uploader(model.device)(block) | {"draws": torch.zeros(count, DRAWS)}
         model.begin(name, training=True)
         try:
             with torch.no_grad(), torch.random.fork_rng([]):
@@ -73,16 +94,18 @@ def refuse_unfit(job: Job, model: Model, workers: int) -> None:
             model.begin(name, training=False)
 
 
-def _length(recipe: Recipe, first: TaskData) -> int:
-    selection, batches = Selection(recipe), (recipe.epochs or 0) * len(first.train) / first.task.spec.batch
-    return recipe.steps or selection.steps_until(math.ceil(batches))
+def _steps_in(recipe: Recipe, first: TaskData, passes: float | Fraction) -> int:
+    """The steps of so many passes over the first task's data."""
+    batches = passes * first.pass_length / first.task.spec.batch
+    return Selection(recipe).steps_until(math.ceil(batches))
 
 
-def _with_defaults(recipe: Recipe, steps: int, model: Model) -> Recipe:
+def _with_defaults(recipe: Recipe, steps: int, model: Model, first: TaskData) -> Recipe:
     """Fill in the defaults that depend on the length or the encoder."""
     recipe = recipe.model_copy(deep=True)
     optimizer, every = recipe.optimizer, recipe.every
-    has_batch_norm = any(isinstance(each, torch.nn.BatchNorm2d) for each in model.encoder.network.modules())
+    trained = model.parts["encoder"] if model.trainable["encoder"] else None  # heads alone take the higher rate
+    has_batch_norm = not trained or any(isinstance(each, torch.nn.BatchNorm2d) for each in trained.modules())
     divisor = 1 if has_batch_norm else 10
     optimizer.lr = _RATES[optimizer.type] / divisor if optimizer.lr is None else optimizer.lr
     for own in (task.optimizer for task in recipe.tasks.values()):
@@ -90,6 +113,9 @@ def _with_defaults(recipe: Recipe, steps: int, model: Model) -> Recipe:
             own.lr = _RATES[own.type] / divisor
     if optimizer.weight_decay is None:
         optimizer.weight_decay = _WEIGHT_DECAYS.get(optimizer.type, 0.0)
+    for key, cadence in every:
+        if isinstance(cadence, str):
+            setattr(every, key, _steps_in(recipe, first, passes_in(cadence)))
     every.validation = every.validation or max(200, steps // 10)
     every.checkpoint = every.checkpoint or every.validation
     return recipe

@@ -7,6 +7,7 @@ from raytrain.data.feed import Feed
 from raytrain.data.reader import Block, Source
 from raytrain.engine.job import TaskData
 from raytrain.engine.team import Team
+from raytrain.plan.order import described
 from raytrain.plan.seeds import Indices, key_of, mix, uniform
 from raytrain.plan.sharding import owned
 
@@ -34,4 +35,4 @@ class Stream:
 
     def _describe(self, positions: Indices) -> Block:
         draws = uniform(mix(self._augment_key, positions)[:, None], np.arange(DRAWS)).astype(np.float32)
-        return {"row": self.order.rows(positions), "draws": draws}
+        return described(self.order, positions) | {"draws": draws}

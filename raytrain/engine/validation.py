@@ -19,6 +19,8 @@ from raytrain.engine.inputs import Inputs
 from raytrain.engine.machine import inference_batch
 from raytrain.engine.model import CPU, Model
 from raytrain.engine.team import Team
+from raytrain.plan.sharding import whole_batches
+from raytrain.recipe.fields import is_cost
 from raytrain.tasks.base import Outputs, Tally, Task
 
 
@@ -65,9 +67,8 @@ class Validator:
             feeds = {}  # all at once, so that the later ones are read meanwhile
             for name, split in self.splits.items():
                 size = self._batch_size(name)
-                first, last = (math.ceil(len(split) / size) * each // workers * size for each in (rank, rank + 1))
-                rows = range(first, min(last, len(split)))
-                feed = Feed(split, self.source, rows, lambda rows: {"row": rows}, size)
+                rows = whole_batches(split.sample_count, size, rank, workers)
+                feed = Feed(split, self.source, rows, split.describe, size)
                 feeds[name] = stack.enter_context(contextlib.closing(feed)), len(rows)
             return {name: self._tally(name, *feeds[name]) for name in self.splits}
 
@@ -75,12 +76,14 @@ class Validator:
     def scores(self, shares: Sequence[Mapping[str, Share]], drawing: bool) -> Scores:
         scores, merits = Scores(), []
         for name in self.splits:
-            task, tally = self.model.tasks[name], _merged([each[name].tally for each in shares])
+            task, tally = self.model.tasks[name], self._whole(name, shares)
             found = task.metrics(tally)
-            own = {metric: found[metric] for metric in (*task.metric_names, *found)} | {"samples": len(tally)}
+            own = {metric: found[metric] for metric in (*task.metric_names, *found)} | {
+                "samples": found.get("samples", len(tally))
+            }
             scores.metrics |= {f"{self.prefix}/{name}/{metric}": value for metric, value in own.items()}
             headline = next(iter(own))
-            merits.append(-own[headline] if headline.endswith("loss") else own[headline])
+            merits.append(-own[headline] if is_cost(headline) else own[headline])
             seconds = statistics.median(each for share in shares for each in share[name].seconds_per_sample)
             scores.speeds[f"speed/{name}/ms_per_image"] = 1000 * seconds
             if drawing and (preview := task.preview(tally, lambda rows, name=name: self._look(name, rows))):  # type: ignore[misc]
@@ -94,12 +97,19 @@ class Validator:
         return scores
 
     @torch.no_grad()
-    def details(self, name: str, shares: Sequence[Mapping[str, Share]]) -> Iterator[tuple[int, Image.Image]]:
+    def files(self, name: str, shares: Sequence[Mapping[str, Share]]) -> Iterator[tuple[str, bytes]]:
+        yield from self.model.tasks[name].files(self._whole(name, shares), lambda rows: self._look(name, rows))
+
+    def _whole(self, name: str, shares: Sequence[Mapping[str, Share]]) -> Tally:
+        self.model.begin(name, training=False)
         tally = _merged([each[name].tally for each in shares])
-        yield from self.model.tasks[name].details(tally, lambda rows: self._look(name, rows))
+        tally.split, tally.head = self.splits[name], self.model.parts[f"heads.{name}"]
+        return tally
 
     def _batch_size(self, name: str) -> int:
-        return inference_batch(math.prod(self.splits[name].reader.decoders["image"].shape[:-1]), self.model.device)
+        split = self.splits[name]
+        members = 1 if split.members is None else split.members.shape[1]
+        return inference_batch(members * math.prod(split.reader.decoders["image"].shape[:2]), self.model.device)
 
     def _tally(self, name: str, feed: Feed, count: int) -> Share:
         self.model.begin(name, training=False)

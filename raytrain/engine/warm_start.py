@@ -65,6 +65,8 @@ def _read(place: Place) -> Tensors:
     try:
         if place.is_file():
             return _as_ours(_read_file(place))
+        if (place / "stages.json").is_file():
+            raise InputError(f"warm_start: {place} holds stages; name the folder of one of them")
         checkpoint = (
             Checkpoint.open(place) if (place / MANIFEST).is_file() else Checkpoints(place / "checkpoints").best()
         )

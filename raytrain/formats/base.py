@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 
+from raytrain.data.reader import unreadable
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.recipe.fields import Location
@@ -24,6 +25,11 @@ class Format(DataSpec):
 
     def read(self) -> Dataset:
         raise NotImplementedError
+
+    def refuse_unreadable(self, faults: Sequence[str], readable: Sequence[object]) -> None:
+        """For a format that `opens_files`."""
+        if faults and not (self.skip_unreadable and readable):
+            raise unreadable(dict(enumerate(faults)))
 
 
 class FolderFormat(Format):

@@ -15,9 +15,16 @@ class Order(Protocol):
     kind_count: int
     """How many equally likely things the units are drawn from: samples, or identities."""
 
-    def rows(self, positions: Indices) -> Indices: ...
+    def rows(self, positions: Indices) -> Indices:
+        """A row for each position or, for samples of several rows, positions x members."""
 
     def kinds(self, positions: Indices) -> Indices: ...
+
+
+def described(order: Order, positions: Indices) -> dict[str, np.ndarray]:
+    """An order may also have `targets`: those that belong to a position and not to a row."""
+    rows, targets = order.rows(positions), getattr(order, "targets", lambda _: {})(positions)
+    return targets | ({"row": rows} if rows.ndim == 1 else {"row": rows[:, 0], "members": rows})  # type: ignore[no-any-return]
 
 
 class Shuffled:
@@ -35,7 +42,7 @@ class Shuffled:
     kinds = rows
 
 
-class _Groups:
+class Groups:
     """The rows of each label. Labels count from 0 without gaps."""
 
     def __init__(self, labels: Indices) -> None:
@@ -53,7 +60,7 @@ class ByClass:
     unit = 1
 
     def __init__(self, labels: Indices, key: int) -> None:
-        self.groups, self.kind_count, self.key = _Groups(labels), len(labels), key
+        self.groups, self.kind_count, self.key = Groups(labels), len(labels), key
 
     def rows(self, positions: Indices) -> Indices:
         classes = len(self.groups.counts)
@@ -76,7 +83,7 @@ class ByIdentity:
     def __init__(self, labels: Indices, batch: int, per_identity: int, false_alarms: int, key: int) -> None:
         self.batch, self.unit, self.key = batch, per_identity, key
         self.kind_count = int(labels.max(initial=-1)) + 1
-        self.groups = _Groups(np.where(labels < 0, self.kind_count, labels))
+        self.groups = Groups(np.where(labels < 0, self.kind_count, labels))
         self.alarms = int((labels < 0).sum()) if false_alarms else 0
         self.drawn = (batch - false_alarms) // per_identity
         self.shares = np.minimum(self.groups.counts[: self.kind_count], per_identity)

@@ -40,5 +40,6 @@ def rate_factor(spec: RateSpec, step: int, total: int) -> float:
             return spec.floor + (1 - spec.floor) * math.pow(1 - progress, spec.power)
         case "step":
             return max(spec.floor, spec.factor ** sum(step >= in_steps(drop) for drop in spec.at))
-        case "exponential":
-            return max(spec.floor, math.pow(spec.factor, elapsed / (spec.period or span)))
+        case "exponential" | "staircase":
+            periods = elapsed / (spec.period or math.ceil(span / spec.drops))
+            return max(spec.floor, math.pow(spec.factor, periods // 1 if spec.decay == "staircase" else periods))

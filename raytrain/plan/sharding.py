@@ -17,6 +17,12 @@ def owned(start: int, stop: int, rank: int, workers: int) -> range:
     return range(start + (rank - start) % workers, stop, workers)
 
 
+def whole_batches(count: int, size: int, rank: int, workers: int) -> range:
+    """A worker's part of `count` samples, cut between batches, so that those are the same on any number of workers."""
+    first, last = (-(-count // size) * each // workers * size for each in (rank, rank + 1))
+    return range(first, min(last, count))
+
+
 def sharing_counts(recipe: Recipe) -> list[int]:
     """The worker counts that can share every task's batch."""
     parts = [spec.batch // (spec.micro_batch or 1) for spec in recipe.tasks.values()]

@@ -1,6 +1,8 @@
 """The kinds of value that recipe keys take."""
 
+import fractions
 import os
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
@@ -72,6 +74,22 @@ def _twice(given: Any) -> Any:
     return (given, given) if isinstance(given, int | float) else given
 
 
+def passes_in(cadence: str) -> fractions.Fraction:
+    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9}|/[1-9]\d{0,8})?) ?(?:pass|passes|epochs?)", cadence.strip().lower())
+    if not (found and fractions.Fraction(found[1])):
+        raise ValueError(f"expected a number of steps, or of passes such as '2 passes' or '1/3 pass', not '{cadence}'")
+    return fractions.Fraction(found[1])
+
+
+def _cadence(given: Any) -> Any:
+    if isinstance(given, str):
+        passes_in(given)
+    elif isinstance(given, int | float) and (given < 1 or given % 1):
+        raise ValueError(f"expected a whole number of steps, 1 or more, not {given}; passes are written as '0.5 pass'")
+    return int(given) if isinstance(given, float) else given
+
+
+Cadence = Annotated[int | str, BeforeValidator(_cadence)]
 OneOrMore = BeforeValidator(_listed)
 Location = Annotated[str, BeforeValidator(absolute)]
 Schedule = Annotated[float | dict[int, float], BeforeValidator(_schedule)]
@@ -94,3 +112,8 @@ def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def is_cost(metric: str) -> bool:
+    """Whether lower is better."""
+    return metric.endswith(("loss", "error", "fpr95"))

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from raytrain.errors import InputError, some
 from raytrain.recipe import files, yaml_text
-from raytrain.recipe.fields import Section, absolute
+from raytrain.recipe.fields import Section, absolute, flatten
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import Augment
 
@@ -29,16 +29,26 @@ _SHORT_FORMS = {
 }
 
 
-def load_recipe(source: Source | Recipe, overrides: Overrides = (), origin: str = "") -> Recipe:
+def load_recipe(
+    source: Source | Recipe, overrides: Overrides = (), origin: str = "", stage: Mapping[str, Any] | None = None
+) -> Recipe:
+    """`stage` is one stage's changes, which the overrides win over."""
     keys, folder, source_name = read_keys(source.as_dict() if isinstance(source, Recipe) else source, "tasks")
     _expand(keys, folder)
-    for key, value in parse_overrides(overrides).items():
+    changes = [*(stage or {}).items(), *parse_overrides(overrides).items()]
+    for key, value in [*changes, ("stages", {})] if stage is not None else changes:
         if key in ("steps", "epochs") and value is not None:  # a new length replaces the old, in either unit
             keys.update(steps=None, epochs=None)
         set_key(keys, key, value)
         _expand(keys, folder)
     _make_importable(keys, folder)
     return validated(Recipe, keys, origin or source_name)
+
+
+def load_stages(source: Source | Recipe, overrides: Overrides = ()) -> dict[str, Recipe]:
+    """Each stage as a recipe of its own; none for a recipe without stages."""
+    stages = load_recipe(source, overrides).stages
+    return {name: load_recipe(source, overrides, f"stage {name}", flatten(own)) for name, own in stages.items()}
 
 
 def read_keys(source: Source, kind: str) -> tuple[dict[str, Any], Path, str]:
@@ -107,6 +117,13 @@ def _expand(keys: dict[str, Any], folder: Path) -> None:
     for section, key in _SHORT_FORMS.items():
         if isinstance(keys.get(section), str | os.PathLike):
             keys[section] = {key: keys[section]}
+    if isinstance(stages := keys.get("stages"), list) and all(isinstance(each, dict) for each in stages):
+        names = [str(each.get("name", number)) for number, each in enumerate(stages, 1)]
+        if len(set(names)) < len(names):
+            raise InputError(f"stages: a name is repeated in {some(names, 20)}")
+        keys["stages"] = {
+            name: {k: v for k, v in each.items() if k != "name"} for name, each in zip(names, stages, strict=True)
+        }
     for task in _task_keys(keys):
         if isinstance(task.get("data"), str):
             task["data"] = files.read(files.find(task["data"], "datasets", [folder, folder.parent]))

@@ -10,12 +10,14 @@ from raytrain.errors import suggest
 from raytrain.recipe import yaml_text
 from raytrain.recipe.fields import (
     Amount,
+    Cadence,
     Count,
     Location,
     OneOrMore,
     Positive,
     Schedule,
     Section,
+    is_cost,
     values_of,
 )
 from raytrain.recipe.task_spec import Mining, TaskSpec
@@ -72,11 +74,11 @@ class SelectionSpec(Section):
 
 
 class Every(Section):
-    log: Count = 10
-    """Steps between rows of `metrics.jsonl`."""
-    validation: Count | None = Field(None, alias="validate")
+    log: Cadence = 10
+    """Steps between rows of `metrics.jsonl`. These three also take passes, such as `2 passes` or `1/3 pass`."""
+    validation: Cadence | None = Field(None, alias="validate")
     """Steps between validations: by default a tenth of the run, and at least 200."""
-    checkpoint: Count | None = None
+    checkpoint: Cadence | None = None
     """Steps between checkpoints: by default as `validate`."""
     checkpoint_seconds: Positive | None = 600.0
     """Also take a checkpoint when the last one is this old."""
@@ -86,7 +88,7 @@ class Validation(Section):
     metric: str = "val/score"
     """Decides the best checkpoint and early stopping. `val/score` is the mean of the tasks' headline metrics."""
     mode: Literal["max", "min"] | None = None
-    """Which way is better: by default `min` for a metric named `loss`, else `max`."""
+    """Which way is better: by default `min` for a metric that ends in `loss`, `error` or `fpr95`, else `max`."""
     smoothing: Count = 5
     """The `smoothed/` figures are the median of this many validations."""
     patience: Count | None = None
@@ -98,7 +100,7 @@ class Validation(Section):
 
     @model_validator(mode="after")
     def _losses_fall(self) -> Self:
-        self.mode = self.mode or ("min" if self.metric.endswith("loss") else "max")
+        self.mode = self.mode or ("min" if is_cost(self.metric) else "max")
         if self.watcher and self.patience:
             raise ValueError("patience needs training to validate, which watcher: true turns off")
         return self
@@ -176,6 +178,8 @@ class Recipe(Section):
     """A bare name stands for `{method: name}`."""
     freeze: Modules = Field(default_factory=list)
     """Modules that never change, batch-norm statistics included, such as `[encoder.conv1, encoder.layer1]`."""
+    reuse_features: bool = True
+    """With `freeze: encoder` and `augment: false`, compute the encoder's features of the training data only once."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     """The decay of a moving average of the weights, which is then what is validated and delivered."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -186,6 +190,8 @@ class Recipe(Section):
     """How many of the latest checkpoints stay, beside the best."""
     warm_start: WarmStart | None = None
     """Weights to start from. A bare path stands for `{source: path}`."""
+    stages: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")], dict[str, Any]] = Field(default_factory=dict)
+    """A list of changes to this recipe, each with a `name`. They run in order, each from the best weights before it."""
     cache_gb: Amount = 20.0
     """Disk for decoded images on each machine; 0 decodes at every use."""
     tracking: Tracking = Field(default_factory=Tracking)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, SerializeAsAny, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
 
 from raytrain import registry
 from raytrain.recipe.fields import Amount, Count, Fraction, OneOrTwo, Positive, Schedule, Section, Size, values_of
@@ -10,6 +10,9 @@ from raytrain.recipe.updating import OwnOptimizer
 
 
 class DataSpec(Section):
+    opens_files: ClassVar[bool] = False
+    """Whether reading the layout opens every file, and so finds the unreadable ones itself."""
+
     format: str
     """The layout of the files, or `package.module:Class` for your own."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
@@ -18,6 +21,17 @@ class DataSpec(Section):
     """Chooses that share. It is apart from `seed`, so that runs of several seeds are scored on the same samples."""
     skip_unreadable: bool = False
     """Name and leave out unreadable files instead of stopping."""
+
+
+def _as_its_format(given: Any) -> Any:
+    if isinstance(given, dict) and isinstance(given.get("format"), str):
+        return registry.format_class(given["format"]).model_validate(given)
+    if isinstance(given, dict):
+        raise ValueError(f"give a format: {', '.join(registry.FORMATS)}")
+    return given
+
+
+Data = Annotated[SerializeAsAny[DataSpec], BeforeValidator(_as_its_format)]
 
 
 class Augment(Section):
@@ -85,7 +99,7 @@ class TaskSpec(Section):
 
     type: str
     """A task type, or `package.module:Class` for your own."""
-    data: SerializeAsAny[DataSpec]
+    data: Data
     """The dataset's keys, or the name of a file in `datasets/` that holds them."""
     size: Size = (224, 224)
     """Height and width that images are resized to."""
@@ -112,15 +126,6 @@ class TaskSpec(Section):
     """Also score this share of the training samples at each validation, as `train_eval/...`."""
     statistics: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     """Tasks that give the same name share the encoder's batch-norm statistics. By default each has its own."""
-
-    @field_validator("data", mode="before")
-    @classmethod
-    def _as_its_format(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(given.get("format"), str):
-            return registry.format_class(given["format"]).model_validate(given)
-        if isinstance(given, dict):
-            raise ValueError(f"give a format: {', '.join(registry.FORMATS)}")
-        return given
 
     @field_validator("augment", mode="before")
     @classmethod

@@ -26,6 +26,8 @@ class OptimizerSpec(Section):
     """Added to the denominator, except in `sgd`."""
     clip: Positive | None = None
     """The largest norm of all gradients together."""
+    clip_each: bool = False
+    """Apply `clip` to each tensor's gradient by itself."""
     multipliers: dict[str, Amount] = Field(default_factory=dict)
     """Rate factors by module, such as `{encoder: 0.1, heads.road: 2}`. The longest matching name wins."""
     penalties: dict[str, Amount] = Field(default_factory=dict)
@@ -40,7 +42,7 @@ class OptimizerSpec(Section):
 
 
 class RateSpec(Section):
-    decay: Literal["cosine", "constant", "step", "polynomial", "exponential"] = "cosine"
+    decay: Literal["cosine", "constant", "step", "polynomial", "exponential", "staircase"] = "cosine"
     """How the rate falls after the warm-up."""
     warmup: Amount = 0.25
     """Steps of linear warm-up or, below 1, their share of the run."""
@@ -51,11 +53,14 @@ class RateSpec(Section):
     power: Positive = 0.9
     """For `polynomial`."""
     factor: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """`step` multiplies the rate by this at each of `at`; `exponential` does so smoothly over each `period`."""
+    """`step` multiplies the rate by this at each of `at`, `staircase` after each `period`, and `exponential`
+    smoothly over each `period`."""
     at: list[Positive] = Field(default_factory=lambda: [0.6, 0.85])
     """For `step`: steps or, below 1, shares of the run."""
     period: Count | None = None
-    """For `exponential`: steps; by default all those after the warm-up."""
+    """For `exponential` and `staircase`, in steps. By default the decay's length divided by `drops`."""
+    drops: Count = 1
+    """How many periods the decay has."""
 
 
 class OwnOptimizer(Section):

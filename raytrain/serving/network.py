@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from raytrain.encoders.catalogue import build_encoder
+from raytrain.engine.model import encoder_for
 from raytrain.serving.trained import Trained
 from raytrain.tasks.base import Outputs
 
@@ -18,7 +18,7 @@ class Pass(nn.Module):
     def __init__(self, trained: Trained, names: Sequence[str]) -> None:
         super().__init__()
         self.tasks = {name: trained.tasks[name] for name in names}
-        self.encoder = build_encoder(trained.recipe.encoder, trained.recipe.input_sizes(), pretrained=False)
+        self.encoder = encoder_for(trained.recipe, self.tasks.values(), pretrained=False)
         first = self.tasks[names[0]]
         self.network, self.normalize, self.shape = (
             self.encoder.network,
@@ -52,7 +52,13 @@ def passes_of(trained: Trained) -> list[Pass]:
     def key(name: str) -> object:
         task = trained.tasks[name]
         has_statistics = any(each.startswith("statistics.") and "running" in each for each in trained.weights)
-        return task.input_shape, task.centre, (task.spec.statistics or name) if has_statistics else None
+        return (
+            task.input_shape,
+            task.centre,
+            task.uses_encoder,
+            len(task.input_shape) > 3 and name,
+            (task.spec.statistics or name) if has_statistics else None,
+        )
 
     groups: dict[object, list[str]] = {}
     for name in trained.tasks:

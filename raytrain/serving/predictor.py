@@ -31,10 +31,17 @@ class Predictor:
         self.device, self.step, self.metrics = device, trained.step, trained.metrics
         self.classes = {name: list(task.classes) for name, task in trained.tasks.items()}
         self.reporters = {name: task.Reporter(task) for name, task in trained.tasks.items()}
-        self.sizes = list(dict.fromkeys(task.spec.size for task in trained.tasks.values()))
-        self.batch = inference_batch(max(map(math.prod, self.sizes)), device)
+        passes, whole = passes_of(trained), [name for name, each in self.reporters.items() if each.sees_whole_images]
+        self._whole = {
+            name: head.to(device)
+            for each in passes
+            for name, head in zip(each.tasks, each.heads, strict=True)
+            if name in whole
+        }
+        self._passes = [each for each in passes if not each.tasks.keys() <= self._whole.keys()]
+        self.sizes = list(dict.fromkeys((each.shape[-3], each.shape[-2]) for each in self._passes))
+        self.batch = inference_batch(max(math.prod(each.shape[:-1]) for each in passes), device) if not whole else 1
         self._dtype = getattr(torch, chosen_precision(trained.recipe.precision, device))
-        self._passes = passes_of(trained)
         for each in self._passes:
             fold_batch_norms(each, torch.zeros(1, *each.shape, dtype=torch.uint8))
             speed_up(each.to(device), device)
@@ -63,7 +70,9 @@ class Predictor:
         served = self.outputs({size: np.stack([each.pixels[size] for each in pictures]) for size in self.sizes})
         for index, picture in enumerate(pictures):
             yield {
-                name: reporter.prediction({key: each[index] for key, each in served[name].items()}, picture.frame)
+                name: reporter.of_whole(self._whole[name], picture.whole())
+                if name in self._whole
+                else reporter.prediction({key: each[index] for key, each in served[name].items()}, picture.frame)
                 for name, reporter in self.reporters.items()
             }
 

@@ -57,7 +57,7 @@ class Writer:
         self.predictor, self.to, self.threads = predictor, destination, threads
         blank = predictor.outputs({size: np.zeros((1, *size, 3), np.uint8) for size in predictor.sizes})
         self._columns = {
-            name: reporter.columns({key: each[0] for key, each in blank[name].items()})
+            name: reporter.columns({key: each[0] for key, each in blank.get(name, {}).items()})
             for name, reporter in predictor.reporters.items()
         }
         own = {f"{name}/{key}": kind for name, columns in self._columns.items() for key, kind in columns.items()}

@@ -5,15 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import pyarrow as pa
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from raytrain.data.augment import Geometry, Normalizer
+from raytrain.data.augment import Augmenter, Geometry, Normalizer
 from raytrain.data.decoders import Decoder, ImageDecoder
 from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
+from raytrain.data.split import Split
 from raytrain.encoders.base import Encoder, Features, Maps
 from raytrain.plan.order import Order, Shuffled
+from raytrain.plan.seeds import Indices
 from raytrain.recipe.task_spec import TaskSpec
 from raytrain.tasks.reporting import Reporter
 from raytrain.tasks.tables import hold_out
@@ -29,6 +32,9 @@ class Tally:
 
     sums: dict[str, Tensor] = field(default_factory=dict)
     rows: dict[str, Tensor] = field(default_factory=dict)
+    split: Split = field(init=False, repr=False)
+    head: Any = field(init=False, repr=False)
+    """The engine sets these two on the whole tally, for figures that need more than batches."""
 
     def __len__(self) -> int:
         return len(self.rows["row"]) if self.rows else 0
@@ -53,8 +59,14 @@ class Task:
     gathered: tuple[str, ...] = ()
     """The outputs and targets that `batch_losses` needs of the whole global batch."""
     metric_names: tuple[str, ...] = ()
-    """The keys that `metrics` returns. The first is the headline: higher is better, unless it is called `loss`."""
+    """The keys that `metrics` returns. The first is the headline: higher is better, unless `is_cost` says so."""
     classes: Sequence[str] = ()
+    uses_encoder = True
+    """Otherwise the head is given the normalised input as its only map."""
+    pools = False
+    """Whether the head needs only each image's mean over the last map, which a frozen encoder then computes once."""
+    image_columns: tuple[str, ...] = ("image",)
+    """Those that go through the encoder."""
 
     def __init__(self, spec: Any) -> None:
         self.spec = spec
@@ -89,6 +101,14 @@ class Task:
     def order(self, table: pa.Table, key: int) -> Order:
         return Shuffled(len(table), key)
 
+    def members(self, table: pa.Table) -> Indices | None:
+        """If a sample is several rows: those of each sample to score. The order gives those to train on."""
+        return None
+
+    def pass_length(self, table: pa.Table) -> int:
+        """The samples in one pass over the training table."""
+        return len(table)
+
     @property
     def input_shape(self) -> tuple[int, ...]:
         return (*self.spec.size, 3)
@@ -98,8 +118,17 @@ class Task:
         """The size of the middle part that the model sees outside training, if it does not see all."""
         return None if self.geometry else self.spec.crop
 
-    def normalizer(self, encoder: Encoder) -> Normalizer:
+    def normalizer(self, encoder: Encoder) -> nn.Module:
+        """From a uint8 batch of `input_shape` to the encoder's input."""
         return Normalizer(encoder.mean, encoder.std, self.centre)
+
+    def gathered_input(self, batch: Batch) -> Batch:
+        """Make `image` a batch of `input_shape`, if several columns go into it."""
+        return batch
+
+    def augmenter(self, normalizer: Any, device: torch.device) -> Callable[[Batch, float], Batch]:
+        """What training uses in the normaliser's place. It is also given the `resolution`."""
+        return Augmenter(self.spec, self.geometry, normalizer, device)
 
     def augmented(self, batch: Batch) -> Batch:
         """Mend the targets after augmentation."""
@@ -110,6 +139,10 @@ class Task:
     def head(self, features: Features) -> nn.Module:
         """A module that takes the encoder's maps and returns named tensors, one entry per sample."""
         raise NotImplementedError
+
+    def frozen(self) -> Mapping[str, bool]:
+        """The head's modules that are not to change, and for each whether training needs it to be trained already."""
+        return {}
 
     def outputs(self, head: nn.Module, maps: Maps, batch: Batch) -> Outputs:
         """The forward pass of training and validation, which may read targets."""
@@ -144,6 +177,6 @@ class Task:
     def preview(self, tally: Tally, look: Look) -> Image.Image | None:
         return None
 
-    def details(self, tally: Tally, look: Look) -> Iterator[tuple[int, Image.Image]]:
-        """Further pictures for `eval --out`, each with the row that it is about."""
+    def files(self, tally: Tally, look: Look) -> Iterator[tuple[str, bytes]]:
+        """What `eval --out` writes beside the preview, by name."""
         return iter(())

@@ -36,9 +36,14 @@ class Reporter:
 
     extras: ClassVar[Mapping[str, str]] = {}
     """Further files that `predict --also NAME` writes, each with a description."""
+    sees_whole_images: ClassVar[bool] = False
+    """Then `of_whole` makes the predictions, in place of the served outputs and `prediction`."""
 
     def __init__(self, task: Any) -> None:
         self.task, self.spec, self.classes = task, task.spec, task.classes
+
+    def of_whole(self, head: Any, image: Image.Image) -> Prediction:
+        raise NotImplementedError
 
     def prediction(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Prediction:
         """Of one image, whose own height and width are `frame`."""

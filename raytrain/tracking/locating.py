@@ -13,6 +13,7 @@ from raytrain.serving.trained import Trained
 from raytrain.storage import Place
 from raytrain.tracking import mlflow_store
 from raytrain.tracking.run_folder import RunFolder
+from raytrain.tracking.stages_folder import own_run
 
 Location = str | os.PathLike[str]
 _MLFLOW_RUN = "runs:/"
@@ -23,7 +24,8 @@ _SHAPING_KEYS = ("type", "size")
 def open_trained(location: Location, overrides: Overrides = (), tasks: Collection[str] = ()) -> Trained:
     """Of a run, the best checkpoint."""
     try:
-        with _on_disk(os.fspath(location)) as place:
+        with _on_disk(os.fspath(location)) as given:
+            place = own_run(given)
             folder = (
                 place.parent if place.name in (WEIGHTS, MANIFEST) and (place.parent / MANIFEST).is_file() else place
             )

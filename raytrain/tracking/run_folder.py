@@ -76,7 +76,12 @@ class RunFolder:
 
     def refuse_foreign_files(self) -> None:
         ours = (self.recipe_file, self.metrics_file, self.result_file, self.report_file, self.checkpoints.folder)
-        refuse_foreign_files(self.place, self.identity_file, (*ours, self.previews, self.place / "sweep.json"), "run")
+        refuse_foreign_files(
+            self.place,
+            self.identity_file,
+            (*ours, self.previews, self.place / "sweep.json", self.place / "stages.json"),
+            "run",
+        )
 
     def identity(self) -> Identity:
         try:

@@ -25,6 +25,10 @@ class Classification(Task):
     readings = ("accuracy",)
     metric_names = ("accuracy", "mean_class_accuracy", "precision", "recall", "loss")
 
+    def __init__(self, spec: ClassificationSpec) -> None:
+        super().__init__(spec)
+        self.pools = spec.head in ("pooled", "low_res")
+
     def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
         return tables.hold_out(samples, self.spec.data, tables.label_indices(samples, tables.label_names(samples)))
 
@@ -46,7 +50,7 @@ class Classification(Task):
         return ByClass(table["label"].to_numpy(), key) if self.spec.balanced else super().order(table, key)
 
     def head(self, features: Features) -> nn.Module:
-        kind = Pooled if self.spec.head in ("pooled", "low_res") else Flattened
+        kind = Pooled if self.pools else Flattened
         return kind(self.spec, features, len(self.classes))
 
     def served(self, head: nn.Module, maps: Maps) -> Outputs:

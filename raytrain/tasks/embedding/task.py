@@ -1,3 +1,4 @@
+import posixpath
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,6 +19,7 @@ from raytrain.tasks.base import Look, Outputs, Tally, Task
 from raytrain.tasks.embedding import losses, ranking
 from raytrain.tasks.embedding.reporter import FeatureReporter
 from raytrain.tasks.embedding.spec import EmbeddingSpec
+from raytrain.tasks.reporting import png
 
 _PREVIEW_QUERIES, _PREVIEW_RANKS = 5, 8
 _PROTOCOL = ("label", "camera", "is_query", "in_gallery", "tracklet")
@@ -137,8 +139,11 @@ class Embedding(Task):
         shown = min(map(len, rankings))
         return drawing.sheet([tile for tiles in rankings for tile in tiles[:shown]], shown)
 
-    def details(self, tally: Tally, look: Look) -> Iterator[tuple[int, Image.Image]]:
-        return ((row, drawing.sheet(tiles, len(tiles))) for row, tiles in _rankings(tally, look, len(tally)))
+    def files(self, tally: Tally, look: Look) -> Iterator[tuple[str, bytes]]:
+        for row, tiles in _rankings(tally, look, len(tally)):
+            file = tally.split.table["image"][row].as_py()
+            name = f"{row:06d}-{posixpath.basename(file)}" if isinstance(file, str) else f"{row:06d}"
+            yield f"queries/{name}.png", png(drawing.sheet(tiles, len(tiles)))
 
 
 def _rankings(tally: Tally, look: Look, most: int) -> Iterator[tuple[int, list[Image.Image]]]:

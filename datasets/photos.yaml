@@ -1,0 +1,3 @@
+# Any photos, in data/photos under the current folder.
+format: photos
+root: data/photos

@@ -1,0 +1,54 @@
+"""A frozen encoder that sees the same pixels in every pass need see them only once."""
+
+import contextlib
+import math
+
+import torch
+from torch import Tensor
+
+from raytrain.data.device import Uploader
+from raytrain.data.feed import Feed
+from raytrain.data.reader import Source
+from raytrain.engine.inputs import Inputs
+from raytrain.engine.job import Job, TaskData
+from raytrain.engine.machine import inference_batch
+from raytrain.engine.model import Model
+from raytrain.engine.team import Team
+from raytrain.plan.sharding import whole_batches
+from raytrain.recipe.schema import Recipe
+from raytrain.recipe.task_spec import Augment
+
+_MOST_BYTES = 4 << 30
+
+
+def reuses_features(recipe: Recipe, name: str, data: TaskData, model: Model) -> bool:
+    """Decided by the recipe and the data alone, so that every start of a run decides the same."""
+    spec = recipe.tasks[name]
+    is_fixed = spec.augment == Augment() and not spec.crop and spec.resolution == 1
+    if not (data.task.pools and is_fixed and recipe.reuse_features and "encoder" in recipe.freeze):
+        return False
+    return 4 * len(data.train) * len(data.task.image_columns) * model.features[name].channels[-1] <= _MOST_BYTES
+
+
+@torch.no_grad()
+def compute_features(job: Job, name: str, model: Model, team: Team, source: Source) -> Tensor:
+    """Rows x image columns x channels. The batches are the same on any number of workers, and so are the bits."""
+    task, split = job.tasks[name], job.data[name].train
+    inputs, upload, size = (
+        Inputs(task, model),
+        Uploader(team.device),
+        inference_batch(math.prod(task.spec.size), team.device),
+    )
+    features = torch.zeros(len(split), len(task.image_columns), model.features[name].channels[-1], device=team.device)
+    rows = whole_batches(len(split), size, team.rank, team.size)
+    model.begin(name, training=False)
+    with contextlib.closing(
+        Feed(split, source, rows, lambda rows: {"row": rows, "members": rows[:, None]}, size)
+    ) as feed:
+        for start in rows[::size]:
+            count = min(size, rows.stop - start)
+            with model.autocast():
+                last = model.maps(name, inputs.plain(upload(feed.take(count)))["image"])[-1]
+            features[start : start + count] = last.float().mean((2, 3)).view(count, *features.shape[1:])
+    team.add_up([features])
+    return features

@@ -1,0 +1,83 @@
+"""A plain folder of photos. SIFT finds points in each, and random homographies and lighting give further views."""
+
+import math
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from raytrain.data import keypoints
+from raytrain.data.keypoints import REACH, UNLIT
+from raytrain.data.samples import Dataset
+from raytrain.formats.base import files_in
+from raytrain.formats.keypoints import KeypointFormat, Sightings, each_readable, keypoint_table, with_background
+from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Section
+
+
+class Views(Section):
+    points: Annotated[Count, Field(le=100_000)] = 200
+    """The most that are taken from a photo, the strongest first."""
+    views: Annotated[int, Field(ge=2, le=64)] = 4
+    """How often each photo is seen: once as it is, and otherwise changed."""
+    rotate: Amount = 40.0
+    """The largest rotation of a view, in degrees."""
+    tilt: Annotated[float, Field(ge=1, le=4)] = 1.7
+    """The most that a view is stretched in one direction against the other."""
+    lighting: Fraction = 1.0
+    """Scales the changes of contrast (up to 50%), brightness (50 levels), noise (10 levels) and blur."""
+    least_scale: Positive = 1.6
+    """Smaller keypoints are left out. A patch is 24 scales wide."""
+
+    def sightings(self, image: str | bytes, content: bytes, number: int, seed: int) -> list[Sightings]:
+        pixels = keypoints.grey(content)
+        frame, least = (pixels.shape[0], pixels.shape[1]), math.ceil(2 * REACH * 2**0.5 * self.least_scale) + 3
+        if min(frame) < least:
+            raise ValueError(
+                f"{frame[1]}x{frame[0]} is too small for a patch, which needs {least} pixels; or lower least_scale"
+            )
+        every = keypoints.sift_keypoints(pixels)
+        fits = keypoints.are_inside(keypoints.patch_maps(every, REACH * 2**0.5), np.array(frame))
+        own = every[fits & (every[:, 2] >= self.least_scale)][: self.points]
+        points = number * self.points + np.arange(len(own))
+        plain = with_background(own, points, every, frame, len(own), [seed, number])
+        found, chance = [Sightings(image, frame, *plain, number)], np.random.default_rng([seed, number, 1])
+        for _ in range(self.views - 1):
+            change = self._homography(chance, frame)
+            light = np.add(
+                UNLIT, self.lighting * chance.uniform((-0.5, -50, 0, -0.01), (0.5, 50, 10, 0.02)).clip((-1, -255, 0, 0))
+            )
+            found.append(
+                Sightings(image, frame, keypoints.carried(own, change), points, number, np.linalg.inv(change), light)
+            )
+        return found
+
+    def _homography(self, chance: np.random.Generator, frame: tuple[int, int]) -> np.ndarray:
+        def turn(angle: float) -> np.ndarray:
+            return np.array([[math.cos(angle), -math.sin(angle), 0], [math.sin(angle), math.cos(angle), 0], [0, 0, 1]])
+
+        stretch, direction = self.tilt ** (chance.random() / 2), chance.uniform(0, math.pi)
+        change = turn(direction + math.radians(self.rotate) * chance.uniform(-1, 1))
+        change = change @ np.diag([stretch, 1 / stretch, chance.uniform(0.8, 1.25)]) @ turn(-direction)
+        change[2, :2] = chance.uniform(-0.2, 0.2, 2) / max(frame)
+        return np.asarray(change @ [[1, 0, -frame[1] / 2], [0, 1, -frame[0] / 2], [0, 0, 1]])
+
+
+class Photos(Views, KeypointFormat):
+    def read(self) -> Dataset:
+        root = self.folder()
+        train, val = self.splits(root)
+        held = files_in(val) if val else []
+        paths = [path for path in files_in(train or root) if not (val and path.startswith(f"{val.path}/"))]
+        if not paths:
+            raise self.wrong_layout("photos")
+        files, unreadable = [root.at(path) for path in (*paths, *held)], list[str]()
+
+        def read(number: int) -> list[Sightings]:
+            return self.sightings(root.relative(files[number].path), files[number].read(), number, self.split_seed)
+
+        found = [view for views in each_readable(read, files, unreadable) for view in views]
+        self.refuse_unreadable(unreadable, found)
+        parts = [[each for each in found if (each.group < len(paths)) == trains] for trains in (True, False)]
+        return Dataset(
+            root, keypoint_table(parts[0]), keypoint_table(parts[1]) if parts[1] else None, unreadable=unreadable
+        )

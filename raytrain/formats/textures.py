@@ -1,0 +1,39 @@
+"""Generated textures, seen as `photos` are: local features to try things on without a download."""
+
+import io
+from typing import Annotated
+
+import numpy as np
+from PIL import Image
+from pydantic import Field
+
+from raytrain.data.samples import Dataset
+from raytrain.formats.base import Format
+from raytrain.formats.keypoints import keypoint_table
+from raytrain.formats.photos import Views
+from raytrain.storage import Place
+
+_SIDE = 192
+
+
+class Textures(Views, Format):
+    photos: Annotated[int, Field(ge=2, le=1000)] = 40
+    """How many there are."""
+
+    def read(self) -> Dataset:
+        contents = [texture([self.split_seed, number]) for number in range(self.photos)]
+        views = (self.sightings(each, each, number, self.split_seed) for number, each in enumerate(contents))
+        return Dataset(Place("/"), keypoint_table([view for own in views for view in own]))
+
+
+def texture(seed: list[int], side: int = _SIDE) -> bytes:
+    """Blobs of three sizes, with calm stretches between them."""
+    chance = np.random.default_rng(seed)
+
+    def noise(cell: int) -> np.ndarray:
+        coarse = Image.fromarray(chance.standard_normal((side // cell,) * 2, np.float32))
+        return np.asarray(coarse.resize((side, side), Image.Resampling.BICUBIC))
+
+    values = 128 + 25 * noise(24) + (noise(48) + 0.7).clip(0, 1) * (30 * noise(5) + 30 * noise(10))
+    Image.fromarray(values.clip(0, 255).astype(np.uint8)).save(buffer := io.BytesIO(), "JPEG", quality=90)
+    return buffer.getvalue()

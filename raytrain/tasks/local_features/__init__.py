@@ -1,0 +1,1 @@
+"""Keypoints and descriptors, by LIFT (Yi et al., 2016)."""

@@ -1,0 +1,95 @@
+"""Figures of patches, and of matches between two images."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from raytrain.data.keypoints import projected
+
+_THRESHOLDS, _NEGATIVES_PER_POSITIVE = 1000, 100
+MATCH_PIXELS, HOMOGRAPHY_PIXELS = (1, 3, 5, 10), (1, 3, 5)
+
+
+def fpr95(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """The share of other pairs that are as near as it takes to accept 95% of the matching ones."""
+    return float((negatives <= np.sort(positives)[int(np.ceil(0.95 * len(positives) - 1e-9)) - 1]).mean())
+
+
+def descriptor_error(positives: np.ndarray, negatives: np.ndarray) -> float:
+    every = np.append(positives, negatives)
+    thresholds = np.linspace(every.min(), every.max(), _THRESHOLDS)
+    true, false = (np.searchsorted(np.sort(each), thresholds, "right") for each in (positives, negatives))
+    return _error(true, true + _NEGATIVES_PER_POSITIVE * false, true / len(positives))
+
+
+def detector_error(scores: np.ndarray, ious: np.ndarray) -> float:
+    """A point is recalled, by how well its two positions agree, when both of its views are retrieved."""
+    thresholds = np.linspace(scores.max(), scores.min(), _THRESHOLDS)
+    true, retrieved = (
+        len(each) - np.searchsorted(np.sort(each), thresholds) for each in (scores[:, :3].ravel(), scores.ravel())
+    )
+    weaker = scores[:, :2].min(1)
+    recalled = np.append(0, ious[np.argsort(-weaker)].cumsum())[
+        len(weaker) - np.searchsorted(np.sort(weaker), thresholds)
+    ]
+    return _error(true, retrieved, recalled / len(scores))
+
+
+def _error(true: np.ndarray, retrieved: np.ndarray, recall: np.ndarray) -> float:
+    """One less the area under precision against recall. It starts where nothing is retrieved, at a precision of 1."""
+    precision = np.where(retrieved > 0, true / np.maximum(retrieved, 1), 1)
+    return float(1 - np.trapezoid(np.append(1, precision), np.append(0, recall)))
+
+
+@dataclass(frozen=True)
+class Found:
+    keypoints: np.ndarray
+    descriptors: np.ndarray
+    frame: tuple[int, int]
+
+
+def distances(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    squares = (one**2).sum(1)[:, None] - 2 * one @ other.T + (other**2).sum(1)
+    return np.asarray(np.sqrt(squares.clip(min=0)))
+
+
+def mutual_matches(gaps: np.ndarray) -> np.ndarray:
+    """Pairs of indices that are each other's nearest."""
+    if not gaps.size:
+        return np.zeros((0, 2), int)
+    pairs = np.column_stack([np.arange(len(gaps)), gaps.argmin(1)])
+    return pairs[gaps.argmin(0)[pairs[:, 1]] == pairs[:, 0]]
+
+
+def pair_figures(one: Found, other: Found, homography: np.ndarray) -> dict[str, float]:
+    """`homography` leads from the first image to the second."""
+    places, targets = one.keypoints[:, :2].astype(float), other.keypoints[:, :2].astype(float)
+    gaps, near, matched = distances(one.descriptors, other.descriptors), [], []
+    moved = (projected(places, homography), projected(targets, np.linalg.inv(homography)))
+    seen = [
+        ((each >= 0) & (each <= np.array(frame[::-1]) - 1)).all(1)
+        for each, frame in zip(moved, (other.frame, one.frame), strict=True)
+    ]
+    for own, there, own_gaps, (asking, answering) in zip(
+        moved, (targets, places), (gaps, gaps.T), (seen, seen[::-1]), strict=True
+    ):
+        errors = distances(own[asking], there[answering])
+        near += (errors <= 3).any(1).tolist()
+        nearest = own_gaps[asking][:, answering].argmin(1) if errors.size else None
+        matched.append(0 if nearest is None else (errors[np.arange(len(errors)), nearest] <= 3).mean())
+    pairs = mutual_matches(gaps)
+    errors = np.linalg.norm(moved[0][pairs[:, 0]] - targets[pairs[:, 1]], axis=1)
+    corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) * (np.array(one.frame[::-1]) - 1.0)
+    fitted = cv2.findHomography(places[pairs[:, 0]], targets[pairs[:, 1]], cv2.RANSAC)[0] if len(pairs) >= 4 else None
+    off = (
+        np.inf
+        if fitted is None
+        else np.linalg.norm(projected(corners, fitted) - projected(corners, homography), axis=1).mean()
+    )
+    return {
+        "repeatability": float(np.mean(near)) if near else 0.0,
+        "matching_score": float(np.mean(matched)),
+        **{f"mma{pixels}": float((errors <= pixels).sum() / max(1, len(errors))) for pixels in MATCH_PIXELS},
+        **{f"homography{pixels}": float(off <= pixels) for pixels in HOMOGRAPHY_PIXELS},
+    }

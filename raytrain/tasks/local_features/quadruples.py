@@ -1,0 +1,64 @@
+"""Which patches are stored, and which of them go together."""
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain.data import keypoints
+from raytrain.data.keypoints import BACKGROUND, REACH
+from raytrain.errors import InputError
+from raytrain.plan.order import Groups
+from raytrain.plan.seeds import Indices, key_of, mix, permute, uniform
+
+_LARGEST_SHIFT = 0.2
+
+
+def values_of(table: pa.Table, column: str) -> np.ndarray:
+    return np.asarray(table[column].combine_chunks().flatten().to_numpy()).reshape(len(table), -1)
+
+
+def patch_table(samples: pa.Table, is_wide: bool, seed: int) -> pa.Table:
+    """A patch lies off its point by a random `offset`, in patch units. Wide ones leave room to be turned."""
+    own, points, is_cell = values_of(samples, "keypoint"), samples["point"].to_numpy(), samples["cell"].to_numpy() >= 0
+    offsets = _LARGEST_SHIFT * (2 * uniform(key_of(seed, "shift"), np.arange(2 * len(own))).reshape(-1, 2) - 1)
+    offsets *= ((points != BACKGROUND) & ~is_cell)[:, None]
+    centres, views = (
+        np.column_stack([own[:, :2] - REACH * own[:, 2:3] * offsets, own[:, 2]]),
+        values_of(samples, "view"),
+    )
+    plain, wide = (views.reshape(-1, 3, 3) @ keypoints.patch_maps(centres, REACH * each) for each in (1, 2**0.5))
+    kept = is_cell | keypoints.are_inside(wide, values_of(samples, "frame"))
+    _, which, sightings = np.unique(np.where(kept, points, BACKGROUND), return_inverse=True, return_counts=True)
+    kept &= (sightings[which] > 1) | (points == BACKGROUND) | ("slot" in samples.column_names)
+    table = samples.drop_columns(["frame", "keypoint", "view"]).append_column("angle", [own[:, 3]])
+    for name, values in (("map", wide if is_wide else plain), ("offset", offsets)):
+        table = table.append_column(name, pa.FixedSizeListArray.from_arrays(values.ravel(), values[0].size))
+    return table.filter(kept)
+
+
+class Quadruples:
+    """Every point once per pass, in two of its views, with another point and a place without one; all drawn afresh."""
+
+    unit = 1
+
+    def __init__(self, table: pa.Table, members: int, key: int) -> None:
+        points, self.members, self.key = table["point"].to_numpy(), members, key
+        self.sighted, self.background = np.flatnonzero(points != BACKGROUND), np.flatnonzero(points == BACKGROUND)
+        self.views = Groups(np.unique(points[self.sighted], return_inverse=True)[1])
+        self.kind_count = len(self.views.counts)
+        if self.kind_count < 2:
+            raise InputError(
+                f"{self.kind_count} points have two views with room for a patch; add photos, or lower least_scale"
+            )
+
+    def kinds(self, positions: Indices) -> Indices:
+        passes, index = np.divmod(positions, self.kind_count)
+        return permute(index, self.kind_count, mix(self.key, 2 * passes))
+
+    def rows(self, positions: Indices) -> Indices:
+        point, keys, zeros = self.kinds(positions), mix(self.key, 2 * positions + 1), np.zeros_like(positions)
+        other = (point + 1 + (uniform(keys, 0) * (self.kind_count - 1)).astype(int)) % self.kind_count
+        views = [(point, zeros, keys), (point, zeros + 1, keys), (other, zeros, mix(keys, 1))][: self.members]
+        rows = [self.sighted[self.views.rows(*each)] for each in views]
+        if self.members == 4:
+            rows.append(self.background[(uniform(keys, 2) * len(self.background)).astype(int)])
+        return np.stack(rows, 1)

@@ -1,0 +1,56 @@
+"""The folder of a recipe with stages: `stages.json`, a run folder per stage, and the last one's `result.json`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from raytrain.errors import InputError, refuse_newer
+from raytrain.recipe import yaml_text
+from raytrain.recipe.loading import Overrides, load_recipe
+from raytrain.recipe.schema import Recipe
+from raytrain.storage import Place, moved_into_job
+from raytrain.tracking.run_folder import RunFolder, write_json
+
+FORMAT = 1
+
+
+class StagesFolder:
+    def __init__(self, place: Place) -> None:
+        self.place, self.file = place, place / "stages.json"
+
+    def exists(self) -> bool:
+        return self.file.is_file()
+
+    def stored(self) -> dict[str, dict[str, Any]]:
+        """Each stage's keys."""
+        try:
+            content = json.loads(moved_into_job(self.file.read_text()))
+            refuse_newer(content["format"], FORMAT, self.file)
+            return {name: yaml_text.parse(text, str(self.file)) for name, text in content["stages"].items()}
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.file} is damaged, or is not raytrain's: {error}") from None
+
+    def store(self, recipes: Mapping[str, Recipe]) -> None:
+        write_json(self.file, {"format": FORMAT, "stages": {name: each.as_yaml() for name, each in recipes.items()}})
+
+    def run(self, name: str) -> RunFolder:
+        return RunFolder(self.place / name)
+
+    def current(self) -> str:
+        """The last stage that has begun, or else the first."""
+        names = list(self.stored())
+        return next((name for name in reversed(names) if self.run(name).has_progress()), names[0])
+
+    def recipes(self, overrides: Overrides) -> dict[str, Recipe]:
+        """Overrides reach the current stage and the later ones."""
+        stored = self.stored()
+        first = list(stored).index(self.current())
+        return {
+            name: load_recipe(keys, overrides if at >= first else ()) for at, (name, keys) in enumerate(stored.items())
+        }
+
+
+def own_run(place: Place) -> Place:
+    """For a folder of stages, its current stage's."""
+    staged = StagesFolder(place)
+    return staged.run(staged.current()).place if staged.exists() else place
