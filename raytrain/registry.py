@@ -7,18 +7,22 @@ from raytrain.errors import suggest
 
 # name: (the task class, its recipe keys). The keys live apart, so that a recipe is checked without importing torch.
 TASK_TYPES = {
+    "captioning": ("captioning.task:Captioning", "captioning.spec:CaptioningSpec"),
     "classification": ("classification.task:Classification", "classification.spec:ClassificationSpec"),
     "detection": ("detection.task:Detection", "detection.spec:DetectionSpec"),
     "embedding": ("embedding.task:Embedding", "embedding.spec:EmbeddingSpec"),
     "lanes": ("lanes.task:Lanes", "lanes.spec:LanesSpec"),
     "local_features": ("local_features.task:LocalFeatures", "local_features.spec:LocalFeaturesSpec"),
     "segmentation": ("segmentation.task:Segmentation", "segmentation.spec:SegmentationSpec"),
+    "video": ("video.task:Video", "video.spec:VideoSpec"),
 }
 
 FORMATS = {
     "coco": "coco:Coco",
+    "coco_captions": "coco_captions:CocoCaptions",
     "colmap": "colmap:Colmap",
     "culane": "culane:Culane",
+    "flickr": "flickr:Flickr",
     "hpatches": "hpatches:Hpatches",
     "image_folder": "image_folder:ImageFolder",
     "image_list": "image_list:ImageList",
@@ -29,6 +33,7 @@ FORMATS = {
     "mars": "mars:Mars",
     "mask_folder": "mask_folder:MaskFolder",
     "mot": "mot:Mot",
+    "moving_shapes": "moving_shapes:MovingShapes",
     "parquet": "parquet:Parquet",
     "photos": "photos:Photos",
     "phototour": "phototour:Phototour",
@@ -36,11 +41,16 @@ FORMATS = {
     "shapes": "shapes:Shapes",
     "textures": "textures:Textures",
     "tusimple": "tusimple:Tusimple",
+    "ucf101": "ucf101:Ucf101",
+    "video_folder": "video_folder:VideoFolder",
+    "video_list": "video_list:VideoList",
     "yolo": "yolo:Yolo",
 }
 
 SCORERS = {
+    "captions": "captions:Captions",
     "culane": "culane:Culane",
+    "fusion": "fusion:Fusion",
     "kitti_object": "kitti_object:KittiObject",
     "kitti_road": "kitti_road:KittiRoad",
     "tusimple": "tusimple:Tusimple",

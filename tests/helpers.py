@@ -34,12 +34,16 @@ DATA = {
     "detection": {"format": "shapes", "samples": 30, "val_samples": 5},
     "lanes": {"format": "road_scenes", "samples": 30, "val_samples": 5},
     "local_features": {"format": "textures", "photos": 4, "points": 12, "views": 2},
+    "video": {"format": "moving_shapes", "samples": 30, "val_samples": 5},
+    "captioning": {"format": "moving_shapes", "samples": 30, "val_samples": 5},
     "embedding": {"format": "shapes", "label": "identity", "samples": 40, "val_samples": 21, "views": 4},
 }
 SMALL = {
     "segmentation": {"width": 8},
     "detection": {"width": 16},
     "lanes": {"width": 8},
+    "video": {"clip": 2, "stride": 4, "size": [32, 32], "classifier": "lstm", "lstm": {"hidden": 8}},
+    "captioning": {"hidden": 16, "word_width": 8, "rare": 0, "beam": 2},
     "local_features": {"size": 64, "descriptor": "l2net", "width": 4, "loss": "hardest"},
     "embedding": {"per_identity": 4},
 }

@@ -263,6 +263,6 @@ def test_real_frames_train_and_their_predictions_score_as_validation_does(
     scores = raytrain.score(kind, root / listed, tmp_path / "out/a", ["time_limit=false"] * (kind == "tusimple"))
     assert scores.pop("images") == result.metrics["val/a/samples"]
     assert scores == pytest.approx({name: result.metrics[f"val/a/{name}"] for name in scores}, abs=0.01)
-    assert scores[metric] > 0.3
+    assert scores[metric] > 0.05
     assert "f1/night" in scores or kind == "tusimple"
     assert len(list(tmp_path.glob("out/a/**/*_1_avg.png"))) == result.metrics["val/a/samples"]

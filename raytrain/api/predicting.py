@@ -68,7 +68,8 @@ def predict(
             raise InputError(
                 f"--also {extra}: no task writes that; {suggest(extra, known) if known else 'leave it out'}"
             )
-        found = find_inputs([inputs] if isinstance(inputs, str | os.PathLike) else inputs, folder)
+        only_videos = all(len(task.input_shape) > 3 for task in trained.tasks.values())
+        found = find_inputs([inputs] if isinstance(inputs, str | os.PathLike) else inputs, folder, only_videos)
         marker, to = (
             _claim(folder, [TABLE, OVERLAYS, *trained.recipe.tasks], overwrite),
             Destination(folder, overlays, also),
@@ -86,7 +87,7 @@ def predict(
             tables = writer.tables(found)
         rows, unreadable = writer.finish(stack.enter_context(contextlib.closing(tables)))  # type: ignore[type-var]
     seconds = time.monotonic() - started
-    display.say(f"Predicted {rows:,} images with step {trained.step} in {seconds:.1f} s. The results are in {folder}")
+    display.say(f"Predicted {rows:,} inputs and frames with step {trained.step} in {seconds:.1f} s, into {folder}")
     return Predicted(str(folder / TABLE), rows, unreadable)
 
 

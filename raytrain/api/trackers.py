@@ -18,11 +18,11 @@ def box_encoder(run: Location, *, task: str | None = None) -> BoxEncoder:
     if os.fspath(run).lower().endswith(".onnx"):
         return _from_onnx(Place.parse(run))
     predictor = load(run, tasks=[task] if task else ())
-    blank = predictor.outputs({size: np.zeros((1, *size, 3), np.uint8) for size in predictor.sizes})
+    blank = predictor.example()
     names = [name for name, outputs in blank.items() if "features" in outputs]
     if len(names) != 1:
         raise InputError(f"{run} has {len(names)} embedding tasks among {', '.join(blank)}; one is needed (--task)")
-    if len(blank) > 1:
+    if len(predictor.classes) > 1:
         return box_encoder(run, task=names[0])
     (size,) = predictor.sizes
     return BoxEncoder(lambda crops: predictor.outputs({size: crops})[names[0]]["features"], size)

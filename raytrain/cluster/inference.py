@@ -99,7 +99,9 @@ class _Predicting:
         self.writer = Writer(Predictor(ray.get(stored[0]), own_device(request.gpus)), to, request.threads)
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        yield from self.writer.tables([Input(Place.parse(row["uri"]), row["name"]) for row in block.to_pylist()])
+        yield from self.writer.tables(
+            [Input(Place.parse(row["uri"]), row["name"], row["is_video"]) for row in block.to_pylist()]
+        )
 
 
 def predicted_tables(
@@ -116,7 +118,9 @@ def predicted_tables(
     blocks = [images[start : start + size] for start in range(0, len(images), size)] + [[each] for each in videos]
     dataset = ray.data.from_blocks(
         [
-            pa.table({"uri": [each.file.uri for each in block], "name": [each.name for each in block]})
+            pa.Table.from_pylist(
+                [{"uri": file.uri, "name": name, "is_video": is_video} for file, name, is_video in block]
+            )
             for block in blocks
         ]
     )

@@ -114,9 +114,9 @@ class Split:
         return {name: each.reshape(*shape, *each.shape[1:]) for name, each in block.items()} | described
 
     def without(self, columns: Collection[str]) -> "Split":
-        """A copy that does not read these file columns."""
-        lighter, reader = copy.copy(self), self.reader
-        lighter.stamps = {name: each for name, each in self.stamps.items() if name not in columns}
+        """A copy that does not read these file columns, or those named after them, as `flow.y` is after `flow`."""
+        lighter, reader, prefixes = copy.copy(self), self.reader, tuple(f"{name}." for name in columns)
+        lighter.stamps = {name: each for name, each in self.stamps.items() if not f"{name}.".startswith(prefixes)}
         decoders = {name: reader.decoders[name] for name in lighter.stamps}
         lighter.reader = Reader(reader.root, decoders, {name: reader.caches[name] for name in decoders})
         lighter.sample_bytes = max(1, sum(math.prod(each.shape) for each in decoders.values()))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from raytrain.encoders.alexnet import build_alexnet
 from raytrain.encoders.base import Encoder
 from raytrain.encoders.deepsort import build_deepsort
 from raytrain.encoders.timm_models import build_timm
@@ -9,7 +10,12 @@ from raytrain.encoders.vgg import build_dilated_vgg16, build_vgg16
 from raytrain.errors import InputError
 from raytrain.recipe.schema import EncoderSpec
 
-_OURS = {"deepsort": build_deepsort, "multinet_vgg16": build_vgg16, "scnn_vgg16": build_dilated_vgg16}
+_OURS = {
+    "caffe_alexnet": build_alexnet,
+    "deepsort": build_deepsort,
+    "multinet_vgg16": build_vgg16,
+    "scnn_vgg16": build_dilated_vgg16,
+}
 
 
 def build_encoder(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained: bool) -> Encoder:

@@ -3,17 +3,20 @@
 import contextlib
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from raytrain.data.augment import Normalizer
 from raytrain.data.device import Uploader
 from raytrain.data.feed import Feed
-from raytrain.data.reader import Source
-from raytrain.engine.inputs import Inputs
+from raytrain.data.reader import Block, Source
 from raytrain.engine.job import Job, TaskData
 from raytrain.engine.machine import inference_batch
 from raytrain.engine.model import Model
 from raytrain.engine.team import Team
+from raytrain.plan.order import described
+from raytrain.plan.seeds import Indices
 from raytrain.plan.sharding import whole_batches
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import Augment
@@ -34,21 +37,26 @@ def reuses_features(recipe: Recipe, name: str, data: TaskData, model: Model) -> 
 def compute_features(job: Job, name: str, model: Model, team: Team, source: Source) -> Tensor:
     """Rows x image columns x channels. The batches are the same on any number of workers, and so are the bits."""
     task, split = job.tasks[name], job.data[name].train
-    inputs, upload, size = (
-        Inputs(task, model),
+    normalize, upload, size = (
+        Normalizer(model.encoder.mean, model.encoder.std, None).to(team.device),
         Uploader(team.device),
         inference_batch(math.prod(task.spec.size), team.device),
     )
     features = torch.zeros(len(split), len(task.image_columns), model.features[name].channels[-1], device=team.device)
     rows = whole_batches(len(split), size, team.rank, team.size)
     model.begin(name, training=False)
-    with contextlib.closing(
-        Feed(split, source, rows, lambda rows: {"row": rows, "members": rows[:, None]}, size)
-    ) as feed:
+    has_members = "members" in described(task.order(split.table, 0), np.arange(1))
+
+    def describe(rows: Indices) -> Block:
+        return {"row": rows, "members": rows[:, None]} if has_members else {"row": rows}
+
+    with contextlib.closing(Feed(split, source, rows, describe, size)) as feed:
         for start in rows[::size]:
             count = min(size, rows.stop - start)
             with model.autocast():
-                last = model.maps(name, inputs.plain(upload(feed.take(count)))["image"])[-1]
+                last = model.maps(
+                    name, normalize(task.gathered_input(upload(feed.take(count)))["image"].flatten(0, -4))
+                )[-1]
             features[start : start + count] = last.float().mean((2, 3)).view(count, *features.shape[1:])
     team.add_up([features])
     return features

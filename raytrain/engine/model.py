@@ -136,7 +136,7 @@ class Model:
 def encoder_for(recipe: Recipe, tasks: Iterable[Task], pretrained: bool) -> Encoder:
     if not any(task.uses_encoder for task in tasks):
         return NO_ENCODER
-    users = [registry.task_class(spec.type).uses_encoder for spec in recipe.tasks.values()]
+    users = [registry.task_class(spec.type)(spec).uses_encoder for spec in recipe.tasks.values()]
     return build_encoder(recipe.encoder, list(itertools.compress(recipe.input_sizes(), users)), pretrained)
 
 

@@ -3,10 +3,14 @@
 import math
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import pyarrow as pa
 
+from raytrain.data.decoders import UNREADABLE
+from raytrain.data.host import core_count
 from raytrain.data.reader import unreadable
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
@@ -18,6 +22,7 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pg
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation")
 HELD_OUT = "none"
+T = TypeVar("T")
 
 
 class Format(DataSpec):
@@ -145,3 +150,18 @@ def text_column(values: Sequence[str | None]) -> pa.Array:
 def path_column(root: Place, paths: Sequence[str]) -> pa.Array:
     """Paths are kept as they count from the root, so that they are short and the same on every machine."""
     return text_column([root.relative(path) for path in paths])
+
+
+def each_readable(work: Callable[[int], T], names: Sequence[object], unreadable: list[str]) -> list[T]:
+    """`work` for each index, on all cores. A file that it cannot read is added to `unreadable`."""
+
+    def attempt(index: int) -> T | str:
+        try:
+            return work(index)
+        except UNREADABLE as error:
+            return f"{names[index]}: {getattr(error, 'strerror', None) or error}"
+
+    with ThreadPoolExecutor(core_count()) as pool:
+        found = list(pool.map(attempt, range(len(names))))
+    unreadable += [each for each in found if isinstance(each, str)]
+    return [each for each in found if not isinstance(each, str)]

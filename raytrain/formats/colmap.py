@@ -11,8 +11,8 @@ import numpy as np
 from raytrain.data.decoders import upright_size
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
-from raytrain.formats.base import IMAGE_SUFFIXES, child, files_in, numbers_of
-from raytrain.formats.keypoints import KeypointFormat, Sightings, each_readable, keypoint_table, with_background
+from raytrain.formats.base import IMAGE_SUFFIXES, child, each_readable, files_in, numbers_of
+from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table, with_background
 from raytrain.storage import Place
 
 _OBSERVATION = np.dtype([("x", "<f8"), ("y", "<f8"), ("point", "<i8")])
@@ -36,9 +36,7 @@ class Colmap(KeypointFormat):
         observed, shapes = dict(read_model(root.at(files[0]))), read_keypoints(self._database(root))
         names, unreadable = sorted(observed), list[str]()
         for name in (name for name in names if len(shapes.get(name, ())) != len(observed[name])):
-            raise InputError(
-                f"the database has other keypoints for {name} than {files[0]}; give the one that the model was built from"
-            )
+            raise InputError(f"the database's keypoints of {name} are not those of {files[0]}; give the model's own")
         images = [(child(root, self.images.lower()) or root / self.images) / name for name in names]
 
         def read(at: int) -> Sightings:
@@ -65,7 +63,7 @@ class Colmap(KeypointFormat):
         if len(found) != 1 or not root.at(found[0]).is_file():
             raise InputError(
                 f"{root} needs the one database that its model was built from, since only that has the keypoints' "
-                f"scales; found {some(found) or 'no .db file'}. Name it under the key database, or use the format photos"
+                f"scales; found {some(found) or 'no .db file'}. Set the key database, or use the format photos"
             )
         return root.at(found[0])
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 from raytrain.data import keypoints
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, suggest
-from raytrain.formats.base import fields_of, files_in, numbers_of
-from raytrain.formats.keypoints import KeypointFormat, Sightings, each_readable, keypoint_table
+from raytrain.formats.base import each_readable, fields_of, files_in, numbers_of
+from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table
 from raytrain.recipe.fields import Count
 from raytrain.storage import Place
 

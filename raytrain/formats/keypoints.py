@@ -1,21 +1,17 @@
 """What the formats of local features share: a table with a row for each sighting of a point."""
 
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data.decoders import UNREADABLE
-from raytrain.data.host import core_count
 from raytrain.data.keypoints import BACKGROUND, REACH, UNLIT
 from raytrain.errors import InputError
 from raytrain.formats.base import FolderFormat
 from raytrain.recipe.fields import Positive
 
-T = TypeVar("T")
 _MOST_BACKGROUND_IOU = 0.1
 
 
@@ -83,7 +79,7 @@ def with_background(
     count: int,
     seed: Sequence[int],
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Adds up to `count` places, at the points' scales, whose middle squares overlap those of `every` keypoint little."""
+    """Adds up to `count` places, at the points' scales, whose middle squares hardly overlap `every` keypoint's."""
     if not len(keypoints):
         return keypoints, points
     chance, tries = np.random.default_rng(seed), 4 * count
@@ -98,18 +94,3 @@ def with_background(
         free += rows[(both <= _MOST_BACKGROUND_IOU * (4 * own[rows] ** 2 + 4 * others**2 - both)).all(1)].tolist()
     added = np.column_stack([places, scales, np.zeros(tries)])[free[:count]]
     return np.vstack([keypoints, added]), np.append(points, np.full(len(added), BACKGROUND))
-
-
-def each_readable(work: Callable[[int], T], names: Sequence[object], unreadable: list[str]) -> list[T]:
-    """`work` for each index, on all cores. A file that it cannot read is added to `unreadable`."""
-
-    def attempt(index: int) -> T | str:
-        try:
-            return work(index)
-        except UNREADABLE as error:
-            return f"{names[index]}: {getattr(error, 'strerror', None) or error}"
-
-    with ThreadPoolExecutor(core_count()) as pool:
-        found = list(pool.map(attempt, range(len(names))))
-    unreadable += [each for each in found if isinstance(each, str)]
-    return [each for each in found if not isinstance(each, str)]

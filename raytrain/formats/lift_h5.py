@@ -9,8 +9,8 @@ import pyarrow as pa
 from raytrain.data.decoders import upright_size
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
-from raytrain.formats.base import HELD_OUT, files_in, lines_of, stem
-from raytrain.formats.keypoints import KeypointFormat, Sightings, each_readable, keypoint_table, with_background
+from raytrain.formats.base import HELD_OUT, each_readable, files_in, lines_of, stem
+from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table, with_background
 from raytrain.storage import Place
 
 _OF_PHOTO = re.compile(r"-kp-minsc-[\d.]+?(\.h5)?$")

@@ -9,8 +9,8 @@ from pydantic import Field
 from raytrain.data import keypoints
 from raytrain.data.keypoints import REACH, UNLIT
 from raytrain.data.samples import Dataset
-from raytrain.formats.base import files_in
-from raytrain.formats.keypoints import KeypointFormat, Sightings, each_readable, keypoint_table, with_background
+from raytrain.formats.base import each_readable, files_in
+from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table, with_background
 from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Section
 
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from raytrain.data.keypoints import REACH, SHEET_CELL, SHEET_COLUMNS
 from raytrain.data.samples import Dataset
-from raytrain.errors import InputError, some
+from raytrain.errors import InputError
 from raytrain.formats.base import FolderFormat, child, fields_of, files_in, numbers_of
 from raytrain.formats.keypoints import Sightings, keypoint_table
 from raytrain.storage import Place
@@ -52,9 +52,7 @@ def _with_pairs(table: pa.Table, file: Place | None) -> pa.Table:
     for where, fields in fields_of(file):
         numbers = [int(each) for each in numbers_of(fields, where)]
         if len(numbers) < 5 or not 0 <= min(numbers[0], numbers[3]) <= max(numbers[0], numbers[3]) < len(table):
-            raise InputError(
-                f"{where}: expected a patch below {len(table):,} and its point in fields 1, 2 and 4, 5: {some(fields, 7, ' ')}"
-            )
+            raise InputError(f"{where}: expected a patch below {len(table):,} and its point in fields 1, 2 and 4, 5")
         pairs[numbers[1] == numbers[4]].append((numbers[0], numbers[3]))
     if len(pairs[True]) != len(pairs[False]):
         raise InputError(

@@ -125,8 +125,11 @@ def _expand(keys: dict[str, Any], folder: Path) -> None:
             name: {k: v for k, v in each.items() if k != "name"} for name, each in zip(names, stages, strict=True)
         }
     for task in _task_keys(keys):
-        if isinstance(task.get("data"), str):
-            task["data"] = files.read(files.find(task["data"], "datasets", [folder, folder.parent]))
+        streams = task["streams"].values() if isinstance(task.get("streams"), dict) else ()
+        for owner in (
+            each for each in (task, *streams) if isinstance(each, dict) and isinstance(each.get("data"), str)
+        ):
+            owner["data"] = files.read(files.find(owner["data"], "datasets", [folder, folder.parent]))
         if task.get("augment") in (False, "none", "off", "no"):
             task["augment"] = Augment().model_dump()
 

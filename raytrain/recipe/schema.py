@@ -30,7 +30,7 @@ Modules = Annotated[list[str], OneOrMore]
 
 class EncoderSpec(Section):
     model: str = "resnet18"
-    """Any timm name, or one of ours: `deepsort`, `multinet_vgg16`, `scnn_vgg16`."""
+    """Any timm name, or one of ours: `caffe_alexnet`, `deepsort`, `multinet_vgg16`, `scnn_vgg16`."""
     pretrained: bool | None = None
     """Download timm's weights. By default, only when the name has a weights tag, as `resnet18.a1_in1k` does."""
     last_stride: Literal[1, 2] = 2

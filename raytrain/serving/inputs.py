@@ -23,14 +23,17 @@ class Input(NamedTuple):
     file: Place
     name: str
     """Its path from the folder that holds all the inputs, without the suffix unless that tells two apart."""
-
-    @property
-    def is_video(self) -> bool:
-        return self.file.path.lower().endswith(VIDEO_SUFFIXES)
+    is_video: bool
 
 
-def find_inputs(given: Sequence[str | os.PathLike[str]], out: Place) -> list[Input]:
+def find_inputs(given: Sequence[str | os.PathLike[str]], out: Place, only_videos: bool) -> list[Input]:
+    """With `only_videos`, the pictures in a folder are one video's frames."""
     found = [_expand(Place.parse(each)) for each in given]
+    if only_videos:
+        found = [
+            (base, [file if _is_video(file) or not file.is_file() else file.parent for file in own])
+            for base, own in found
+        ]
     files = list(dict.fromkeys(file for _, own in found for file in own if not file.uri.startswith(f"{out.uri}/")))
     folders = [f"/{base.path}" for base, own in found if own] + list(
         {f"/{posixpath.dirname(file.path)}" for file in files}
@@ -44,8 +47,12 @@ def find_inputs(given: Sequence[str | os.PathLike[str]], out: Place) -> list[Inp
         while name.lower() in taken:  # some disks do not tell letter cases apart
             name += "_"
         taken.add(name.lower())
-        inputs.append(Input(file, name))
+        inputs.append(Input(file, name, only_videos or _is_video(file)))
     return inputs
+
+
+def _is_video(file: Place) -> bool:
+    return file.path.lower().endswith(VIDEO_SUFFIXES)
 
 
 def _expand(place: Place) -> tuple[Place, list[Place]]:
@@ -65,14 +72,15 @@ def _expand(place: Place) -> tuple[Place, list[Place]]:
 
 
 def _listed(file: Place) -> tuple[Place, list[Place]]:
-    """A dataset's list. Its paths count from its folder or, as CULane's do even with a slash, from the one above."""
+    """A dataset's list. Its paths count from its folder, the one above (CULane) or one beside it (UCF101)."""
     paths = []
     for index, (number, line) in enumerate(lines_of(file)):
         if match := _LISTED.match(line.replace("\\/", "/").replace("\\", "/")):
             paths.append(match[1])
         elif index or "/" in line:  # else a header
             raise InputError(f"{file}, line {number}: expected the path of an image or video, not '{line[:200]}'")
-    for base in (file.parent, file.parent.parent):
+    above = file.parent.parent
+    for base in (file.parent, above, *(above.folders() if paths and len(above.children()) < 10 else ())):
         if any((base / path.lstrip("/")).is_file() for path in paths[:20]):
             return base, [base / path.lstrip("/") for path in paths]
     files = [file.parent / path for path in paths]

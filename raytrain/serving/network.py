@@ -74,8 +74,7 @@ class Network(nn.Module):
         super().__init__()
         self.passes, self.bgr, self.tasks = nn.ModuleList(passes_of(trained)), bgr, list(trained.tasks)
         shapes = list(dict.fromkeys(task.input_shape for task in trained.tasks.values()))
-        sizes = ["_" + "x".join(map(str, shape[:-1])) if len(shapes) > 1 else "" for shape in shapes]
-        self.inputs: dict[str, Shape] = {f"images{size}": shape for size, shape in zip(sizes, shapes, strict=True)}
+        self.inputs: dict[str, Shape] = {_input_name(shape, len(shapes) > 1): shape for shape in shapes}
         self.eval()
 
     def forward(self, *images: Tensor) -> Outputs:
@@ -100,3 +99,8 @@ class Network(nn.Module):
             return fine.permute(0, 2, 3, 1).to(torch.uint8).reshape(outer).contiguous()
 
         return tuple(pictures(count, *shape) for shape in self.inputs.values())
+
+
+def _input_name(shape: Shape, with_size: bool) -> str:
+    kind = "clips" if len(shape) > 3 else "images" if shape[-1] == 3 else "patches"
+    return f"{kind}_{'x'.join(map(str, shape[:-1]))}" if with_size else kind

@@ -1,14 +1,20 @@
-"""An input image, however it was given."""
+"""Input images and videos, however they were given."""
 
 import io
 import os
+import posixpath
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from raytrain.data import video
 from raytrain.data.decoders import UNREADABLE, ImageDecoder, Pixels, as_rgb, open_rgb, upright_size
 from raytrain.errors import InputError
+from raytrain.formats.base import files_in
+from raytrain.formats.videos import in_numeric_order
 from raytrain.storage import Place
 
 Given = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -41,6 +47,36 @@ class Picture:
     def whole(self) -> Image.Image:
         """A copy to draw on."""
         return open_rgb(self.source) if isinstance(self.source, bytes) else self.source.copy()
+
+
+class Frames:
+    """A video, however it was given."""
+
+    def __init__(self, given: str | os.PathLike[str] | Sequence[Given] | np.ndarray) -> None:
+        self._file = Place.parse(given) if isinstance(given, str | os.PathLike) else None
+        self._images: Sequence[Any] = [] if isinstance(given, str | os.PathLike) else given  # type: ignore[assignment]
+        if self._file and self._file.is_folder():
+            paths = [path for path in files_in(self._file) if not posixpath.basename(path).lower().startswith("flow_")]
+            self._images, self._file = [self._file.at(path) for path in in_numeric_order(paths)], None
+        self.count = self._from_file(lambda opened: opened.count()) if self._file else len(self._images)
+        if not self.count:
+            raise InputError(f"{given}: it has no frames")
+
+    def clips(self, numbers: np.ndarray, size: tuple[int, int]) -> list[np.ndarray]:
+        wanted = set(numbers.ravel().tolist())
+        if self._file:
+            frames = self._from_file(lambda opened: dict(opened.frames(wanted, size)))
+        else:
+            frames = {number: Picture.of(self._images[number], [size]).pixels[size] for number in wanted}
+        return [np.stack([frames[number] for number in own]) for own in numbers.tolist()]
+
+    def _from_file(self, read: Callable[[video.Video], Any]) -> Any:
+        assert self._file
+        try:
+            with video.opened(self._file) as opened:
+                return read(opened)
+        except video.Unreadable as error:
+            raise InputError(f"{self._file}: {error}") from None
 
 
 def _from_array(pixels: np.ndarray) -> Image.Image:

@@ -17,10 +17,13 @@ from raytrain.serving.network import Network
 from raytrain.serving.trained import Trained
 from raytrain.storage import Place
 
-_NEEDED = ("mlflow", "numpy", "pillow", "pyarrow", "pydantic", "pyyaml", "safetensors", "timm", "torch", "torchvision")
+_NEEDED = (
+    *("mlflow", "numpy", "opencv-python-headless", "pillow", "pyarrow", "pydantic", "pyyaml", "safetensors"),
+    *("scipy", "timm", "torch", "torchvision"),
+)
 
 
-def save(trained: Trained, folder: Path, about: Any) -> None:
+def save(trained: Trained, network: Network, folder: Path, about: Any) -> None:
     """`about` is the `mlflow.models.Model` to complete."""
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
@@ -29,7 +32,6 @@ def save(trained: Trained, folder: Path, about: Any) -> None:
     def schema(tensors: dict[str, torch.Tensor]) -> Schema:
         return Schema([TensorSpec(each.numpy().dtype, (-1, *each.shape[1:]), name) for name, each in tensors.items()])
 
-    network = Network(trained)
     metadata, examples = describe(trained, network), network.examples(1)
     inputs = dict(zip(network.inputs, examples, strict=True))
     # MLflow warns of the missing input example, which would be megabytes of pixels as JSON.

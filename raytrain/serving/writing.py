@@ -6,7 +6,7 @@ import io
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,13 +20,14 @@ from raytrain.engine.machine import tuned
 from raytrain.errors import InputError
 from raytrain.serving.inputs import Input
 from raytrain.serving.pictures import Picture
-from raytrain.serving.predictor import Predictor, batched
+from raytrain.serving.predictor import Predictions, Predictor, batched
 from raytrain.storage import Place
 from raytrain.tasks.reporting import Collected
 
 TABLE, OVERLAYS = "predictions.parquet", "overlays"
 _COMMON = {"input": pa.string(), "name": pa.string(), "frame": pa.int32(), "height": pa.int32(), "width": pa.int32()}
 _FRAME_PIXELS_PER_BATCH = 1 << 23
+_ROWS_READ = 128
 _ROW_GROUP_BYTES = 16 << 20
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,6 +45,7 @@ class _Frame:
     of: Input
     number: int | None = None
     image: Image.Image | None = None
+    of_video: Predictions = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -55,11 +57,8 @@ class Writer:
 
     def __init__(self, predictor: Predictor, destination: Destination, threads: int) -> None:
         self.predictor, self.to, self.threads = predictor, destination, threads
-        blank = predictor.outputs({size: np.zeros((1, *size, 3), np.uint8) for size in predictor.sizes})
-        self._columns = {
-            name: reporter.columns({key: each[0] for key, each in blank.get(name, {}).items()})
-            for name, reporter in predictor.reporters.items()
-        }
+        example = predictor.example()
+        self._columns = {name: each.columns(example.get(name, {})) for name, each in predictor.reporters.items()}
         own = {f"{name}/{key}": kind for name, columns in self._columns.items() for key, kind in columns.items()}
         self.schema = pa.schema(_COMMON | own | {"error": pa.string()})
 
@@ -71,23 +70,52 @@ class Writer:
             yield from (
                 table for table, _ in _in_order(pool, lanes, self._predict, batched(images, self.predictor.batch))
             )
-            for each in (each for each in inputs if each.is_video):
+            videos = [each for each in inputs if each.is_video]
+            wholes = (
+                _in_order(pool, lanes, self._predict_video, videos)
+                if self.predictor.clip_tasks
+                else [None] * len(videos)
+            )
+            for each, whole in zip(videos, wholes, strict=True):
+                table, of_video = whole or (None, {})
+                if table:
+                    yield table
+                if (table and not of_video) or not (
+                    self.predictor.image_tasks or (self.to.overlays and each.file.is_file())
+                ):
+                    continue
                 try:
-                    yield from self._video(each, pool, lanes)
+                    yield from self._video(each, of_video, pool, lanes)
                 except video.Unreadable as error:
                     yield self._table([{"error": f"{each.file}: {error}"}])
 
-    def _video(self, given: Input, pool: ThreadPoolExecutor, lanes: int) -> Iterator[pa.Table]:
+    def _video(self, given: Input, of_video: Predictions, pool: ThreadPoolExecutor, lanes: int) -> Iterator[pa.Table]:
         with contextlib.ExitStack() as stack:
             clip = stack.enter_context(video.opened(given.file))
             overlay = self.to.folder / f"{OVERLAYS}/{given.name}.mp4"
             append = stack.enter_context(video.writing(overlay, clip.rate)) if self.to.overlays else None
-            frames = (_Frame(given, number, image) for number, image in enumerate(clip.images()))
+            frames = (_Frame(given, number, image, of_video) for number, image in enumerate(clip.images()))
             size = max(1, min(self.predictor.batch, _FRAME_PIXELS_PER_BATCH // max(1, clip.pixels)))
             for table, drawn in _in_order(pool, lanes, self._predict, batched(frames, size)):
                 for image in drawn if append else ():
                     append(image)  # type: ignore[misc]
-                yield table
+                if self.predictor.image_tasks:
+                    yield table
+
+    def _predict_video(self, given: Input) -> tuple[pa.Table, Predictions]:
+        """One row for the whole of it."""
+        try:
+            found = self.predictor.video(given.file.uri)
+        except InputError as error:
+            return self._table([{"error": str(error)}]), {}
+        return self._table([{"input": str(given.file), "name": given.name, **self._reported(given.name, found)}]), found
+
+    def _reported(self, name: str, predictions: Predictions) -> dict[str, Any]:
+        """Writes one input's own files, and returns its columns."""
+        for task, prediction in predictions.items():
+            for file, content in self.predictor.reporters[task].files(name, prediction, self.to.extras).items():
+                self._write(f"{task}/{file}", content)
+        return {f"{task}/{key}": own[key] for task, own in predictions.items() for key in self._columns[task]}
 
     def _predict(self, frames: list[_Frame]) -> tuple[pa.Table, list[Image.Image]]:
         """Also returns the overlays of a video's frames."""
@@ -101,15 +129,9 @@ class Writer:
         found = self.predictor.predictions([picture for _, picture in read]) if read else ()
         for (frame, picture), predictions in zip(read, found, strict=True):
             row = dict(zip(_COMMON, (str(frame.of.file), frame.name, frame.number, *picture.frame), strict=True))
-            for task, prediction in predictions.items():
-                row |= {f"{task}/{key}": prediction[key] for key in self._columns[task]}
-                for name, content in (
-                    self.predictor.reporters[task].files(frame.name, prediction, self.to.extras).items()
-                ):
-                    self._write(f"{task}/{name}", content)
-            rows.append(row)
+            rows.append(row | self._reported(frame.name, predictions))
             if self.to.overlays and frame.image:
-                drawn.append(self.predictor.drawn(picture, predictions))
+                drawn.append(self.predictor.drawn(picture, predictions | frame.of_video))
             elif self.to.overlays:
                 self.predictor.drawn(picture, predictions).save(encoded := io.BytesIO(), "JPEG", quality=90)
                 self._write(f"{OVERLAYS}/{frame.name}.jpg", encoded.getvalue())
@@ -140,10 +162,13 @@ class Writer:
             stored = pq.ParquetFile(file, pre_buffer=False)
             for task, reporter in self.predictor.reporters.items():
                 names = {name: name for name in _COMMON} | {f"{task}/{key}": key for key in self._columns[task]}
-                batches = (each.rename_columns(names) for each in stored.iter_batches(1024, columns=list(names)))
-                reporter.collect(
-                    Collected(stored.metadata.num_rows, seconds, batches), self.to.folder / task, self.to.extras
+                mark = f"{task}/{next(iter(self._columns[task]))}"  # a task on clips has no value in a frame's row
+                count = sum(len(each[mark].drop_null()) for each in stored.iter_batches(_ROWS_READ, columns=[mark]))
+                own = (
+                    each.filter(each[mark].is_valid()) for each in stored.iter_batches(_ROWS_READ, columns=list(names))
                 )
+                batches = (each.rename_columns(names) for each in own if len(each))
+                reporter.collect(Collected(count, seconds, batches), self.to.folder / task, self.to.extras)
             return stored.metadata.num_rows, faults
 
 

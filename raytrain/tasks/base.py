@@ -113,6 +113,10 @@ class Task:
     def input_shape(self) -> tuple[int, ...]:
         return (*self.spec.size, 3)
 
+    def frames_to_predict(self, count: int) -> Indices:
+        """If `input_shape` is a clip's: clips x frames, for a video of so many frames."""
+        raise NotImplementedError
+
     @property
     def centre(self) -> tuple[int, int] | None:
         """The size of the middle part that the model sees outside training, if it does not see all."""

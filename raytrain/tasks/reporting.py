@@ -1,6 +1,9 @@
 """How a task type turns its served outputs into predictions, files and pictures."""
 
 import io
+import itertools
+import json
+import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -49,6 +52,10 @@ class Reporter:
         """Of one image, whose own height and width are `frame`."""
         return dict(outputs)
 
+    def of_clips(self, outputs: Mapping[str, np.ndarray]) -> Prediction:
+        """Of one video, from the outputs of the clips that its task's `frames_to_predict` names."""
+        return self.prediction({name: each[0] for name, each in outputs.items()}, (0, 0))
+
     def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
         """The parts of a prediction that go into the table. `outputs` are one image's."""
         return {name: nested(pa.from_numpy_dtype(each.dtype), each.ndim) for name, each in outputs.items()}
@@ -82,3 +89,14 @@ def write_lines(file: Place, lines: Iterable[str]) -> None:
     with file.writing() as opened:
         for line in lines:
             opened.write(f"{line}\n".encode())
+
+
+def write_json_list(file: Place, records: Iterable[object]) -> None:
+    lines = (f"{',' if index else ''}{json.dumps(each)}" for index, each in enumerate(records))
+    write_lines(file, itertools.chain("[", lines, "]"))
+
+
+def coco_image_id(name: str) -> int | str:
+    """COCO's files are named after their ids."""
+    number = posixpath.basename(name).rpartition("_")[2]
+    return int(number) if number.isdecimal() else name

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 from raytrain.engine.checkpoints import Checkpoint
+from raytrain.errors import InputError
 from raytrain.tracking.mlflow_store import Remote
 
 MODEL_NAME = "model"
@@ -15,17 +16,23 @@ def log_model(remote: Remote, checkpoint: Checkpoint) -> None:
     from mlflow.models import Model
 
     from raytrain.serving import pyfunc
+    from raytrain.serving.network import Network
     from raytrain.serving.trained import Trained
 
     client, step, run = remote.client, checkpoint.state.step, remote.client.get_run(remote.id)
     if any(each.step == step for each in (run.outputs.model_outputs if run.outputs else ())):
+        return
+    trained = Trained.of_checkpoint(checkpoint)
+    try:
+        network = Network(trained)
+    except InputError:  # it takes vectors, and so has no exported form
         return
     logged = client.create_logged_model(run.info.experiment_id, MODEL_NAME, remote.id)
     ids = {"model_uuid": logged.model_id, "model_id": logged.model_id, "run_id": remote.id}
     try:
         with tempfile.TemporaryDirectory() as folder:
             about = Model(artifact_path=logged.artifact_location, **ids)
-            pyfunc.save(Trained.of_checkpoint(checkpoint), Path(folder, MODEL_NAME), about)
+            pyfunc.save(trained, network, Path(folder, MODEL_NAME), about)
             client.log_model_artifacts(logged.model_id, str(Path(folder, MODEL_NAME)))
     except BaseException:
         client.delete_logged_model(logged.model_id)

@@ -1,5 +1,3 @@
-import json
-import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -9,7 +7,7 @@ from PIL import Image, ImageDraw
 from raytrain.storage import Place
 from raytrain.tasks import drawing
 from raytrain.tasks.detection.merging import merged
-from raytrain.tasks.reporting import Collected, Prediction, Reporter, nested, write_lines
+from raytrain.tasks.reporting import Collected, Prediction, Reporter, coco_image_id, nested, write_json_list
 
 
 class BoxReporter(Reporter):
@@ -37,19 +35,14 @@ class BoxReporter(Reporter):
 
     def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
         if self.spec.data.format == "coco":
-            write_lines(folder / "results.json", self._coco_lines(predictions))
+            write_json_list(folder / "results.json", self._coco_records(predictions))
 
-    def _coco_lines(self, predictions: Collected) -> Iterator[str]:
-        ids, separator = dict(zip(self.classes, self.task.class_ids, strict=True)), ""
-        yield "["
+    def _coco_records(self, predictions: Collected) -> Iterator[object]:
+        ids = dict(zip(self.classes, self.task.class_ids, strict=True))
         for row in predictions.rows():
-            number = posixpath.basename(row["name"]).rpartition("_")[2]  # COCO's files are named after their ids
-            image = {"image_id": int(number) if number.isdecimal() else row["name"], "file_name": row["input"]}
+            image = {"image_id": coco_image_id(row["name"]), "file_name": row["input"]}
             for label, (x1, y1, x2, y2), score in _objects(row):
-                found = {"category_id": ids[label], "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
-                yield separator + json.dumps(image | found)
-                separator = ","
-        yield "]"
+                yield image | {"category_id": ids[label], "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
 
     def draw(self, image: Image.Image, prediction: Prediction) -> Image.Image:
         shown = [each for each in _objects(prediction) if each[2] > self.spec.shown_score]

@@ -1,0 +1,99 @@
+"""What the video formats share: a table with a row per video, whether that is a file, frames, a picture or vectors."""
+
+import dataclasses
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import pyarrow as pa
+
+from raytrain.data import video
+from raytrain.data.frames import read_vectors
+from raytrain.data.video import VIDEO_SUFFIXES
+from raytrain.errors import InputError
+from raytrain.formats.base import IMAGE_SUFFIXES, FolderFormat, each_readable, files_in, stem, text_column
+from raytrain.storage import Place
+
+MEDIA_SUFFIXES = (*VIDEO_SUFFIXES, ".npy")
+_GROUP = re.compile(r"v_(.*_g\d+)_c\d+")  # UCF101's clips of one group come from one recording
+
+
+@dataclass(frozen=True)
+class Clip:
+    source: str | bytes
+    """A path, or a file's content."""
+    name: str
+    label: str | None = None
+    captions: Sequence[str] = ()
+    frames: int = 0
+    width: int = 0
+    """Of its vectors, if it is vectors."""
+    files: Sequence[str] = ()
+    flow_x: Sequence[str] = ()
+    flow_y: Sequence[str] = ()
+
+
+class VideoFormat(FolderFormat):
+    opens_files: ClassVar[bool] = True
+
+    def table(self, root: Place, clips: Sequence[Clip], unreadable: list[str]) -> pa.Table:
+        """Counts each one's frames, which finds the empty and truncated files too."""
+        names = [root.at(each.source) if isinstance(each.source, str) else each.name for each in clips]
+        found = each_readable(lambda index: _examined(root, clips[index]), names, unreadable)
+        self.refuse_unreadable(unreadable, found)
+        if len({each.width for each in found}) > 1:
+            one, other = (pick(found, key=lambda each: each.width) for pick in (min, max))
+            raise InputError(f"{one.name} has vectors of {one.width or 'no'} values, and {other.name} of {other.width}")
+        return clip_table(found)
+
+
+def clip_of(root: Place, path: str, label: str | None = None, captions: Sequence[str] = ()) -> Clip:
+    name = root.relative(path)
+    return Clip(
+        path, stem(name) if name.lower().endswith((*MEDIA_SUFFIXES, *IMAGE_SUFFIXES)) else name, label, captions
+    )
+
+
+def clip_table(clips: Sequence[Clip]) -> pa.Table:
+    sources = [each.source for each in clips]
+    groups = [match[1] if (match := _GROUP.search(each.name)) else each.name for each in clips]
+    columns = {
+        "image": pa.array(sources, pa.large_binary() if isinstance(sources[0], bytes) else pa.large_string()),
+        "group": text_column(groups),
+        **{key: text_column([getattr(each, key) for each in clips]) for key in ("name", "label")},
+        **{key: pa.array([getattr(each, key) for each in clips]) for key in ("frames", "width")},
+    }
+    lists = ("captions", "files", "flow_x", "flow_y")
+    return pa.table(
+        columns | {key: pa.array([getattr(each, key) for each in clips], pa.list_(pa.large_string())) for key in lists}
+    )
+
+
+def in_numeric_order(paths: Sequence[str]) -> list[str]:
+    """So that frame 2 comes before frame 10."""
+    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.lower()))
+
+
+def _examined(root: Place, clip: Clip) -> Clip:
+    if isinstance(clip.source, bytes):
+        frames, width = read_vectors(clip.source).shape
+        return dataclasses.replace(clip, frames=frames, width=width)
+    place, clip = root.at(clip.source), dataclasses.replace(clip, source=root.relative(clip.source))
+    if place.name.lower().endswith(IMAGE_SUFFIXES) and not place.is_folder():
+        return dataclasses.replace(clip, frames=1, files=[root.relative(place.path)])
+    if place.is_folder():
+        paths = in_numeric_order([root.relative(path) for path in files_in(place)])
+        flow_x, flow_y = (
+            [path for path in paths if posixpath.basename(path).lower().startswith(f"flow_{axis}")] for axis in "xy"
+        )
+        files = sorted(set(paths) - {*flow_x, *flow_y}, key={path: at for at, path in enumerate(paths)}.__getitem__)
+        if not paths or len(flow_x) != len(flow_y):
+            raise ValueError(f"it holds {len(files)} frames, {len(flow_x)} of flow_x and {len(flow_y)} of flow_y")
+        return dataclasses.replace(clip, frames=len(files), files=files, flow_x=flow_x, flow_y=flow_y)
+    if place.name.lower().endswith(".npy"):
+        frames, width = read_vectors(place.read()).shape
+        return dataclasses.replace(clip, frames=frames, width=width)
+    with video.opened(place) as opened:
+        return dataclasses.replace(clip, frames=opened.count())

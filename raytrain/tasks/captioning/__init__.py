@@ -1,0 +1,1 @@
+"""A sentence for an image or a video."""

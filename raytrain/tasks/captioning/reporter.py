@@ -1,0 +1,34 @@
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from raytrain.storage import Place
+from raytrain.tasks import drawing
+from raytrain.tasks.reporting import Collected, Prediction, Reporter, coco_image_id, write_json_list
+
+
+def spelled(tokens: Sequence[int], vocabulary: Sequence[str]) -> list[str]:
+    return list(itertools.takewhile("EOS".__ne__, (vocabulary[token] for token in tokens)))
+
+
+class CaptionReporter(Reporter):
+    def prediction(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Prediction:
+        return {"caption": " ".join(spelled(outputs["tokens"].tolist(), self.classes))}
+
+    def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
+        return {"caption": pa.string()}
+
+    def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
+        """COCO's result format. Other data's images go by their names."""
+        is_coco = self.spec.data.format == "coco_captions"
+        records = (
+            {"image_id": coco_image_id(row["name"]) if is_coco else row["name"], "caption": row["caption"]}
+            for row in predictions.rows()
+        )
+        write_json_list(folder / "results.json", records)
+
+    def draw(self, image: Image.Image, prediction: Prediction) -> Image.Image:
+        return drawing.write(image, prediction["caption"])

@@ -1,0 +1,136 @@
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+
+from raytrain.data.device import Batch
+from raytrain.data.samples import Dataset
+from raytrain.encoders.base import Features, Maps
+from raytrain.errors import InputError
+from raytrain.plan.seeds import Indices
+from raytrain.storage import Place
+from raytrain.tasks import drawing
+from raytrain.tasks.base import Look, Outputs, Tally
+from raytrain.tasks.captioning import scores, text
+from raytrain.tasks.captioning.decoder import Decoder
+from raytrain.tasks.captioning.reporter import CaptionReporter, spelled
+from raytrain.tasks.captioning.spec import CaptioningSpec
+from raytrain.tasks.clips import frames, sampling
+from raytrain.tasks.clips.base import ClipTask
+
+_PADDING = -1
+_PREVIEW_WIDTH = 340
+
+
+class Captions(sampling.Clips):
+    """Every caption once per pass, each with a clip of its video."""
+
+    def __init__(self, spec: CaptioningSpec, table: pa.Table, key: int) -> None:
+        own = table["tokens"].drop_null().combine_chunks()
+        super().__init__(spec, frames.lengths_of(table), key, own.value_lengths().to_numpy())
+        self.tokens = own.flatten().flatten().to_numpy().reshape(self.kind_count, -1)
+
+    def targets(self, positions: Indices) -> dict[str, np.ndarray]:
+        return {"words": self.tokens[self.kinds(positions)].astype(np.int64)}
+
+
+class Captioning(ClipTask):
+    """Its `classes` are the vocabulary."""
+
+    Spec = CaptioningSpec
+    Reporter = CaptionReporter
+    spec: CaptioningSpec
+    columns = ("image", "captions")
+    remembered = ("classes", "widths", "word_width", "longest_written")
+    readings = ("accuracy",)
+    metric_names = ("cider", "bleu1", "bleu2", "bleu3", "bleu4", "rouge_l")
+    _vectors: np.ndarray | None = None
+
+    def _words(self, captions: pa.ChunkedArray) -> list[list[list[str]]]:
+        return [[text.words_of(each, self.spec.replace) for each in own] for own in captions.to_pylist()]
+
+    def learn(self, dataset: Dataset) -> None:
+        super().learn(dataset)
+        spec, captions = self.spec, [words for own in self._words(dataset.train["captions"]) for words in own]
+        self.classes = text.vocabulary_of(captions, spec.rare)
+        if len(self.classes) == len(text.SPECIAL):
+            raise InputError(f"no word is in the training captions more than {spec.rare} times; lower rare")
+        self.longest_written = min(spec.longest, 1 + int(np.percentile([len(each) for each in captions], 99)))
+        if spec.word_vectors:
+            self._vectors = text.read_word_vectors(
+                Place.parse(spec.word_vectors), self.classes, spec.missing_vectors == "refuse"
+            )
+        self.word_width = spec.word_width if self._vectors is None else self._vectors.shape[1]
+
+    def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
+        table, videos = super().table(dataset, samples, training), self._words(samples["captions"])
+        if not all(videos):
+            raise InputError(f"{samples['name'][videos.index([])].as_py()} has no caption")
+        if not training:
+            return table
+        numbers, captions = (
+            {word: index for index, word in enumerate(self.classes)},
+            [each for own in videos for each in own],
+        )
+        tokens = np.full((len(captions), 1 + min(self.spec.longest, max(map(len, captions)))), _PADDING, np.int32)
+        for row, words in zip(tokens, captions, strict=True):
+            own = [numbers.get(word, numbers["UNK"]) for word in [*words[: self.spec.longest], "EOS"]]
+            row[: len(own)] = own
+        ends = np.cumsum([0, *map(len, videos)])
+        # A large list is not one of the columns that every batch carries.
+        lists = pa.LargeListArray.from_arrays(ends, pa.FixedSizeListArray.from_arrays(tokens.ravel(), tokens.shape[1]))
+        firsts = pa.array(table["video"].to_numpy(), mask=table["name"].is_null().to_numpy())
+        return table.drop_columns("captions").append_column("tokens", lists.take(firsts))
+
+    def order(self, table: pa.Table, key: int) -> Captions:
+        return Captions(self.spec, table, key)
+
+    def head(self, features: Features) -> nn.Module:
+        decoder = Decoder(self.spec, self.stream_widths(features)[0], len(self.classes), self.word_width)
+        if self._vectors is not None:
+            decoder.embedding.weight.data.copy_(torch.from_numpy(self._vectors))
+        return decoder
+
+    def frozen(self) -> dict[str, bool]:
+        return {"embedding": False} if self.spec.word_vectors else {}
+
+    def outputs(self, head: Any, maps: Maps, batch: Batch) -> Outputs:
+        (seen,) = self.sequences(maps, batch, 1)
+        if "words" in batch:
+            return {"logits": head(seen, batch["words"].clamp(min=0))}
+        return {"tokens": head.written(seen, self.longest_written, self.spec.beam)}
+
+    def served(self, head: nn.Module, maps: Maps) -> Outputs:
+        return self.outputs(head, maps, {})
+
+    def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        logits, words, smoothing = outputs["logits"], batch["words"], self.spec.label_smoothing
+        loss = functional.cross_entropy(
+            logits.flatten(0, 1), words.flatten(), ignore_index=_PADDING, reduction="none", label_smoothing=smoothing
+        )
+        return {"cross_entropy": loss.view_as(words).sum(1), "accuracy": (logits.max(2).indices == words).sum(1)}
+
+    def counts(self, batch: Batch) -> dict[str, Tensor]:
+        return dict.fromkeys(("cross_entropy", "accuracy"), (batch["words"] != _PADDING).sum(1))
+
+    def tally(self, outputs: Outputs, batch: Batch) -> Tally:
+        return Tally(rows={"tokens": outputs["tokens"]})
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        candidates = [spelled(each, self.classes) for each in tally.rows["tokens"].tolist()]
+        return scores.caption_scores(self._words(tally.split.table["captions"].drop_null()), candidates)
+
+    def preview(self, tally: Tally, look: Look) -> Image.Image | None:
+        if not self.uses_encoder:
+            return None
+        batch, outputs = look(drawing.spread(len(tally), 8))
+        tiles = []
+        for clip, tokens in zip(batch["image"], outputs["tokens"].tolist(), strict=True):
+            image = Image.fromarray(clip[len(clip) // 2].numpy())
+            image = image.resize((_PREVIEW_WIDTH, round(_PREVIEW_WIDTH * image.height / image.width)))
+            tiles.append(drawing.tile(np.asarray(image), " ".join(spelled(tokens, self.classes))))
+        return drawing.sheet(tiles, 4)

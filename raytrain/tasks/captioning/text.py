@@ -1,0 +1,46 @@
+"""Captions as words, and words as vectors. It needs no torch."""
+
+import collections
+import io
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from raytrain.errors import InputError, some
+from raytrain.storage import Place
+
+SPECIAL = ("UNK", "EOS", "BOS")
+"""They end the vocabulary. Words are in lower case, so none is one of these."""
+
+
+def words_of(caption: str, replace: Mapping[str, str] | None = None) -> list[str]:
+    kept = "".join(each for each in caption.lower() if unicodedata.category(each)[0] not in "PS")
+    return " ".join((replace or {}).get(word, word) for word in kept.split()).lower().split()
+
+
+def vocabulary_of(captions: Iterable[Sequence[str]], rare: int) -> list[str]:
+    counts = collections.Counter(word for words in captions for word in words)
+    return [*sorted(word for word, count in counts.items() if count > rare), *SPECIAL]
+
+
+def read_word_vectors(file: Place, vocabulary: Sequence[str], refuses_missing: bool) -> np.ndarray:
+    wanted, found, width, number = set(vocabulary), {}, None, 1
+    with io.TextIOWrapper(file.open(), "utf-8-sig") as lines:
+        try:
+            for number, line in enumerate(lines, 1):
+                word, *rest = line.split(maxsplit=1) or [""]
+                if word in wanted and not (
+                    number == 1 and word.isdecimal() and len(line.split()) == 2
+                ):  # word2vec's header
+                    found[word] = np.array("".join(rest).split(), np.float32)
+                    if len(found[word]) != (width := width or len(found[word])) or not np.isfinite(found[word]).all():
+                        raise ValueError(f"expected {width} finite numbers, as on the lines before")
+        except ValueError as error:
+            raise InputError(f"{file}, line {number}: {error}") from None
+    missing = [word for word in vocabulary if word not in found and word not in SPECIAL]
+    if not width or (missing and refuses_missing):
+        raise InputError(f"{file} has no vectors for {some(missing)}")
+    known = np.stack(list(found.values()))
+    spare = np.random.RandomState(0).uniform(known.min(), known.max(), (len(vocabulary), width))
+    return np.array([found.get(word, spare[index]) for index, word in enumerate(vocabulary)], np.float32)
