@@ -24,7 +24,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# DATA is a folder that holds market1501/.
+# DATA is a folder that holds market1501/, kitti_road/, kitti_object/, oxford_affine/ and ucf101/.
 DATA ?= data
 bench: install
 	$(RUN) $(BIN)/python -m benchmarks.batches $(DATA)/market1501
@@ -32,6 +32,12 @@ bench: install
 	$(RUN) $(BIN)/python -m benchmarks.mining $(DATA)/market1501
 	$(RUN) $(BIN)/python -m benchmarks.sweeps
 	$(RUN) $(BIN)/python -m benchmarks.scale
+	$(RUN) $(BIN)/python -m benchmarks.multinet $(DATA)
+	$(RUN) $(BIN)/python -m benchmarks.predicting $(DATA)/market1501
+	$(RUN) $(BIN)/python -m benchmarks.time_to_rank $(DATA)/market1501
+	$(RUN) $(BIN)/python -m benchmarks.lanes
+	$(RUN) $(BIN)/python -m benchmarks.features $(DATA)
+	$(RUN) $(BIN)/python -m benchmarks.clips $(DATA)/ucf101
 
 # As root, on Linux: each drill makes network namespaces of its own.
 drills: install

@@ -37,20 +37,24 @@ def inference(run: Path, apart: bool) -> float:
     return median_ms(lambda: [model.outputs(frames) for model in models], 60)
 
 
-def trainer_of(data: Path, overrides: dict):
+def ready_trainer(recipe):
     from raytrain.data.feed import read_here
     from raytrain.data.host import keep_freed_memory
     from raytrain.engine import datasets, preparing
     from raytrain.engine.loop import Trainer
     from raytrain.engine.model import CPU
     from raytrain.engine.team import Team
-    from raytrain.recipe.loading import load_recipe
 
     keep_freed_memory()
-    recipe = load_recipe("multinet3_small", keys(data) | {"steps": 20} | overrides)
     job, _ = preparing.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
     datasets.fill_caches(job.data)
     return Trainer(job, Team(CPU), read_here, None)
+
+
+def trainer_of(data: Path, overrides: dict):
+    from raytrain.recipe.loading import load_recipe
+
+    return ready_trainer(load_recipe("multinet3_small", keys(data) | {"steps": 20} | overrides))
 
 
 def keys(data: Path) -> dict:

@@ -5,6 +5,7 @@ import typing
 from pathlib import Path
 
 from raytrain import registry
+from raytrain.formats.base import FolderFormat
 from raytrain.recipe.fields import Section
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.sweep import Range, Sweep
@@ -43,7 +44,7 @@ def rows(section: type[Section], prefix: str = "", inherited: type[Section] = Se
             else ""
         )
         if description := field.description or (base and base.description):
-            found.append(f"| `{key}` | {shown.replace(chr(34), '')} | {description}{choices} |")
+            found.append(f"| `{key}` | {shown.replace(chr(34), '')} | {' '.join(description.split())}{choices} |")
         if inner and inner is not DataSpec:
             found += rows(inner, f"{key}.")
     return found
@@ -70,9 +71,11 @@ def text() -> str:
         note = f"Its augmentation is `{json.dumps(changed).replace(chr(34), '')}`."
         parts.append(table(f"Task type `{name}`", rows(spec, inherited=TaskSpec), note))
     parts.append(table("Every dataset", rows(DataSpec)))
-    parts += [
-        table(f"Format `{name}`", rows(registry.format_class(name), inherited=DataSpec)) for name in registry.FORMATS
-    ]
+    parts.append(table("Every format with a folder", rows(FolderFormat, inherited=DataSpec)))
+    for name, kind in ((name, registry.format_class(name)) for name in registry.FORMATS):
+        if lines := rows(kind, inherited=FolderFormat):
+            parts.append(table(f"Format `{name}`", lines))
+    parts += [table(f"`score {name}`", rows(registry.scorer_class(name))) for name in registry.SCORERS]
     return "".join([*parts, table("Sweep", rows(Sweep)), table("A range in `space`", rows(Range))])
 
 

@@ -107,7 +107,7 @@ def test_eval_draws_a_ranking_for_every_query(run, tmp_path):
 def test_a_predictor_takes_paths_images_and_arrays_in_any_number(predictor, tmp_path):
     pixels = save_image(tmp_path / "a.png", size=(30, 70))
     one = predictor(tmp_path / "a.png")
-    assert one.keys() == TASKS.keys()
+    assert one.keys() == TASKS.keys() - {"video"}
     assert one["segmentation"]["mask"].shape == (30, 70)
     assert len(one["detection"]["boxes"]) > 0 and (one["detection"]["boxes"] <= [70, 30, 70, 30]).all()
     many = [predictor(pixels), predictor(Image.fromarray(pixels).convert("RGBA")), *predictor(np.stack([pixels] * 3))]
@@ -160,7 +160,7 @@ def test_onnx_runtime_matches_the_model_for_every_task_type(run, predictor, tmp_
         found = session.run(list(expected), {name: images[shape] for name, shape in shapes.items()})
         for (name, value), ours in zip(expected.items(), found, strict=True):
             assert np.abs(value - ours).max() < 1e-4, name
-    folded = predictor.outputs({shape[-3:-1]: each for shape, each in images.items()})
+    folded = predictor.outputs({size: images[(*size, 3)] for size in predictor.sizes})
     np.testing.assert_allclose(folded["fcn"]["probabilities"], expected["fcn_probabilities"], atol=1e-4)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])["detection"] == [
         "disc",
@@ -296,12 +296,14 @@ def test_predict_names_what_it_cannot_read_and_predicts_the_rest(run, tmp_path):
         name in done.stderr for name in ("bad.jpg: not an image", "bad.mp4: not a readable", "gone.png: No such")
     ] == [True] * 3
     table = pq.read_table(out / "predictions.parquet")
-    names = ["one/x.JPG", "one/x.png", "two/[a] ü", "two/x", *(f"two/clip/00000{n}" for n in range(3))]
-    assert (table["name"].to_pylist(), table["frame"].to_pylist()) == (names, [None] * 4 + [0, 1, 2])
+    names = ["one/x.JPG", "one/x.png", "two/[a] ü", "two/x", "two/clip", *(f"two/clip/00000{n}" for n in range(3))]
+    assert (table["name"].to_pylist(), table["frame"].to_pylist()) == (names, [None] * 5 + [0, 1, 2])
+    assert table["video/label"].is_valid().to_pylist() == [name == "two/clip" for name in names]
+    names.remove("two/clip")
     assert all(
         (out / f"segmentation/{name}.png").is_file() and (out / f"detection/{name}.txt").is_file() for name in names
     )
-    assert np.load(out / "embedding/features.npy").tolist() == table["embedding/features"].to_pylist()
+    assert np.load(out / "embedding/features.npy").tolist() == table["embedding/features"].drop_null().to_pylist()
     assert len((out / "classification/labels.txt").read_text().splitlines()) == 7
     assert pytest.importorskip("scipy.io").loadmat(out / "embedding/feat_two.mat")["features"].shape == (5, 16)
     assert len(list(out.glob("overlays/*/*.jpg"))) == 4
