@@ -11,7 +11,7 @@ tasks:
     tap: fc7
     class_weights: [1, 1]
     divide_by: all
-    augment: {scale: [1, 1], shift: 0, brightness: 0, contrast: 0, trim: 32, trim_chance: 0.8}
+    augment: {scale: [1, 1], shift: 0, brightness: 0, contrast: 0, saturation: 0, hue: 0, trim: 32, trim_chance: 0.8}
     train_eval: 1
   cars:
     type: detection

@@ -1,5 +1,5 @@
 # MultiNet for a laptop: road, cars and the kind of street, from one pass of one encoder.
-steps: 700
+steps: 950
 encoder: {model: resnet18.a1_in1k, pretrained: true}
 tasks:
   road:
@@ -7,7 +7,7 @@ tasks:
     data: kitti_road
     size: [192, 624]
     batch: 4
-    weight: 4
+    weight: 6
     statistics: camera
   cars:
     type: detection
@@ -24,3 +24,5 @@ tasks:
     augment: {flip: 0}
     weight: 0.2
     statistics: camera
+optimizer: {lr: 6.0e-3}
+every: {validate: 475}

@@ -8,6 +8,7 @@ tasks:
     size: [64, 192]
     batch: 4
     head: fcn8s
+    augment: {scale: [0.9, 1.2], shift: 0.05, brightness: 0.12, contrast: 0.25, saturation: 0, hue: 0}
   people:
     type: embedding
     data: market1501

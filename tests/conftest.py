@@ -11,6 +11,19 @@ for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
 
+# The tests run in two processes on as many cores, where a thread that spins while it waits would stall the other.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process has the Ray cluster, and a module's other tests stay together to share its fixtures."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if "cluster" in item.fixturenames else item.path.stem))
+    items.sort(key=lambda item: "cluster" not in item.fixturenames)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda"):
         import torch

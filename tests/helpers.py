@@ -49,7 +49,7 @@ SMALL = {
 }
 
 
-def task(kind, **keys):
+def task(kind, /, **keys):
     return {
         "type": kind,
         "data": dict(DATA.get(kind, DATA["classification"])),

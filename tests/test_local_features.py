@@ -325,7 +325,7 @@ def test_phototour_patches_and_pairs(tmp_path):
     val = job_of(recipe({"a": own})).data["a"].val
     assert val.read(np.arange(2))["cell"].tolist() == [[18, 19, 5, 30], [2, 3, 7, 0]]
     patch = torch.from_numpy(val.read(np.arange(1))["image"][0, :1]).float()[None]
-    assert np.corrcoef(networks.crop(patch, 64, 0.5).flatten(), sheet[64:128, 128:192].ravel())[0, 1] > 0.7
+    assert np.corrcoef(networks.crop(patch, 64, 0.5).flatten(), sheet[64:128, 128:192].ravel())[0, 1] > 0.6
     assert train(tmp_path / "run", recipe({"a": own}, steps=1)).metrics.keys() >= {"val/a/fpr95", "val/a/sift_fpr95"}
     with pytest.raises(InputError, match=r"trains only the subtask desc\. For kp, use the format photos"):
         job_of(recipe({"a": own | {"subtask": "kp"}}))

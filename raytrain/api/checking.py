@@ -32,7 +32,7 @@ def check(
 ) -> Check:
     """Read every file of a recipe and run each task's forward pass. Raises `InputError` for a mistake."""
     loaded, display = load_recipe(recipe, with_workers(overrides, workers)), Display(quiet)
-    found = []
+    found: list[Check] = []
     for name, stage in load_stages(recipe, with_workers(overrides, workers)).items():
         display.say(f"\nStage {name}")
         found.append(_check(stage, display, is_later_stage=bool(found)))

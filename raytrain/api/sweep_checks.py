@@ -51,11 +51,12 @@ def first_job(sweep: Sweep, recipe: Recipe, say: Callable[[str], None]) -> tuple
     return job, scorer_of(sweep, metric_names(job.tasks), headlines(job.tasks))
 
 
-def scheduled(sweep: Sweep, recipe: Recipe, steps: int) -> Recipe:
+def scheduled(sweep: Sweep, recipe: Recipe, job: Job) -> Recipe:
     """Schedulers act at validations, so they need several. Under PBT all trials also need one length in steps."""
-    keys: dict[str, int] = {"steps": steps} if sweep.scheduler == "pbt" else {}
-    if sweep.scheduler != "none" and not recipe.every.validation:
-        keys["every.validate"] = math.ceil(steps / _VALIDATIONS_FOR_A_SCHEDULER)
+    keys: dict[str, object] = {"steps": job.steps} if sweep.scheduler == "pbt" else {}
+    if sweep.scheduler != "none":
+        usual = math.ceil(job.steps / _VALIDATIONS_FOR_A_SCHEDULER)
+        keys["every.validate"] = job.recipe.every.validation if recipe.every.validation else usual  # in steps
     return load_recipe(recipe, keys)
 
 

@@ -33,7 +33,7 @@ def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | 
         plan = None if address or session.is_connected() else resources.private_trials(recipe, sweep)
         folder.refuse_foreign_files()
         job, scorer = sweep_checks.first_job(sweep, recipe, display.say)
-        recipe = sweep_checks.scheduled(sweep, recipe, job.steps)
+        recipe = sweep_checks.scheduled(sweep, recipe, job)
         stack.enter_context(locked(folder.place))
         ledger = folder.ledger(_definition(sweep, recipe, scorer.factors))
         population = Population(sweep, recipe, scorer, folder, ledger)

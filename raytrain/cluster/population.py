@@ -79,7 +79,7 @@ class Population:
 
     @property
     def _interval(self) -> int:
-        return self.recipe.every.validation or 0
+        return int(self.recipe.every.validation or 0)
 
     def _merit(self, trial: Trial) -> Any:
         return None if trial.score is None else self.scorer.sign * trial.score

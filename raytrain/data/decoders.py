@@ -38,7 +38,7 @@ class PartsDecoder:
 
     def __call__(self, content: bytes, *context: Any) -> Pixels:
         self.parts(io.BytesIO(content), [context], out := np.empty((1, *self.shape), np.uint8))  # type: ignore[attr-defined]
-        return out[0]  # type: ignore[no-any-return]
+        return out[0]
 
 
 def context_of(decoder: Decoder) -> tuple[str, ...]:

@@ -72,7 +72,7 @@ class Video:
 
     def _decoded(self, waiting: list[int]) -> Iterator[tuple[int, Any]]:
         """Numbered frames. What lies before the last key frame before the next of `waiting` is not decoded."""
-        codec, held, shown = self._stream.codec_context, [], 0
+        codec, held, shown = self._stream.codec_context, list[Any](), 0
         codec.thread_count = 1  # files are decoded side by side
         may_skip, read = not codec.has_b_frames, 0
         for packet in self._container.demux(self._stream):

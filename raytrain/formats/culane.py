@@ -60,7 +60,7 @@ def read_lanes(file: Place) -> list[Lane]:
 
 def read_categories(root: Place) -> dict[str, int]:
     """The scene category of each test image."""
-    found = {}
+    found: dict[str, int] = {}
     for path in files_in(root / "list/test_split", (".txt",)):
         if (name := stem(path).rpartition("_")[2].lower()) in CATEGORIES and any(lines_of(root.at(path))):
             found |= {entry.image: CATEGORIES.index(name) for entry in read_entries(root.at(path))}

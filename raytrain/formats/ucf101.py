@@ -32,7 +32,7 @@ class Ucf101(VideoFormat):
 
 
 def _listed(root: Place, videos: Place, file: Place, numbers: dict[str, str]) -> list[Clip]:
-    clips, bases = [], set()
+    clips, bases = list[Clip](), set()
     for where, (path, *label) in fields_of(file):
         name, slash, _ = (path := path.replace("\\", "/")).partition("/")
         if not (slash or clips):  # a header

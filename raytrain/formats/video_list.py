@@ -42,7 +42,7 @@ class VideoList(VideoFormat):
             return splits
         lines = [line.split(maxsplit=1) for _, line in lines_of(root / self.names)]
         if all(len(each) == 2 and each[0].isdecimal() for each in lines):
-            names = dict(lines)  # type: ignore[arg-type]
+            names = dict(lines)
         else:
             used = {word for clips in splits for clip in clips for word in clip.captions[0].split()}
             first = (
@@ -63,7 +63,7 @@ class VideoList(VideoFormat):
 
 
 def _listed(root: Place, file: Place) -> list[Clip]:
-    clips, ids = [], file.parent / f"{file.name}.ids"
+    clips, ids = list[Clip](), file.parent / f"{file.name}.ids"
     names = [line for _, line in lines_of(ids)] if ids.is_file() else None
     for number, line in lines_of(file):
         where = f"{file}, line {number}"

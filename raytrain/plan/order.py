@@ -23,8 +23,8 @@ class Order(Protocol):
 
 def described(order: Order, positions: Indices) -> dict[str, np.ndarray]:
     """An order may also have `targets`: those that belong to a position and not to a row."""
-    rows, targets = order.rows(positions), getattr(order, "targets", lambda _: {})(positions)
-    return targets | ({"row": rows} if rows.ndim == 1 else {"row": rows[:, 0], "members": rows})  # type: ignore[no-any-return]
+    rows, targets = order.rows(positions), order.targets(positions) if hasattr(order, "targets") else {}
+    return {**targets, "row": rows} if rows.ndim == 1 else {**targets, "row": rows[:, 0], "members": rows}
 
 
 class Shuffled:

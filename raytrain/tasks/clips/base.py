@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ class ClipTask(Task):
     """Its table has a row per frame, and a sample is the rows of one clip."""
 
     spec: ClipSpec
-    remembered = ("classes", "widths")
+    remembered: ClassVar[tuple[str, ...]] = ("classes", "widths")
     crops, scored_count = 1, 1
     """Of each clip, and clips of each video, outside training."""
 

@@ -17,7 +17,7 @@ class Dilated(nn.Sequential):
         super().__init__(conv_norm_relu(features.channels[-1], 1024, dilation=4), conv_norm_relu(1024, width, 1))
         self.strides = features.strides[-1:]
 
-    def forward(self, maps: list[Tensor]) -> list[Tensor]:  # type: ignore[override]
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
         return [super().forward(maps[-1])]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 
 Sweep = Callable[[Tensor, Tensor, Tensor, range], None]
 
@@ -80,7 +81,7 @@ class _Passed(torch.autograd.Function):
         inputs, outputs = (each.flatten(0, 1)[None].movedim(3, 1) for each in (senders, receivers))
         if not order:
             return gradients, torch.zeros_like(kernel), None
-        return gradients, nn.grad.conv2d_weight(inputs, kernel.shape, outputs, padding=(0, kernel.shape[3] // 2)), None
+        return gradients, conv2d_weight(inputs, kernel.shape, outputs, padding=(0, kernel.shape[3] // 2)), None
 
 
 def _sweep(sweep: Sweep, values: Tensor, kernel: Tensor, messages: Tensor, order: range, replayed: bool) -> None:

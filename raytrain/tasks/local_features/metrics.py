@@ -65,7 +65,7 @@ def mutual_matches(gaps: np.ndarray) -> np.ndarray:
 def pair_figures(one: Found, other: Found, homography: np.ndarray) -> dict[str, float]:
     """`homography` leads from the first image to the second."""
     places, targets = one.keypoints[:, :2].astype(float), other.keypoints[:, :2].astype(float)
-    gaps, near, matched = distances(one.descriptors, other.descriptors), [], []
+    gaps, near, matched = distances(one.descriptors, other.descriptors), list[bool](), []
     moved = (projected(places, homography), projected(targets, np.linalg.inv(homography)))
     seen = [
         ((each >= 0) & (each <= np.array(frame[::-1]) - 1)).all(1)
@@ -75,7 +75,7 @@ def pair_figures(one: Found, other: Found, homography: np.ndarray) -> dict[str, 
         moved, (targets, places), (gaps, gaps.T), (seen, seen[::-1]), strict=True
     ):
         errors = distances(own[asking], there[answering])
-        near += (errors <= 3).any(1).tolist()
+        near += list(np.any(errors <= 3, axis=1))
         nearest = own_gaps[asking][:, answering].argmin(1) if errors.size else None
         matched.append(0 if nearest is None else (errors[np.arange(len(errors)), nearest] <= 3).mean())
     pairs = mutual_matches(gaps)

@@ -185,4 +185,5 @@ def _laid_out(pixels: Tensor) -> Tensor:
 class Head(nn.Module):
     def __init__(self, spec: LocalFeaturesSpec, of_dataset: list[float]) -> None:
         super().__init__()
-        self.kp, self.ori, self.desc = (kind(spec, of_dataset) for kind in (Detector, Orientation, Descriptor))
+        self.kp, self.ori = Detector(spec, of_dataset), Orientation(spec, of_dataset)
+        self.desc = Descriptor(spec, of_dataset)

@@ -84,7 +84,9 @@ def draw_matches(one: tuple[np.ndarray, ...], other: tuple[np.ndarray, ...]) -> 
     gaps = distances(one[2], other[2])
     pairs = mutual_matches(gaps)
     nearest = np.sort(gaps[pairs[:, 0]], 1)[:, :2]
-    best = np.argsort(nearest[:, 0] / nearest[:, -1].clip(min=1e-12))[:_MOST_MATCHES_DRAWN] if len(pairs) else []
+    best = (
+        np.argsort(nearest[:, 0] / nearest[:, -1].clip(min=1e-12))[:_MOST_MATCHES_DRAWN] if len(pairs) else pairs[:, 0]
+    )
     matches = [cv2.DMatch(first, second, 0) for first, second in pairs[best].tolist()]
     points, flags = (
         [keypoints.as_opencv(each[1]) for each in (one, other)],

@@ -17,7 +17,7 @@ class LocalFeaturesSpec(TaskSpec):
     """What is trained: the descriptor, the orientation, the detector, or the chain of all three."""
     finetune: Annotated[
         list[Module], BeforeValidator(lambda given: given.split("+") if isinstance(given, str) else given)
-    ] = Field(default_factory=lambda: ["kp"], min_length=1)
+    ] = Field(["kp"], min_length=1)
     """The modules that `joint` changes."""
     descriptor: Literal["lift", "l2net"] = "lift"
     """`l2net` is a deeper network on 32 x 32 pixels, whose descriptors have unit length."""

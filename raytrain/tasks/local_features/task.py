@@ -171,7 +171,7 @@ class LocalFeatures(Task):
     def metrics(self, tally: Tally) -> dict[str, float]:
         if "scores" in tally.rows:
             return {"error": metrics.detector_error(tally.rows["scores"].numpy(), tally.rows["ious"].numpy())}
-        scores = {}
+        scores: dict[str, float] = {}
         for prefix in (each for each in ("", "sift_") if f"{each}distances" in tally.rows):
             pairs = tally.rows[f"{prefix}distances"].numpy().T
             scores |= {f"{prefix}error": metrics.descriptor_error(*pairs), f"{prefix}fpr95": metrics.fpr95(*pairs)}

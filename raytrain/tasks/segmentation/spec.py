@@ -5,7 +5,9 @@ from raytrain.recipe.task_spec import Augment, TaskSpec
 
 
 class SegmentationSpec(TaskSpec):
-    default_augment = Augment(flip=0.5, scale=(0.9, 1.2), shift=0.05, brightness=0.12, contrast=0.25)
+    default_augment = Augment(
+        flip=0.5, scale=(0.7, 1.6), shift=0.1, brightness=0.15, contrast=0.4, saturation=0.5, hue=0.1
+    )
 
     head: Literal["pyramid", "fcn8s"] = "pyramid"
     """The decoder."""
