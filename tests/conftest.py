@@ -40,7 +40,7 @@ def own_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_data():
     if "RAYTRAIN_TEST_DATA" not in os.environ:
-        pytest.skip("set RAYTRAIN_TEST_DATA to a folder with market1501/ and kitti_road/")
+        pytest.skip("set RAYTRAIN_TEST_DATA to the folder of real data")
     return Path(os.environ["RAYTRAIN_TEST_DATA"]).resolve()
 
 
