@@ -140,6 +140,24 @@ def test_coco_boxes_follow_resized_files_and_are_refused_on_turned_ones(tmp_path
         read("coco", tmp_path)
 
 
+def test_coco_numbers_may_be_text(tmp_path):
+    write(tmp_path, "coco")
+    file = tmp_path / "annotations/instances_train2017.json"
+    content = json.loads(file.read_text())
+    for annotation, crowd in zip(content["annotations"], "010", strict=True):
+        annotation["iscrowd"] = crowd
+    file.write_text(json.dumps(content))
+    assert read("coco", tmp_path).train["roles"].to_pylist() == [[Role.COUNTED, Role.REGION], [], [Role.COUNTED]]
+
+
+@pytest.mark.parametrize(("line", "message"), [("0 0,5 0,5 0,2 0,2", "decimal"), ("0,.5,,.5,.2,.2", "is empty")])
+def test_commas_that_would_shift_the_fields_are_refused(tmp_path, line, message):
+    write(tmp_path, "yolo")
+    (tmp_path / "labels/b.txt").write_text(line)
+    with pytest.raises(InputError, match=rf"b\.txt, line 1: .*{message}"):
+        read("yolo", tmp_path)
+
+
 def test_kitti_types_lists_and_difficulties(tmp_path):
     write(tmp_path, "kitti_object")
     kinds = [kitti_line(kind, 0, 0, 9, 40) for kind in ("Car", "Van", "Truck", "DontCare", "Tram")]

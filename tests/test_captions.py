@@ -8,7 +8,9 @@ from helpers import job_of, recipe, save_image, task, train, weights
 
 import raytrain
 from raytrain import InputError, registry
+from raytrain.formats.flickr import read_captions
 from raytrain.recipe.loading import load_recipe
+from raytrain.storage import Place
 from raytrain.tasks.captioning import scores, text
 from raytrain.tasks.captioning.decoder import Decoder
 
@@ -64,6 +66,12 @@ def test_each_format_gives_every_caption_once_per_pass(tmp_path, kind):
     words = data.task.order(data.train.table, 0).targets(np.arange(6))["words"].tolist()
     spelled = sorted(" ".join(data.task.classes[each] if each >= 0 else "_" for each in own) for own in words)
     assert spelled == ["a cat number EOS"] * 3 + ["a dog EOS _"] * 3
+
+
+def test_a_further_column_is_not_taken_for_words(tmp_path):
+    (tmp_path / "captions.txt").write_text('image,caption\na.jpg,"a dog, running",\nb.jpg,a cat,checked')
+    with pytest.raises(InputError, match="line 3: more than a caption"):
+        read_captions(Place.parse(str(tmp_path / "captions.txt")))
 
 
 def test_coco_results_are_predicted_and_scored(tmp_path):

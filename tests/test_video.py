@@ -251,6 +251,17 @@ def test_lists_as_people_have_them(tmp_path):
         job_of(recipe({"a": task("video", data={"format": "video_list", "root": str(tmp_path), "val": "train.txt"})}))
 
 
+@pytest.mark.parametrize(
+    ("text", "message"), [("a,0,checked\nb,1,checked", "line 1: more than a label"), ("a,0\nb,", "none for b")]
+)
+def test_a_column_too_many_or_an_empty_cell_is_no_class(tmp_path, text, message):
+    for name in "ab":
+        write_frames(tmp_path / name, range(3))
+    (tmp_path / "train.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read("video_list", tmp_path)
+
+
 def test_vectors_train_without_an_encoder(tmp_path):
     for split in ("train", "val"):
         (tmp_path / f"{split}.txt").write_text(

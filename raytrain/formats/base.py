@@ -1,5 +1,6 @@
 """What a format is, and the pieces that layouts have in common."""
 
+import csv
 import math
 import posixpath
 import re
@@ -22,6 +23,7 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pg
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation")
 HELD_OUT = "none"
+_EMPTY_FIELD = re.compile(r"(?:^|[,;]\s*)[,;]\s*[^\s,;]")
 T = TypeVar("T")
 
 
@@ -130,7 +132,18 @@ def fields_of(file: Place) -> Iterator[tuple[str, list[str]]]:
     """Each line's place, for errors, and its fields. Spaces, tabs, commas and semicolons all separate."""
     name = str(file)
     for number, line in lines_of(file):
-        yield f"{name}, line {number}", line.replace(",", " ").replace(";", " ").split()
+        where = f"{name}, line {number}"
+        if "," in line or ";" in line:
+            if _EMPTY_FIELD.search(line):
+                raise InputError(f"{where}: a field is empty")
+            if re.search(r"\d,\d", line) and re.search(r"\d[\s;]+[-\d]", line):
+                raise InputError(f"{where}: commas beside other separators may be decimal ones; write 10.5, not 10,5")
+        yield where, line.replace(",", " ").replace(";", " ").replace('"', "").split()
+
+
+def csv_fields(text: str, separator: str) -> list[str]:
+    """Those that are not empty."""
+    return [field.strip() for field in next(csv.reader([text.strip()], delimiter=separator), []) if field.strip()]
 
 
 def numbers_of(fields: Sequence[str], where: str) -> list[float]:

@@ -64,12 +64,11 @@ class Coco(BoxFormat):
                     )
                 try:
                     x, y, width, height = map(float, each["bbox"])
+                    role = Role.REGION if float(each.get("iscrowd") or 0) else Role.COUNTED
                 except (KeyError, TypeError, ValueError):
-                    raise InputError(f"{where}: expected a bbox of x, y, width and height") from None
+                    raise InputError(f"{where}: expected a bbox of x, y, width and height, and iscrowd") from None
                 corners = [scale_x * x, scale_y * y, scale_x * (x + width), scale_y * (y + height)]
-                yield Box(
-                    where, corners, names[each["category_id"]], Role.REGION if each.get("iscrowd") else Role.COUNTED
-                )
+                yield Box(where, corners, names[each["category_id"]], role)
 
         return self.table(root, paths, boxes_of), {name: number for number, name in names.items()}
 

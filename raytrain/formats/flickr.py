@@ -1,6 +1,5 @@
 """Flickr8k and Flickr30k: lines of `name.jpg#0<tab>caption`, or Kaggle's `image,caption`, and maybe split lists."""
 
-import csv
 import posixpath
 import re
 
@@ -8,7 +7,7 @@ import pyarrow as pa
 
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
-from raytrain.formats.base import HELD_OUT, IMAGE_SUFFIXES, FolderFormat, files_in, lines_of, stem
+from raytrain.formats.base import HELD_OUT, IMAGE_SUFFIXES, FolderFormat, csv_fields, files_in, lines_of, stem
 from raytrain.formats.videos import Clip, clip_table
 from raytrain.storage import Place
 
@@ -27,7 +26,9 @@ def read_captions(file: Place) -> dict[str, list[str]]:
     captions: dict[str, list[str]] = {}
     for index, (number, line) in enumerate(lines_of(file)):
         if match := _LINE.fullmatch(line):
-            text = ",".join(next(csv.reader([match[3]]), [])) if match[2] in ",;" else match[3]
+            text, *more = (csv_fields(match[3], match[2]) or [""]) if match[2] in ",;" else [match[3]]
+            if more:
+                raise InputError(f"{file}, line {number}: more than a caption follows the name; quote its commas")
             captions.setdefault(match[1], []).append(text)
         elif index:  # else a header
             raise InputError(f"{file}, line {number}: expected an image's name and a caption, not '{line[:200]}'")

@@ -1,6 +1,5 @@
 """Text files with an image and one more field on each line, read with pyarrow: millions of lines take seconds."""
 
-import csv
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ import pyarrow.csv
 
 from raytrain.data.host import core_count
 from raytrain.errors import InputError
-from raytrain.formats.base import IMAGE_SUFFIXES, text_column
+from raytrain.formats.base import IMAGE_SUFFIXES, csv_fields, text_column
 from raytrain.storage import Place
 
 # The path ends at its suffix, so paths and labels may both hold spaces, whatever separates them.
@@ -72,5 +71,5 @@ def _single_field(rest: str) -> str | None:
     """The one field after a path, whose separator `rest` starts with."""
     rest = rest.strip()
     separator, rest = (rest[0], rest[1:]) if rest[0] in ",;|" else ("\t", rest)
-    fields = [field.strip() for field in next(csv.reader([rest.strip()], delimiter=separator), []) if field.strip()]
+    fields = csv_fields(rest, separator)
     return fields[0] if len(fields) == 1 else None

@@ -10,13 +10,13 @@ from typing import Literal
 import numpy as np
 
 from raytrain.data.samples import Dataset
-from raytrain.errors import InputError
-from raytrain.formats.base import IMAGE_SUFFIXES, lines_of, numbers_of
+from raytrain.errors import InputError, some
+from raytrain.formats.base import IMAGE_SUFFIXES, csv_fields, lines_of, numbers_of
 from raytrain.formats.videos import MEDIA_SUFFIXES, Clip, VideoFormat, clip_of
 from raytrain.storage import Place
 
 _SUFFIX = "|".join(map(re.escape, (*MEDIA_SUFFIXES, *IMAGE_SUFFIXES)))
-_LINE = re.compile(rf"""(?i)(?:"([^"]+)"|(.+?(?:{_SUFFIX}))|([^\t]+(?=\t))|([^\s,;]+))(?:[\s,;]+(.*?))?[\s,;]*""")
+_LINE = re.compile(rf"""(?i)(?:"([^"]+)"|(.+?(?:{_SUFFIX}))|([^\t]+(?=\t))|([^\s,;]+))(?:([\s,;]+)(.*?))?[\s,;]*""")
 _VECTOR = re.compile(r"(?i)((?:[-+.\de]+,)+[-+.\de]+)\s+(.*)")
 
 
@@ -75,12 +75,21 @@ def _listed(root: Place, file: Place) -> list[Clip]:
         elif match := _LINE.fullmatch(line):
             place = file.parent / next(filter(None, match.groups())).replace("\\", "/")
             if clips or place.is_file() or place.is_folder() or re.search(r"[/.\d]", line):  # else a header
-                clips.append(clip_of(root, place.path, (match[5] or "").strip('"') or None))
+                clips.append(clip_of(root, place.path, _label(match[5] or "", match[6] or "", where)))
         else:
             raise InputError(f"{where}: expected a path and a label, not '{line[:200]}'")
     if not clips or len({type(each.source) for each in clips}) > 1:
         raise InputError(f"{file} should list either paths or vectors")
+    if (bare := [each.name for each in clips if not each.label]) and len(bare) < len(clips):
+        raise InputError(f"{file} has labels, but none for {some(bare)}")
     return _without_frame_counts(root, clips)
+
+
+def _label(separator: str, rest: str, where: str) -> str | None:
+    fields = csv_fields(rest, separator.strip()[0]) if separator.strip() else [rest.strip('"')]
+    if len(fields) > 1 and not (len(fields) == 2 and all(map(str.isdecimal, fields))):  # TSN's two numbers
+        raise InputError(f"{where}: more than a label follows the path; quote a caption that has commas")
+    return " ".join(fields) or None
 
 
 def _without_frame_counts(root: Place, clips: list[Clip]) -> list[Clip]:
