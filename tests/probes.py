@@ -37,7 +37,7 @@ class Probe(Classification):
         if self.spec.orders:
             self._obey()
         if self.calls in self.spec.nan_at and _is_last_worker():
-            return {"cross_entropy": losses["cross_entropy"] * torch.nan}
+            return losses | {"cross_entropy": losses["cross_entropy"] * torch.nan}
         return losses
 
     def _note(self, batch):

@@ -187,7 +187,13 @@ def test_every_balancer_gives_the_same_bits_on_two_workers(tmp_path, monkeypatch
     assert len({each["encoder.bn1.bias"].tobytes() for each in alone.values()}) == len(BALANCERS)
 
 
-RANDOM = {"selection": "random", "steps": 10, "every": {"checkpoint": 5, "log": 5}}
+# Without clipping, which would undo the weight of a step's only task.
+RANDOM = {
+    "selection": "random",
+    "steps": 10,
+    "every": {"checkpoint": 5, "log": 5},
+    "optimizer": {"type": "sgd", "lr": 0.02, "clip": None},
+}
 
 
 @pytest.fixture(scope="module")

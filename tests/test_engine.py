@@ -101,6 +101,7 @@ def test_micro_batches_give_the_gradient_of_the_global_loss(kind):
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "rmsprop"])
 def test_an_idle_head_and_a_frozen_part_are_untouched(optimizer):
     keys = recipe(ALL_TASKS, selection="round_robin", optimizer=optimizer, freeze=["encoder.layer1"], ema=0.9)
+    keys["steps"] = 2 * len(ALL_TASKS) + 1
     with trainer_of(keys) as trainer:
 
         def everything():

@@ -180,7 +180,9 @@ def test_an_image_without_a_mask_is_named(tmp_path):
         check("segmentation", data)
 
 
-@pytest.mark.parametrize("format", sorted(set(registry.FORMATS) - {"shapes"}))
+@pytest.mark.parametrize(
+    "format", sorted(set(registry.FORMATS) - {"shapes", "moving_shapes", "road_scenes", "textures"})
+)
 def test_a_wrong_folder_says_what_was_expected(tmp_path, format):
     (tmp_path / "something.txt").touch()
     with pytest.raises(InputError, match=rf"not in the {format} layout: expected .*, found something\.txt"):

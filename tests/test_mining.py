@@ -79,9 +79,9 @@ def plain_losses(trainer, kind, count):
         elif kind == "embedding":
             same = candidates["label"] == candidates["label"][index]
             distances = torch.stack(
-                [((each["embedding"] - output["embedding"]).square().sum() + 1e-5).sqrt() for each in outputs]
+                [((each["features"] - output["features"]).square().sum() + 1e-5).sqrt() for each in outputs]
             )
-            loss = functional.cross_entropy(16 * output["cosines"], candidates["label"][index, None])
+            loss = functional.cross_entropy(output["logits"], candidates["label"][index, None])
             loss += functional.softplus(distances[same].max() - distances[~same].min())
         else:
             loss = functional.cross_entropy(output["logits"], candidates["label"][index, None], label_smoothing=0.1)
@@ -89,7 +89,7 @@ def plain_losses(trainer, kind, count):
     return candidates, np.array(losses)
 
 
-@pytest.mark.parametrize("kind", registry.TASK_TYPES)
+@pytest.mark.parametrize("kind", ["classification", "segmentation", "embedding"])
 def test_the_hardest_are_kept_as_they_were_scored_and_statistics_stay(kind):
     unit = 4 if kind == "embedding" else 1
     with trainer_of(recipe({"a": task(kind, mining=constant(3.5))})) as trainer:
@@ -98,7 +98,7 @@ def test_the_hardest_are_kept_as_they_were_scored_and_statistics_stay(kind):
         kept = np.sort(losses.reshape(-1, unit).mean(1).argsort()[-8 // unit :])
         kept = (unit * kept[:, None] + np.arange(unit)).ravel()
         miner = trainer.step.miners["a"]
-        batch = trainer.step.augment["a"](miner.next_batch(0))
+        batch = trainer.step.inputs["a"].augmented(miner.next_batch(0), 0)
         assert torch.equal(batch["image"], candidates["image"][kept])
         figures = {name: value.item() for name, value in miner.figures.items()}
         assert figures == pytest.approx(

@@ -159,7 +159,10 @@ class Task:
     # Training
 
     def losses(self, outputs: Outputs, batch: Batch) -> Mapping[str, Tensor]:
-        """Named loss terms, one value per sample. Each is summed over the global batch and divided by its count."""
+        """Named loss terms, one value per sample. Each is summed over the global batch and divided by its count.
+
+        Give the same names for every batch, with zeros if need be: the workers add them up by their place.
+        """
         raise NotImplementedError
 
     def counts(self, batch: Batch) -> Mapping[str, Tensor]:
