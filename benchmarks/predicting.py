@@ -60,8 +60,8 @@ def people():
     return found
 
 
-def plain_ranking() -> tuple[float, float, float]:
-    """One sort of the distance matrix, and then numpy per query, with no Python loop inside."""
+def plain_ranking(tight: bool = True) -> tuple[float, float, float]:
+    """One sort of the distances, then numpy per query. The widely copied form divides by the ranks in Python."""
     (features, labels, cameras), (known, known_labels, known_cameras) = people()
     started = time.perf_counter()
     firsts, precisions = [], []
@@ -71,7 +71,8 @@ def plain_ranking() -> tuple[float, float, float]:
         if matches.any():
             hits = matches.cumsum()
             firsts.append(matches[0])
-            precisions.append((hits / np.arange(1, len(hits) + 1) * matches).sum() / hits[-1])
+            shares = hits / np.arange(1, len(hits) + 1) if tight else [each / at for at, each in enumerate(hits, 1)]
+            precisions.append((shares * matches).sum() / hits[-1])
     return time.perf_counter() - started, np.mean(firsts), np.mean(precisions)
 
 
@@ -95,11 +96,13 @@ def ranking() -> None:
     theirs, ours = isolated(plain_ranking), isolated(our_ranking)
     assert np.allclose(theirs[1:], ours[1:3], atol=1e-5), (theirs, ours)
     contestants = {
-        "numpy, per query": partial(milliseconds, plain_ranking),
+        "the usual loop": partial(milliseconds, partial(plain_ranking, False)),
+        "the loop with its inner part in numpy": partial(milliseconds, plain_ranking),
         "raytrain": partial(milliseconds, our_ranking),
     }
-    plain, fast = compare(contestants, "ms").values()
-    verdict(f"Ranking, with the same mAP of {ours[2]:.4f}, in {ours[3]:.2f} GB with torch", plain / fast, 10)
+    usual, tight, fast = compare(contestants, "ms").values()
+    verdict(f"Ranking, with the same mAP of {ours[2]:.4f}, in {ours[3]:.2f} GB with torch", usual / fast, 10)
+    verdict("Against the tighter loop", tight / fast, 10)
 
 
 def main(root: Path) -> None:

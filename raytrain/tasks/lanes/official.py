@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from scipy.linalg import solve_banded
+from scipy.linalg.lapack import dgtsv
 from scipy.optimize import linear_sum_assignment
 
 from raytrain.data.lanes import CATEGORIES, CULANE_FRAME, Lane
 
 _STEPS_PER_SEGMENT = 50
+_POWERS = np.vander(np.arange(_STEPS_PER_SEGMENT) / _STEPS_PER_SEGMENT, 4, increasing=True)
 _SLOWEST_MILLISECONDS = 200
 
 
@@ -40,24 +41,26 @@ def sampled(lane: Lane) -> np.ndarray:
         return points
     steps = np.diff(points, axis=0)
     lengths = np.hypot(*steps.T)[:, None]
-    slopes, bends, inner = steps / lengths, np.zeros_like(points), lengths[1:-1, 0]
-    bands = [np.append(0, inner), 2 * (lengths[:-1] + lengths[1:])[:, 0], np.append(inner, 0)]
-    bends[1:-1] = solve_banded((1, 1), bands, 6 * np.diff(slopes, axis=0), check_finite=False)
+    slopes, pulls = steps / lengths, np.zeros_like(points)
+    pulls[1:-1] = 6 * (slopes[1:] - slopes[:-1])
+    # The first and last equations say that the ends do not bend.
+    beside, diagonal = np.zeros(len(steps)), np.ones(len(points))
+    beside[1:-1], diagonal[1:-1] = lengths[1:-1, 0], 2 * (lengths[:-1, 0] + lengths[1:, 0])
+    bends = dgtsv(beside, diagonal, beside, pulls)[3]
     linear = slopes - lengths * (2 * bends[:-1] + bends[1:]) / 6
     terms = (points[:-1], linear * lengths, bends[:-1] / 2 * lengths**2, np.diff(bends, axis=0) / 6 * lengths**2)
-    powers = np.vander(np.arange(_STEPS_PER_SEGMENT) / _STEPS_PER_SEGMENT, 4, increasing=True)
-    return np.vstack([(powers @ np.stack(terms, 1)).reshape(-1, 2), points[-1:]])
+    return np.vstack([(_POWERS @ np.stack(terms, 1)).reshape(-1, 2), points[-1:]])
 
 
 def stroke(lane: Lane, frame: Sequence[int], width: int) -> Stroke:
     """Each lane is drawn once, and most of its samples round to the pixel before them and add nothing."""
-    canvas = np.zeros((frame[0], frame[1]), np.uint8)
-    if len(lane) < 2:
-        return Stroke(0, np.packbits(canvas[:0], axis=1), 0)
-    pixels = _without_repeats(np.rint(sampled(lane).astype(np.float32)).astype(np.int32))
-    cv2.polylines(canvas, [np.vstack([pixels, pixels[-1:]])], False, 1, width)
-    top, bottom = (np.array([pixels[:, 1].min() - width, pixels[:, 1].max() + width])).clip(0, frame[0]).tolist()
-    bits = np.packbits(canvas[top:bottom], axis=1)
+    canvas = np.zeros((frame[0], frame[1] + -frame[1] % 64), np.uint8)  # rows of whole words
+    top = bottom = 0
+    if len(lane) >= 2:
+        pixels = _without_repeats(np.rint(sampled(lane).astype(np.float32)).astype(np.int32))
+        cv2.polylines(canvas[:, : frame[1]], [np.vstack([pixels, pixels[-1:]])], False, 1, width)
+        top, bottom = max(0, int(pixels[:, 1].min()) - width), max(0, int(pixels[:, 1].max()) + width)
+    bits = np.packbits(canvas[top:bottom], axis=1).view(np.uint64)
     return Stroke(top, bits, int(np.bitwise_count(bits).sum()))
 
 
@@ -112,4 +115,5 @@ def tusimple_figures(
 
 
 def _without_repeats(points: np.ndarray) -> np.ndarray:
-    return points[np.append(True, (points[1:] != points[:-1]).any(1))]
+    moved = points[1:] != points[:-1]
+    return points.compress(np.append(True, moved[:, 0] | moved[:, 1]), 0)
