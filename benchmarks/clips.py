@@ -70,14 +70,13 @@ def our_clips(root: Path) -> float:
         return delivered / (time.perf_counter() - started)
 
 
-def frozen_run(root: Path, lists: Path, reuses: bool) -> float:
-    """A whole run on a sixth of the videos, with its decoding, validation and checkpoint."""
+def frozen_run(root: Path, reuses: bool) -> float:
+    """A whole run, with its decoding, validation and checkpoint."""
     import timm  # noqa: F401
 
     import raytrain.api.driver
 
-    data = {"format": "ucf101", "root": lists, "videos": str(root / "UCF-101")}
-    keys = {"tasks.actions.data": data, "epochs": FROZEN_PASSES, "every.validate": f"{FROZEN_PASSES} passes"}
+    keys = {"tasks.actions.data.root": root, "epochs": FROZEN_PASSES, "every.validate": f"{FROZEN_PASSES} passes"}
     keys |= {"reuse_features": reuses, "encoder.pretrained": False, "tracking.mlflow": False}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["RAYTRAIN_CACHE"], started = f"{folder}/cache", time.perf_counter()
@@ -90,14 +89,8 @@ def main(root: Path) -> None:
         {"DataLoader with PyAV": partial(plain_clips, root), "raytrain": partial(our_clips, root)}, "clips/s"
     ).values()
     verdict(f"Clips over {PASSES} passes", ours / plain, 2)
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "classInd.txt").write_bytes((root / "ucfTrainTestlist/classInd.txt").read_bytes())
-        for split in ("train", "test"):
-            Path(folder, f"{split}list01.txt").write_text("\n".join(listed(root, split)[::6]))
-        contestants = {
-            name: partial(frozen_run, root, Path(folder), name == "stored") for name in ("recomputed", "stored")
-        }
-        again, stored = compare(contestants, "seconds", rounds=1).values()
+    contestants = {name: partial(frozen_run, root, name == "stored") for name in ("recomputed", "stored")}
+    again, stored = compare(contestants, "seconds", rounds=1).values()
     verdict(f"A frozen encoder over {FROZEN_PASSES} passes", again / stored, 5)
 
 

@@ -20,5 +20,5 @@ stages:
     optimizer.lr: 1.0e-2
     tasks.features: {subtask: desc, batch: 256, augment: {scale: [0.85, 1.18], shift: 0.05, rotate: 12}}
   - {name: ori, steps: 600, every.validate: 200, tasks.features: {subtask: ori, rotation: true}}
-  - {name: kp, tasks.features.subtask: kp, optimizer.lr: 1.0e-3}
-  - {name: joint, tasks.features.subtask: joint, optimizer.lr: 1.0e-3}
+  - {name: kp, steps: 600, every.validate: 200, tasks.features.subtask: kp, optimizer.lr: 1.0e-4}
+  - {name: joint, tasks.features.subtask: joint, optimizer.lr: 1.0e-4}

@@ -118,7 +118,7 @@ def test_an_idle_head_and_a_frozen_part_are_untouched(optimizer):
             assert not [name for name in changed if ".layer1." in name]
             uses_encoder = trainer.job.tasks[trained].uses_encoder
             assert (f"statistics.{trained}.layer2.0.bn1.running_mean" in changed) == uses_encoder
-            assert ("encoder.layer2.0.conv1.weight" in changed) == uses_encoder
+            assert ("encoder.layer2.0.downsample.1.weight" in changed) == uses_encoder
 
 
 def test_tasks_can_share_their_statistics(tmp_path):

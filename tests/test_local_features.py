@@ -275,6 +275,8 @@ def test_sequences_are_scored_beside_sift_under_either_naming(staged, tmp_path):
     assert one == other
     assert min(one[f"val/a/{name}"] for name in ("mma3", "sift_mma3", "homography3", "sift_homography3")) > 0.7
     assert max(one["val/a/fpr95"], one["val/a/sift_fpr95"]) < 0.1
+    chain = {"tasks.a.data": {"format": "hpatches", "root": tmp_path / "a"}, "tasks.a.subtask": "joint"}
+    assert raytrain.evaluate(staged[1] / "desc", chain, quiet=True)["val/a/error"] == one["val/a/error"]
     (tmp_path / "a/v_one/H_1_2").write_text("1 0 0\n0 1 0")
     with pytest.raises(InputError, match=r"H_1_2: a homography is 3 lines of 3 numbers, but its lines have \[3, 3\]"):
         read("hpatches", tmp_path / "a")

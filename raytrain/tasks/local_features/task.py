@@ -112,8 +112,8 @@ class LocalFeatures(Task):
     def outputs(self, head: Any, maps: Maps, batch: Batch) -> Outputs:
         """All the patches go through each network as one batch."""
         (patches,), (count, members), outputs = maps, batch["angle"].shape, {}
-        # Sequences have no places without points, so their patches are described where they truly lie.
-        if detects := self.detects and members == 4 and "slot" not in batch:
+        # A benchmark's patches are described at their true places and angles, as SIFT's are.
+        if detects := self.detects and members == 4 and not _is_benchmark(batch):
             positions, scores = head.kp(patches)
             outputs = {"positions": positions.view(count, 4, 2), "scores": scores.view(count, 4)}
         if detects and not self.describes:
@@ -123,7 +123,7 @@ class LocalFeatures(Task):
         centres = (outputs["positions"] if detects else batch["offset"] + batch.get("error", 0))[:, :kept].flatten(0, 1)
         share = 0.5 / batch["zoom"][:, :kept].reshape(-1, 1) if "zoom" in batch else 0.5
         describe = functools.partial(head.desc, patches, centres, share=share)
-        if self.spec.subtask == "desc" or "slot" in batch:
+        if self.spec.subtask == "desc" or _is_benchmark(batch):
             turns = torch.stack([batch["angle"].cos(), batch["angle"].sin()], -1)[:, :kept].flatten(0, 1)
         elif self.spec.subtask == "joint" and "ori" in self.spec.trained and torch.is_grad_enabled():
             return outputs | _routed(head, patches, centres, describe)
@@ -164,7 +164,7 @@ class LocalFeatures(Task):
                 rows={"scores": outputs["scores"], "ious": losses.overlap(outputs["positions"] - batch["offset"])[0]}
             )
         rows = {"distances": _distances(outputs["descriptors"], "slot" in batch)}
-        if "from_first" in batch or "slot" in batch:  # a benchmark, so SIFT is scored too
+        if _is_benchmark(batch):
             rows["sift_distances"] = _distances(_sift_descriptors(batch), "slot" in batch)
         return Tally(rows=rows)
 
@@ -207,6 +207,11 @@ def _routed(head: Head, patches: Tensor, centres: Tensor, describe: Callable[[Te
     (pull,) = torch.autograd.grad(losses.distance(descriptors[:, 0], descriptors[:, 1]).sum(), turns, retain_graph=True)
     own = (head.ori(patches, centres.detach()) * pull).view(-1, 6).sum(1)
     return {"turns": turns.view(-1, 3, 2), "descriptors": descriptors, "pull_on_ori": own - own.detach()}
+
+
+def _is_benchmark(batch: Batch) -> bool:
+    """Sequences with homographies, or PhotoTour's official pairs."""
+    return "from_first" in batch or "slot" in batch
 
 
 def _distances(descriptors: Tensor, is_two_pairs: bool) -> Tensor:
