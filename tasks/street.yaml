@@ -7,9 +7,10 @@ tasks:
     data: kitti_road
     size: [144, 480]
     batch: 4
-    weight: 4
+    weight: 8
   people:
     type: embedding
     data: market1501
     size: [128, 64]
     batch: 64
+optimizer: {lr: 6.0e-3}

@@ -23,8 +23,8 @@ import raytrain
 from raytrain import InputError, registry
 from raytrain.cli.main import app
 from raytrain.data import video
+from raytrain.encoders.folding import fold_batch_norms
 from raytrain.engine.model import CPU
-from raytrain.serving.folding import fold_batch_norms
 from raytrain.storage import Place
 from raytrain.tracking.locating import open_trained
 

@@ -393,7 +393,7 @@ def test_stored_features_train_as_recomputed_ones_do(tmp_path, kind):
     keys = recipe({"a": task(kind, augment=False)}, freeze="encoder", optimizer="sgd", every={"checkpoint": 3})
     stored, again = (weights(train(tmp_path / str(each), keys, {"reuse_features": each})) for each in (True, False))
     torch.testing.assert_close(stored, again, atol=1e-4, rtol=0)
-    with trainer_of(keys) as trainer:
+    with trainer_of(keys, {"precision": "bfloat16"}) as trainer:
         trainer.model.encoder.network.register_forward_hook(lambda *_: pytest.fail("the encoder ran"))
         trainer.step(0)
     shutil.rmtree(tmp_path / "True/checkpoints/step-00000006")

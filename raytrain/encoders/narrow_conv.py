@@ -18,7 +18,8 @@ class NarrowConv2d(nn.Conv2d):
         # In bfloat16, oneDNN's weight gradient is wrong for a map of width 1 at stride 2, and in 3-D for a depth of 2.
         if width == 1 and self.stride[1] > 1 and torch.is_autocast_enabled("cpu"):
             with torch.autocast("cpu", enabled=False):
-                return super().forward(input.float()).to(torch.get_autocast_dtype("cpu"))
+                bias = None if self.bias is None else self.bias.float()
+                return self._conv_forward(input.float(), self.weight.float(), bias).to(torch.get_autocast_dtype("cpu"))
         width = -(-width // self.stride[1])
         if height < 3 or width > _WIDEST or batch < 4 * width or batch % 2 or channels < _FEWEST_CHANNELS:
             return super().forward(input)

@@ -1,6 +1,7 @@
 """A frozen encoder that sees the same pixels in every pass need see them only once."""
 
 import contextlib
+import copy
 import math
 
 import numpy as np
@@ -11,6 +12,8 @@ from raytrain.data.augment import Normalizer
 from raytrain.data.device import Uploader
 from raytrain.data.feed import Feed
 from raytrain.data.reader import Block, Source
+from raytrain.encoders.base import NO_ENCODER, Encoder
+from raytrain.encoders.folding import cast_convolutions, fold_batch_norms
 from raytrain.engine.job import Job, TaskData
 from raytrain.engine.machine import inference_batch
 from raytrain.engine.model import Model
@@ -44,7 +47,7 @@ def compute_features(job: Job, name: str, model: Model, team: Team, source: Sour
     )
     features = torch.zeros(len(split), len(task.image_columns), model.features[name].channels[-1], device=team.device)
     rows = whole_batches(len(split), size, team.rank, team.size)
-    model.begin(name, training=False)
+    encoder = _folded_encoder(model, name)
     has_members = "members" in described(task.order(split.table, 0), np.arange(1))
 
     def describe(rows: Indices) -> Block:
@@ -53,10 +56,17 @@ def compute_features(job: Job, name: str, model: Model, team: Team, source: Sour
     with contextlib.closing(Feed(split, source, rows, describe, size)) as feed:
         for start in rows[::size]:
             count = min(size, rows.stop - start)
+            images = normalize(task.gathered_input(upload(feed.take(count)))["image"].flatten(0, -4))
             with model.autocast():
-                last = model.maps(
-                    name, normalize(task.gathered_input(upload(feed.take(count)))["image"].flatten(0, -4))
-                )[-1]
+                last = encoder(images, len(model.features[name].channels))[-1]
             features[start : start + count] = last.float().mean((2, 3)).view(count, *features.shape[1:])
     team.add_up([features])
     return features
+
+
+def _folded_encoder(model: Model, task: str) -> Encoder:
+    model.begin(task, training=False)
+    encoder = copy.deepcopy(model.encoder if model.tasks[task].uses_encoder else NO_ENCODER)
+    fold_batch_norms(encoder.network, torch.zeros(1, 3, *model.tasks[task].spec.size, device=model.device))
+    cast_convolutions(encoder.network, model.dtype)
+    return encoder

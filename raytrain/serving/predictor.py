@@ -12,10 +12,10 @@ from PIL import Image
 from torch import nn
 
 from raytrain.data.video import VIDEO_SUFFIXES
+from raytrain.encoders.folding import cast_convolutions, fold_batch_norms
 from raytrain.engine.machine import chosen_precision, inference_batch
 from raytrain.engine.model import speed_up
 from raytrain.errors import InputError
-from raytrain.serving.folding import fold_batch_norms
 from raytrain.serving.network import Pass, passes_of
 from raytrain.serving.pictures import Frames, Given, Picture
 from raytrain.serving.trained import Trained
@@ -55,9 +55,7 @@ class Predictor:
     def _tuned(self, network: Pass) -> Pass:
         fold_batch_norms(network, torch.zeros(1, *network.shape, dtype=torch.uint8))
         speed_up(network.to(self.device), self.device)
-        for layer in network.network.modules():
-            if isinstance(layer, nn.Conv2d):  # once, where autocast would do it for every batch
-                layer.to(self._dtype)
+        cast_convolutions(network.network, self._dtype)
         return network
 
     def __call__(self, images: Given | Iterable[Given]) -> Any:

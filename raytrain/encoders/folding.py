@@ -6,6 +6,10 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from raytrain.encoders.narrow_conv import NarrowConv2d
+
+_CONVOLUTIONS = (nn.Conv2d, NarrowConv2d)  # other subclasses may transform their weights
+
 
 class _Readers(TorchFunctionMode):
     """Records which functions read each tensor."""
@@ -30,12 +34,12 @@ def fold_batch_norms(network: nn.Module, example: Tensor) -> None:
 
     def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         calls.append(layer)
-        if type(layer) is nn.Conv2d:
+        if type(layer) in _CONVOLUTIONS:
             made_by[output], readers.of[output] = layer, []
         elif inputs[0] in made_by:
             pairs.append((made_by[inputs[0]], layer, inputs[0]))
 
-    layers = [each for each in network.modules() if type(each) in (nn.Conv2d, nn.BatchNorm2d)]
+    layers = [each for each in network.modules() if type(each) in (*_CONVOLUTIONS, nn.BatchNorm2d)]
     hooks = [layer.register_forward_hook(note) for layer in layers]
     with readers:
         network(example)
@@ -46,3 +50,10 @@ def fold_batch_norms(network: nn.Module, example: Tensor) -> None:
             statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
             conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]
             norm.__class__ = nn.Identity
+
+
+def cast_convolutions(network: nn.Module, dtype: torch.dtype) -> None:
+    """Once, where autocast would do it for every batch."""
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.to(dtype)
