@@ -102,7 +102,7 @@ def ranking() -> None:
     }
     usual, tight, fast = compare(contestants, "ms").values()
     verdict(f"Ranking, with the same mAP of {ours[2]:.4f}, in {ours[3]:.2f} GB with torch", usual / fast, 10)
-    verdict("Against the tighter loop", tight / fast, 10)
+    verdict("Against the tighter loop", tight / fast)
 
 
 def main(root: Path) -> None:

@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -59,7 +60,8 @@ def test_a_default_local_run_stays_local_and_leaves_nothing_behind(tmp_path, mlf
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe(steps=40, tracking={"mlflow": True})))
     own = {"HOME": str(tmp_path), "PYTHONPATH": str(tmp_path), "ATTEMPTS": str(tmp_path / "attempts")}
     variables = {name: os.environ[name] for name in ("PATH", "RAYTRAIN_CACHE")} | own
-    folders = set(Path("/tmp").glob("raytrain-*"))
+    # Apart from other tests' folders, and short enough for Ray's sockets.
+    scratch = variables["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="", dir="/tmp")
     process = start("train", tmp_path / "recipe.yaml", "--workers", 2, "--out", tmp_path / "run", env=variables)
     children, listening = set(), set()
     while process.poll() is None:
@@ -76,7 +78,8 @@ def test_a_default_local_run_stays_local_and_leaves_nothing_behind(tmp_path, mlf
     assert [each for each in addresses if not each.is_loopback] == []
     assert not (tmp_path / "attempts").exists()
     assert [each for each in psutil.wait_procs(children, 5)[1] if each.status() != psutil.STATUS_ZOMBIE] == []
-    assert set(Path("/tmp").glob("raytrain-*")) <= folders
+    assert os.listdir(scratch) == []
+    os.rmdir(scratch)
 
     look_up = "from ray._common.usage.usage_lib import get_cloud_from_metadata_requests as look_up; look_up()"
     subprocess.run([sys.executable, "-c", look_up], env=variables, check=True)
