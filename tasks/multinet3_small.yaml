@@ -1,5 +1,5 @@
 # MultiNet for a laptop: road, cars and the kind of street, from one pass of one encoder.
-steps: 950
+steps: 850
 encoder: {model: resnet18.a1_in1k, pretrained: true}
 tasks:
   road:
@@ -7,7 +7,7 @@ tasks:
     data: kitti_road
     size: [192, 624]
     batch: 4
-    weight: 6
+    weight: 16  # its loss is far smaller than that of the cars
     statistics: camera
   cars:
     type: detection
@@ -25,4 +25,5 @@ tasks:
     weight: 0.2
     statistics: camera
 optimizer: {lr: 6.0e-3}
-every: {validate: 475}
+ema: 0.99
+every: {validate: 850}
