@@ -20,6 +20,7 @@ from raytrain.recipe.task_spec import DataSpec
 from raytrain.storage import Place
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif")
+ANY_IMAGE_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation")
 HELD_OUT = "none"

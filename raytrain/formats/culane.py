@@ -12,14 +12,14 @@ from pydantic import Field
 from raytrain.data.lanes import CATEGORIES, CULANE_FRAME, FARTHEST_POINT, Lane, slots_of
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
-from raytrain.formats.base import IMAGE_SUFFIXES, FolderFormat, child, fields_of, files_in, lines_of, numbers_of, stem
+from raytrain.formats.base import ANY_IMAGE_SUFFIX, FolderFormat, child, fields_of, files_in, lines_of, numbers_of, stem
 from raytrain.formats.boxes import frame_of
 from raytrain.formats.lanes import Scene, drawn_scene, lane_table, slot_names
 from raytrain.storage import Place
 
 LINES = ".lines.txt"
 _THICKNESS = 16
-_PATH = rf"""["']?/?(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))}))["']?"""
+_PATH = rf"""["']?/?(.+?(?:{ANY_IMAGE_SUFFIX}))["']?"""
 _LISTED = re.compile(rf"(?i){_PATH}(?:[\s,;]+{_PATH})?((?:[\s,;]+[01])*)[\s,;]*")
 
 

@@ -7,13 +7,11 @@ import pyarrow as pa
 
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
-from raytrain.formats.base import HELD_OUT, IMAGE_SUFFIXES, FolderFormat, csv_fields, files_in, lines_of, stem
+from raytrain.formats.base import ANY_IMAGE_SUFFIX, HELD_OUT, FolderFormat, csv_fields, files_in, lines_of, stem
 from raytrain.formats.videos import Clip, clip_table
 from raytrain.storage import Place
 
-_LINE = re.compile(
-    rf"""(?i)"?(.+?(?:{"|".join(map(re.escape, IMAGE_SUFFIXES))})(?:\.\d)?)"?(?:#\d+|\s*\|\s*\d+)?([\s,;|])\s*(.*)"""
-)
+_LINE = re.compile(rf"""(?i)"?(.+?(?:{ANY_IMAGE_SUFFIX})(?:\.\d)?)"?(?:#\d+|\s*\|\s*\d+)?([\s,;|])\s*(.*)""")
 _CAPTION_FILE = re.compile(r"(?i)(?<!lemma\.)token(\.txt)?$|/(captions|results)\.(txt|csv)$")
 
 

@@ -12,7 +12,7 @@ from pydantic import Field
 from raytrain.data.objects import LEAST_HEIGHTS, Role
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, suggest
-from raytrain.formats.base import IMAGE_SUFFIXES, child, fields_of, files_in, lines_of, numbers_of, stem
+from raytrain.formats.base import ANY_IMAGE_SUFFIX, child, fields_of, files_in, lines_of, numbers_of, stem
 from raytrain.formats.boxes import Box, LabelFiles
 from raytrain.recipe.fields import Count, OneOrMore
 from raytrain.storage import Place
@@ -21,7 +21,7 @@ BENCHMARK = ("Car", "Pedestrian", "Cyclist")
 NEIGHBOURS = {"Van": "Car", "Person_sitting": "Pedestrian"}
 TYPES = (*BENCHMARK, *NEIGHBOURS, "Truck", "Tram", "Misc", "DontCare")
 _MOST_OCCLUSION, _MOST_TRUNCATION = (0, 1, 2), (0.15, 0.3, 0.5)
-_LISTED = re.compile(rf"""(?i)["']?(.+?(?:{"|".join(IMAGE_SUFFIXES)}))["']?(?:[\s,;]+["']?(.+?\.txt)["']?)?[\s,;]*""")
+_LISTED = re.compile(rf"""(?i)["']?(.+?(?:{ANY_IMAGE_SUFFIX}))["']?(?:[\s,;]+["']?(.+?\.txt)["']?)?[\s,;]*""")
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,11 @@ import pyarrow.csv
 
 from raytrain.data.host import core_count
 from raytrain.errors import InputError
-from raytrain.formats.base import IMAGE_SUFFIXES, csv_fields, text_column
+from raytrain.formats.base import ANY_IMAGE_SUFFIX, csv_fields, text_column
 from raytrain.storage import Place
 
 # The path ends at its suffix, so paths and labels may both hold spaces, whatever separates them.
-_SUFFIX = "|".join(re.escape(suffix) for suffix in IMAGE_SUFFIXES)
-_PATH_AND_REST = rf"""(?i)^["']?(?:\./)?(?P<path>.+?(?:{_SUFFIX}))["']?(?P<rest>[\s,;|].*)$"""
+_PATH_AND_REST = rf"""(?i)^["']?(?:\./)?(?P<path>.+?(?:{ANY_IMAGE_SUFFIX}))["']?(?P<rest>[\s,;|].*)$"""
 _BLANK_OR_COMMENT = r"^(?:[\s,;]*$|#)"
 
 
