@@ -141,7 +141,7 @@ def test_a_batch_without_objects_has_a_finite_loss(head):
     with trainer_of(recipe({"a": task("detection", head=head)})) as trainer:
         batch = next(batches(trainer, "a"))
         empty = {name: torch.zeros_like(batch[name]) for name in ("boxes", "roles", "classes")}
-        shares = trainer.step.backpropagate["a"]([batch | empty], 0, 1.0)
+        shares = trainer.step.backpropagate["a"]([batch | empty], 1.0)
         assert shares.losses["box"] == 0 < shares.total() < 10
         assert all(each.grad.isfinite().all() for each in trainer.model.trainable["encoder"].values())
 

@@ -31,7 +31,7 @@ from raytrain.engine.balancers import METHODS
 from raytrain.engine.model import CPU
 from raytrain.engine.state import State
 from raytrain.recipe.schema import Validation
-from raytrain.tasks.embedding.losses import batch_hard_triplet
+from raytrain.tasks.embedding.losses import hardest_distances, soft_margin
 
 EVERY_TYPE = pytest.mark.parametrize("kind", registry.TASK_TYPES)
 ALL_TASKS = {kind: task(kind) for kind in registry.TASK_TYPES}
@@ -91,7 +91,7 @@ def test_micro_batches_give_the_gradient_of_the_global_loss(kind):
             loss = functional.cross_entropy(
                 outputs["logits"], labels, label_smoothing=trainer.job.recipe.tasks["a"].label_smoothing
             )
-            loss = loss + batch_hard_triplet(outputs["features"], labels).mean()
+            loss = loss + soft_margin(*hardest_distances(outputs["features"], labels)).mean()
         loss.backward()
         assert trainer.meters.pop_means()["train/a/loss"] == pytest.approx(loss.item(), rel=1e-5)
         found = [each.grad for part in trainer.model.trainable.values() for each in part.values()]
@@ -233,7 +233,7 @@ def test_a_batch_of_only_ignored_pixels_has_no_loss():
     with trainer_of(recipe({"a": task("segmentation")})) as trainer:
         batch = next(batches(trainer, "a"))
         shares = trainer.step.backpropagate["a"](
-            [batch | {"mask": torch.full_like(batch["mask"], 255)}], 0, torch.ones(())
+            [batch | {"mask": torch.full_like(batch["mask"], 255)}], torch.ones(())
         )
         assert shares.losses["cross_entropy"] == 0
         assert not any(each.grad.any() for each in trainer.model.trainable["encoder"].values())

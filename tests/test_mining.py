@@ -149,7 +149,7 @@ def test_skipping_leaves_the_mean_unbiased():
 def test_importance_weighs_each_samples_loss(kind):
     with trainer_of(recipe({"a": task(kind, augment=False)})) as trainer:
         batch, importance = next(batches(trainer, "a")), torch.tensor([0.25, 1.75] * 4)
-        shares = trainer.step.backpropagate["a"]([batch | {"importance": importance}], 0, torch.ones(()))
+        shares = trainer.step.backpropagate["a"]([batch | {"importance": importance}], torch.ones(()))
     assert sum(shares.losses.values()).item() == pytest.approx((shares.by_slot * importance).mean().item(), rel=1e-5)
     assert sum(shares.losses.values()).item() != pytest.approx(shares.by_slot.mean().item(), rel=1e-5)
 

@@ -13,7 +13,7 @@ from raytrain.encoders.narrow_conv import NarrowConv2d
 from raytrain.encoders.quick_elu import QuickElu
 from raytrain.engine.model import Model
 from raytrain.tasks import pixels
-from raytrain.tasks.embedding.losses import batch_hard_triplet
+from raytrain.tasks.embedding.losses import hardest_distances, soft_margin
 from raytrain.tasks.embedding.ranking import Entries, ranking_scores
 from raytrain.tasks.segmentation import road_scores
 from raytrain.tasks.segmentation.heads import Fcn8s, Upsampling
@@ -25,7 +25,7 @@ COMPASS = torch.tensor([[1.0, 0], [0, 1], [-1, 0], [0, -1]])
 @pytest.mark.parametrize(("labels", "loss"), [([0, 0, 1, 1], 0.693147), ([0, 1, 0, 1], 1.028333), ([0] * 4, 0)])
 def test_triplet_examples(labels, loss):
     features = COMPASS.clone().requires_grad_()
-    found = batch_hard_triplet(features, torch.tensor(labels)).mean()
+    found = soft_margin(*hardest_distances(features, torch.tensor(labels))).mean()
     found.backward()
     assert found.item() == pytest.approx(loss, abs=1e-6)
     assert features.grad.isfinite().all()

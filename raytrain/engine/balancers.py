@@ -33,6 +33,8 @@ class Equal:
     """Otherwise the weights are known before the step, and the tasks' gradients are never held apart."""
     looks_again: ClassVar[bool] = False
     """Whether it learns from the losses of the same batches after the update."""
+    replayable: ClassVar[bool] = True
+    """Whether every step launches the same kernels, and so can be a CUDA graph."""
     state_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, spec: Balance, ones: Tensor, key: int) -> None:
@@ -137,7 +139,7 @@ class Famo(_Learning):
 class PcGrad(Equal):
     """Yu et al., 2020: each gradient loses its part against each of the others, taken in a random order."""
 
-    needs_gradients = True
+    needs_gradients, replayable = True, False
 
     def factors(self, evidence: Evidence) -> tuple[Tensor, Tensor]:
         products, mixtures = evidence.products, self.ones.diag()

@@ -71,7 +71,7 @@ class Examiner:
 
     def share(self, weights: Tensors | None, rank: int, workers: int) -> dict[str, Share]:
         """With no `weights`, the model keeps those that it has."""
-        for name, target in self.model.weights().items() if weights else ():
-            target.copy_(weights[name])  # type: ignore[index]
+        if weights:
+            self.model.fill(weights)
         with tuned(self.device, self.threads):
             return self.validator.share(rank, workers)

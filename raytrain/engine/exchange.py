@@ -1,6 +1,9 @@
 """Adds gradients up over forward groups and workers, for the parts that a step used and no others."""
 
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,25 +11,41 @@ from torch import Tensor
 from raytrain.engine.model import Model
 from raytrain.engine.team import Team
 
+_VALUES_PER_MESSAGE = 2 << 20
+
+
+@dataclass(frozen=True)
+class _Message:
+    sums: Tensor
+    parameters: set[Tensor]
+
 
 class Exchange:
-    """With `exact`, sums are made in float64. That holds a sum of float32 numbers whole, so order no longer matters."""
+    """With `exact`, sums are made in float64. That holds a sum of float32 numbers whole, so order no longer matters.
 
-    def __init__(self, model: Model, team: Team, exact: bool, always_buffered: bool) -> None:
+    With `held_apart`, the caller takes each task's gradient out of the encoder's buffer, and has those sent instead.
+    """
+
+    def __init__(self, model: Model, team: Team, exact: bool, held_apart: bool) -> None:
         self.team, self.exact = team, exact
         dtype = torch.float64 if exact else torch.float32
         self.parameters = {part: list(named.values()) for part, named in model.trainable.items()}
-        # A part's sums lie in one buffer, which travels as one message.
         self.buffers: dict[str, Tensor] = {}
+        """Each part's sums, in one piece."""
         self.sums: dict[Tensor, Tensor] = {}
+        self._messages: dict[str, list[_Message]] = {}
+        self._unsent: deque[_Message] = deque()
+        self._sending: list[Any] = []
+        self._awaited: set[Tensor] | None = None
         for part, parameters in self.parameters.items():
-            if always_buffered or (parameters and (team.size > 1 or exact)):
+            if held_apart or (parameters and (team.size > 1 or exact)):
                 sizes = [each.numel() for each in parameters]
                 self.buffers[part] = torch.zeros(sum(sizes), dtype=dtype, device=team.device)
                 for each, piece in zip(parameters, self.buffers[part].split(sizes or [0]), strict=False):
                     self.sums[each] = piece.as_strided(each.shape, each.stride())
-                    if exact:
-                        each.register_post_accumulate_grad_hook(self._move_to_sum)
+                    each.register_post_accumulate_grad_hook(self._arrived)
+                if team.size > 1 and not (held_apart and part == "encoder"):
+                    self._messages[part] = _cut(self.buffers[part], parameters)
 
     def clear(self, parts: Sequence[str]) -> None:
         """Start a step. Parameters outside `parts` are left without a gradient, so the optimiser passes them by."""
@@ -35,16 +54,23 @@ class Exchange:
                 self.buffers[part].zero_()
             for each in parameters:
                 each.grad = self.sums.get(each) if part in parts and not self.exact else None
+        heads_first = sorted(parts, key=lambda part: part == "encoder")
+        self._unsent = deque(message for part in heads_first for message in self._messages.get(part, ()))
 
-    def add_up(self, parts: Sequence[str], figures: Sequence[Tensor], for_encoder: Sequence[Tensor]) -> None:
-        """Make the gradients of `parts`, and the small tensors `figures`, global.
+    def send_as_ready(self, parts: Sequence[str]) -> None:
+        """The step's last backward pass, through `parts`, is next. Sums leave while it goes on, in a fixed order."""
+        if self._unsent:
+            self._awaited = {each for part in parts for each in self.parameters[part]}
+            self._send_ready()
 
-        `for_encoder`, if there are any, are sent in place of the encoder's gradient.
-        """
+    def add_up(self, figures: Sequence[Tensor], for_encoder: Sequence[Tensor]) -> None:
+        """Make the step's gradients, the small tensors `figures` and the gradients that are held apart global."""
         if self.team.size > 1:
-            sent = [part for part in parts if part in self.buffers and not (for_encoder and part == "encoder")]
+            self._awaited = set()
+            self._send_ready()
             joined = torch.cat([each.flatten() for each in figures])
-            self.team.add_up([joined, *for_encoder, *(self.buffers[part] for part in sent)])
+            self.team.finish([*self._sending, *self.team.begin_adding([joined, *for_encoder])])
+            self._awaited, self._sending = None, []
             for each, piece in zip(figures, joined.split([each.numel() for each in figures]), strict=True):
                 each.copy_(piece.view_as(each))
 
@@ -56,6 +82,26 @@ class Exchange:
             gradients.append(each.grad)
         return gradients
 
-    def _move_to_sum(self, parameter: Tensor) -> None:
-        self.sums[parameter] += parameter.grad  # type: ignore[arg-type]
-        parameter.grad = None
+    def _arrived(self, parameter: Tensor) -> None:
+        if self.exact:
+            self.sums[parameter] += parameter.grad  # type: ignore[arg-type]
+            parameter.grad = None
+        if self._awaited is not None:
+            self._awaited.discard(parameter)
+            self._send_ready()
+
+    def _send_ready(self) -> None:
+        while self._unsent and self._unsent[0].parameters.isdisjoint(self._awaited or set()):
+            self._sending += self.team.begin_adding([self._unsent.popleft().sums])
+
+
+def _cut(buffer: Tensor, parameters: Sequence[Tensor]) -> list[_Message]:
+    """From the last layer to the first, as the backward pass finishes them."""
+    messages, held, start, end = [], set(), len(buffer), len(buffer)
+    for parameter in reversed(parameters):
+        held.add(parameter)
+        start -= parameter.numel()
+        if end - start >= _VALUES_PER_MESSAGE or start == 0:
+            messages.append(_Message(buffer[start:end], held))
+            held, end = set(), start
+    return messages

@@ -1,16 +1,16 @@
 """One task's forward and backward passes over this worker's share of a batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from raytrain.data.device import Batch, select
-from raytrain.engine.machine import seed_device
+from raytrain.engine.clock import Clock
 from raytrain.engine.model import Model
+from raytrain.engine.replay import Chance
 from raytrain.engine.team import Team, interleaved
-from raytrain.plan.seeds import key_of
 from raytrain.plan.sharding import group_count
 from raytrain.tasks.base import Outputs, Task
 
@@ -51,52 +51,63 @@ def _weighted(values: Tensor, batch: Batch) -> Tensor:
 
 
 class Backpropagation:
-    def __init__(self, name: str, task: Task, model: Model, team: Team, seed: int) -> None:
-        self.name, self.task, self.model, self.team, self.seed = name, task, model, team, seed
-        self.groups = group_count(task.spec, team.size)
+    def __init__(self, name: str, model: Model, team: Team, chance: Chance, clock: Clock) -> None:
+        self.name, self.task, self.model, self.team = name, model.tasks[name], model, team
+        self.chance, self.clock = chance, clock
+        self.groups = group_count(self.task.spec, team.size)
         self.own_groups = self.groups // team.size
 
     def split(self, batch: Batch) -> list[Batch]:
         """This worker's forward groups."""
         return [select(batch, slice(index, None, self.own_groups)) for index in range(self.own_groups)]
 
-    def __call__(self, groups: list[Batch], step: int, factor: Tensor | float) -> Shares:
-        """Add this worker's part of the gradient of `factor` times the global loss to the parameters."""
-        self.model.begin(self.name, training=True)
-        counts = self._global_counts(groups)
-        observed = [statistics.live for statistics, _ in self.model.statistics_of(self.name)]
-        by_slot = torch.zeros(self.task.spec.batch, device=self.team.device)
-        shares = Shares({}, {}, [torch.zeros_like(each, dtype=torch.float64) for each in observed], by_slot)
-        pulls: Batch = {}
-        for index, group in enumerate(groups):
-            outputs = self._forward(group, index, step)
-            for total, each in zip(shares.statistics, observed, strict=True):
-                total += each / self.groups
-            if index == 0 and self.task.gathered:
-                pulls = self._batch_losses(outputs, groups, step, shares)
-            terms = self.task.losses(outputs, group)
-            if "importance" in group:  # only skipping remembers each sample's loss
-                by_slot[self._group_number(index) :: self.groups] += sample_losses(
-                    self.task, terms, self.task.counts(group)
-                )
-            objective = torch.zeros((), device=self.team.device)
-            for term, values in terms.items():
-                loss = _weighted(values, group).sum() / counts.get(term, self.task.spec.batch)
-                shares.add(self.task, term, loss)
-                if term not in self.task.readings:
-                    objective = objective + loss
-            for output, pull in pulls.items():
-                objective = objective + (outputs[output] * pull[index :: self.own_groups]).sum()
-            if objective.requires_grad:
-                (factor * objective).backward()
+    def __call__(
+        self, groups: list[Batch], factor: Tensor | float, before_last: Callable[[Sequence[str]], None] | None = None
+    ) -> Shares:
+        """Add this worker's part of the gradient of `factor` times the global loss to the parameters.
+
+        `before_last` is told the model's parts just before the last backward pass through them.
+        """
+        with self.clock("forward", self.name):
+            self.model.begin(self.name, training=True)
+            counts = self._global_counts(groups)
+            observed = [statistics.live for statistics, _ in self.model.statistics_of(self.name)]
+            by_slot = torch.zeros(self.task.spec.batch, device=self.team.device)
+            shares = Shares({}, {}, [torch.zeros_like(each, dtype=torch.float64) for each in observed], by_slot)
+            pulls: Batch = {}
+            for index, group in enumerate(groups):
+                outputs = self._forward(group, index)
+                for total, each in zip(shares.statistics, observed, strict=True):
+                    total += each / self.groups
+                if index == 0 and self.task.gathered:
+                    pulls = self._batch_losses(outputs, groups, shares)
+                objective = self._own_losses(outputs, group, index, counts, shares)
+                for output, pull in pulls.items():
+                    objective = objective + (outputs[output] * pull[index :: self.own_groups]).sum()
+                with self.clock("backward", self.name):
+                    if before_last and group is groups[-1]:
+                        before_last(self.model.parts_of([self.name]))
+                    if objective.requires_grad:
+                        (factor * objective).backward()
         return shares
+
+    def _own_losses(self, outputs: Outputs, group: Batch, index: int, counts: Batch, shares: Shares) -> Tensor:
+        terms, objective = self.task.losses(outputs, group), torch.zeros((), device=self.team.device)
+        if "importance" in group:  # only skipping remembers each sample's loss
+            own = sample_losses(self.task, terms, self.task.counts(group))
+            shares.by_slot[self._group_number(index) :: self.groups] += own
+        for term, values in terms.items():
+            loss = _weighted(values, group).sum() / counts.get(term, self.task.spec.batch)
+            shares.add(self.task, term, loss)
+            if term not in self.task.readings:
+                objective = objective + loss
+        return objective
 
     def _group_number(self, index: int) -> int:
         return self.team.rank + index * self.team.size
 
-    def _forward(self, group: Batch, index: int, step: int) -> Outputs:
-        # Keyed by the group and not by the worker, so that dropout is the same on any number of workers.
-        seed_device(self.team.device, key_of(self.seed, self.name, step, self._group_number(index)))
+    def _forward(self, group: Batch, index: int) -> Outputs:
+        self.chance.before_pass(self.name, self._group_number(index))
         return self.model(self.name, group)
 
     def _global_counts(self, groups: list[Batch]) -> dict[str, Tensor]:
@@ -107,13 +118,13 @@ class Backpropagation:
         self.team.add_up(list(counts.values()))
         return {term: torch.where(count > 0, count, 1).float() for term, count in counts.items()}
 
-    def _batch_losses(self, first: Outputs, groups: list[Batch], step: int, shares: Shares) -> Batch:
+    def _batch_losses(self, first: Outputs, groups: list[Batch], shares: Shares) -> Batch:
         """Compute the terms that need the global batch, and return their gradient at this worker's outputs.
 
         Later groups run here without a graph and again when their turn comes, so memory stays that of one group.
         """
         with torch.no_grad():
-            later = [group | self._forward(group, index, step) for index, group in enumerate(groups) if index]
+            later = [group | self._forward(group, index) for index, group in enumerate(groups) if index]
             own = [groups[0] | first, *later]
             keys = [*self.task.gathered, *own[0].keys() & {"importance"}]
             gathered = {key: self.team.interleave(interleaved([each[key] for each in own])) for key in keys}

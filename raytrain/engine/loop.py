@@ -7,16 +7,19 @@ from collections.abc import Mapping
 from typing import Protocol
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
 from raytrain.data.reader import Source
 from raytrain.engine.checkpoints import TRAINING, WEIGHTS, Checkpoint, Snapshot, Tensors
+from raytrain.engine.clock import Clock, Tracer
 from raytrain.engine.features import compute_features
 from raytrain.engine.job import Job
-from raytrain.engine.machine import chosen_precision
+from raytrain.engine.machine import chosen_precision, compiles
 from raytrain.engine.meters import Meters
 from raytrain.engine.model import CPU, Model
+from raytrain.engine.resident import resident_tasks, uploaded_whole
 from raytrain.engine.state import State
 from raytrain.engine.step import Step
 from raytrain.engine.streams import Stream
@@ -41,6 +44,8 @@ class Journal(Protocol):
 
     def save(self, snapshot: Snapshot) -> None: ...
 
+    def keep_trace(self, content: bytes) -> None: ...
+
     def flush(self) -> None:
         """Wait for the writes so far, and raise their errors."""
 
@@ -51,9 +56,13 @@ class Trainer:
         self.job, self.team, self.journal = job, team, journal
         checkpoint = team.from_leader(journal.rewind() if journal else None)
         self.state = checkpoint.state if checkpoint else State()
-        self.streams = self._open_streams(source)  # first, so that data is read while the model is built
+        ahead = self._batches_ahead()
+        resident = resident_tasks(job, team, ahead)
+        self.streams = self._open_streams(source, ahead, resident)  # first, so that they read while the model is built
         self.precision = team.from_leader(chosen_precision(job.recipe.precision, team.device))
         self.model = Model(job.recipe, job.tasks, team.device, self.precision)
+        if compiles(job.recipe, job.steps, team.device):
+            self.model.compile_encoder()
         self.meters = Meters(team.device, self.state.meters)
         self.step = Step(job, self.model, team, self.streams, self.meters)
         self.validator = Validator({name: each.val for name, each in job.data.items()}, self.model, source)
@@ -63,6 +72,11 @@ class Trainer:
         self._restore(checkpoint)
         for name in job.reusing_features if not self.is_finished else ():
             self.step.inputs[name].features = compute_features(job, name, self.model, team, source)
+        for name in resident:
+            self.step.inputs[name].pixels = uploaded_whole(job.data[name].train, source, team.device)
+        self._tracer = (
+            Tracer(self.state.step, job.steps, journal.keep_trace) if journal and job.recipe.profile else None
+        )
         self._saved_at, self._stopping = time.monotonic(), False
 
     @property
@@ -74,13 +88,10 @@ class Trainer:
 
     def run(self, until: int | None = None, pause_at_validation: bool = False) -> None:
         """Train until the end, the step `until`, or the journal's request to stop. Each of these is saved."""
-        state, every, pace = self.state, self.job.recipe.every, _Pace(self.streams)
+        state, every, pace = self.state, self.job.recipe.every, _Pace(self.streams, self.step.clock)
         origin = time.monotonic() - state.seconds
         while self.can_go_on(until):
-            for task in self.step(state.step):
-                state.updates[task] = state.updates.get(task, 0) + 1
-                pace.samples += self.job.recipe.tasks[task].batch
-            state.step += 1
+            self._take_step(pace)
 
             overdue = bool(every.checkpoint_seconds and time.monotonic() - self._saved_at >= every.checkpoint_seconds)
             self._stopping, overdue = self.team.any(bool(self.journal and self.journal.stop_requested), overdue)
@@ -106,8 +117,22 @@ class Trainer:
             self.journal.flush()
 
     def close(self) -> None:
+        if self._tracer:
+            self._tracer.close()
         for stream in self.streams.values():
             stream.feed.close()
+
+    def _take_step(self, pace: "_Pace") -> None:
+        state = self.state
+        if self._tracer:
+            self._tracer.before(state.step)
+        for task in self.step(state.step):
+            state.updates[task] = state.updates.get(task, 0) + 1
+            pace.samples += self.job.recipe.tasks[task].batch
+        if self._tracer:
+            self._tracer.after(state.step)
+        state.step += 1
+        pace.steps += 1
 
     def _is_due(self, cadence: int | str | None) -> bool:
         return self.state.step == self.job.steps or bool(cadence and self.state.step % int(cadence) == 0)
@@ -132,19 +157,19 @@ class Trainer:
         smoothed = self.state.record(scores.metrics, self.job.recipe.validation)
         return scores.metrics | smoothed | on_train | scores.speeds, scores.previews
 
-    def _open_streams(self, source: Source) -> dict[str, Stream]:
-        job, state = self.job, self.state
-        ahead = np.arange(state.step, min(job.steps, state.step + _STEPS_PLANNED_AHEAD))
-        selected = Selection(job.recipe).table(ahead).sum(0).tolist()
-        datas = job.data | {
-            name: dataclasses.replace(each, train=each.train.without(each.task.image_columns))
-            for name, each in job.data.items()
-            if name in job.reusing_features
-        }
-        return {
-            name: Stream(name, data, job.recipe.seed, self.team, source, state.positions.get(name, 0), steps)
-            for (name, data), steps in zip(datas.items(), selected, strict=True)
-        }
+    def _batches_ahead(self) -> dict[str, int]:
+        steps = np.arange(self.state.step, min(self.job.steps, self.state.step + _STEPS_PLANNED_AHEAD))
+        return dict(zip(self.job.data, Selection(self.job.recipe).table(steps).sum(0).tolist(), strict=True))
+
+    def _open_streams(self, source: Source, ahead: Mapping[str, int], resident: list[str]) -> dict[str, Stream]:
+        job, streams = self.job, {}
+        for name, data in job.data.items():
+            if name in resident or name in job.reusing_features:
+                unread = data.train.stamps if name in resident else data.task.image_columns
+                data = dataclasses.replace(data, train=data.train.without(unread))
+            start = self.state.positions.get(name, 0)
+            streams[name] = Stream(name, data, job.recipe.seed, self.team, source, start, ahead[name])
+        return streams
 
     def _training_tensors(self) -> Tensors:
         """What a resume needs beside the delivered weights."""
@@ -174,38 +199,38 @@ class Trainer:
         weights = checkpoint.tensors(WEIGHTS) if checkpoint else self.job.first_weights
         if not weights:
             raise TrainingError("every checkpoint was lost since this run was resumed; the same command starts it over")
-        _fill(self.model.weights(), weights)
+        self.model.fill(weights)
         if self.job.recipe.ema:
             with self.step.average.applied():
-                _fill(self.model.weights(), weights)
+                self.model.fill(weights)
         if checkpoint:
             saved, own = checkpoint.tensors(TRAINING), self._training_tensors()
-            # A run that moves onto a float16 device has no loss scale yet.
-            _fill({name: own[name] for name in own.keys() & saved.keys()}, saved)
+            for name in own.keys() & saved.keys():  # a run that moves onto a float16 device has no loss scale yet
+                own[name].copy_(saved[name])
 
 
 class _Pace:
     """The speed of the steps since the last row, without validation."""
 
-    def __init__(self, streams: Mapping[str, Stream]) -> None:
-        self.feeds = [stream.feed for stream in streams.values()]
+    def __init__(self, streams: Mapping[str, Stream], clock: Clock) -> None:
+        self.feeds, self.clock = [stream.feed for stream in streams.values()], clock
         self.restart()
 
     def restart(self) -> None:
-        self.started, self.samples = time.perf_counter(), 0
+        self.started, self.samples, self.steps = time.perf_counter(), 0, 0
         for feed in self.feeds:
             feed.waited = 0.0
 
     def figures(self) -> dict[str, float]:
         seconds = time.perf_counter() - self.started
         waited = sum(feed.waited for feed in self.feeds)
-        return {"speed/samples_per_second": self.samples / seconds, "speed/data_wait": waited / seconds}
+        figures = {"speed/samples_per_second": self.samples / seconds, "speed/data_wait": waited / seconds}
+        return figures | {"speed/step_ms": 1000 * seconds / self.steps} | self.clock.pop_figures(self.steps)
 
 
 def _copied(tensors: Mapping[str, Tensor]) -> Tensors:
-    return {name: value.detach().to(CPU, copy=True) for name, value in tensors.items()}
-
-
-def _fill(targets: Mapping[str, Tensor], source: Mapping[str, Tensor]) -> None:
-    for name, target in targets.items():
-        target.copy_(source[name])
+    """From a GPU they go to pinned memory, all in one wait."""
+    copies = {name: value.detach().to(CPU, non_blocking=True, copy=True) for name, value in tensors.items()}
+    if any(value.is_cuda for value in tensors.values()):
+        torch.cuda.current_stream().synchronize()
+    return copies

@@ -10,6 +10,7 @@ from raytrain.recipe.schema import Recipe
 
 _MOST_STEADY_THREADS = 8
 _LARGEST_INFERENCE_BATCH = 256
+_STEPS_THAT_REPAY_COMPILING = 20_000
 
 
 @contextlib.contextmanager
@@ -49,6 +50,13 @@ def chosen_precision(setting: str, device: torch.device) -> str:
         return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
     abilities = torch.cpu.get_capabilities()
     return "bfloat16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "float32"
+
+
+def compiles(recipe: Recipe, steps: int, device: torch.device) -> bool:
+    if device.type != "cuda" or recipe.gpu.compile is not None:
+        return device.type == "cuda" and bool(recipe.gpu.compile)
+    has_few_shapes = all(not isinstance(spec.resolution, dict) for spec in recipe.tasks.values())
+    return has_few_shapes and steps >= _STEPS_THAT_REPAY_COMPILING * len(set(recipe.input_sizes()))
 
 
 def inference_batch(pixels: int, device: torch.device) -> int:

@@ -38,7 +38,8 @@ class Meters:
 
     def pop_means(self) -> dict[str, float]:
         values = self.read()
-        self._values = {key: value for key, value in self._values.items() if not key.startswith(("sum:", "count:"))}
+        if since_row := [each for key, each in self._values.items() if key.startswith(("sum:", "count:"))]:
+            torch._foreach_zero_(since_row)  # in place, since a CUDA graph adds to these very tensors
         counts = {key.removeprefix("count:"): count for key, count in values.items() if key.startswith("count:")}
         means = {name: values[f"sum:{name}"] / count for name, count in counts.items() if count}
         return {name: mean for name, mean in means.items() if math.isfinite(mean)} | {

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from raytrain.data.device import Batch, Uploader, select
+from raytrain.engine.clock import Clock
 from raytrain.engine.gradients import sample_losses
 from raytrain.engine.inputs import Inputs
 from raytrain.engine.model import Model
@@ -13,7 +14,6 @@ from raytrain.engine.streams import Stream
 from raytrain.plan.mining import candidate_count
 from raytrain.plan.seeds import key_of
 from raytrain.plan.sharding import group_count
-from raytrain.tasks.base import Task
 
 _LOSS = "loss of own terms"
 _LAST_SHARE_WITHOUT_SKIPPING = 1 / 8  # the weights add variance, which the end of a run cannot afford
@@ -21,10 +21,10 @@ _LAST_SHARE_WITHOUT_SKIPPING = 1 / 8  # the weights add variance, which the end 
 
 class Miner:
     def __init__(
-        self, name: str, task: Task, stream: Stream, model: Model, inputs: Inputs, seed: int, steps: int
+        self, name: str, stream: Stream, model: Model, inputs: Inputs, clock: Clock, seed: int, steps: int
     ) -> None:
-        self.name, self.task, self.stream, self.model, self.inputs = name, task, stream, model, inputs
-        self.spec, self.team, self.upload = task.spec, stream.team, Uploader(stream.team.device)
+        self.name, self.task, self.stream, self.model, self.inputs = name, model.tasks[name], stream, model, inputs
+        self.spec, self.team, self.upload, self.clock = self.task.spec, stream.team, Uploader(model.device), clock
         chance = self.spec.mining.skip_easy
         self.skipper = Skipper(stream.order, chance, key_of(seed, name, "skip"), self.team.device) if chance else None
         self._skips_until = steps * (1 - _LAST_SHARE_WITHOUT_SKIPPING)
@@ -41,19 +41,18 @@ class Miner:
             offsets, weights = self.skipper.draw(start, size)
             drawn = self.upload({"offsets": offsets, "importance": weights[self.team.rank :: self.team.size]})
             count, chosen, extra = int(offsets[-1]) + 1, drawn.pop("offsets"), drawn
-        candidates = self.upload(self.stream.take(count))
+        with self.clock("waiting", self.name):
+            candidates = self.upload(self.stream.take(count))
         self.figures = {}
         if self.spec.mining.is_on:
             self.figures["mining_ratio"] = torch.full((), count / size, device=self.team.device)
         if count == size and start % self.team.size == 0:
             return candidates | extra
-        if chosen is None:
-            chosen = (
-                self._hardest(candidates, start, count, step)
-                if count > size
-                else torch.arange(size, device=self.team.device)
-            )
-        return self._dealt(candidates, start, chosen) | extra
+        with self.clock("mining", self.name):
+            if chosen is None and count > size:
+                chosen = self._hardest(candidates, start, count, step)
+            chosen = torch.arange(size, device=self.team.device) if chosen is None else chosen
+            return self._dealt(candidates, start, chosen) | extra
 
     def remember(self, losses: Tensor, accepted: Tensor) -> None:
         if self.skipper and self._skipped:

@@ -1,8 +1,10 @@
 """One encoder and a head per task. Its parts are named `encoder` and `heads.<task>`."""
 
+import dataclasses
 import fnmatch
 import itertools
 from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -56,6 +58,12 @@ class Model:
             for name, part in self.parts.items()
         }
         self._training: bool | None = None
+        self._encoder_in_training = self.encoder
+
+    def compile_encoder(self, **options: Any) -> None:
+        """For training alone: other passes come in many shapes, and each would be compiled anew."""
+        compiled: Any = torch.compile(self.encoder.network, dynamic=False, **options)
+        self._encoder_in_training = dataclasses.replace(self.encoder, network=compiled)
 
     def begin(self, task: str, training: bool) -> None:
         """Get ready for forward passes of one task."""
@@ -79,9 +87,8 @@ class Model:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def maps(self, task: str, images: Tensor) -> Maps:
-        return (self.encoder if self.tasks[task].uses_encoder else NO_ENCODER)(
-            images, len(self.features[task].channels)
-        )
+        encoder = self._encoder_in_training if self._training else self.encoder
+        return (encoder if self.tasks[task].uses_encoder else NO_ENCODER)(images, len(self.features[task].channels))
 
     def parts_of(self, tasks: Collection[str]) -> list[str]:
         uses_encoder = any(self.tasks[task].uses_encoder for task in tasks)
@@ -114,6 +121,10 @@ class Model:
         for owner in shared.kept if len(shared.kept) > 1 else ():
             named |= {f"statistics.{owner}.{key}": value for key, value in shared.named(owner).items()}
         return named
+
+    def fill(self, weights: Mapping[str, Tensor]) -> None:
+        for name, target in self.weights().items():
+            target.copy_(weights[name])
 
     def matching(self, pattern: str, key: str) -> list[str]:
         """The modules and tensors that a name in the recipe stands for. `key` is where it was written."""

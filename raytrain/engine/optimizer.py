@@ -34,7 +34,7 @@ class Optimizer:
     def __init__(self, recipe: Recipe, model: Model, total_steps: int) -> None:
         def rule(spec: OptimizerSpec, schedule: RateSpec, tasks: Sequence[str]) -> Rule:
             named = {name: each for part in model.parts_of(tasks) for name, each in model.trainable[part].items()}
-            return Rule(spec, schedule, total_steps, named)
+            return Rule(spec, schedule, total_steps, named, model.device)
 
         self.rules = {
             name: rule(own.over(recipe.optimizer), own.schedule or recipe.schedule, [name])
@@ -52,10 +52,15 @@ class Optimizer:
         names = {name: "train/lr" if name == JOINT else f"train/{name}/lr" for name in self.rules}
         return {names[name]: rule.rate(step) for name, rule in self.rules.items()}
 
+    def begin(self, objective: str, step: int) -> float:
+        """Set the rates of the next update, and return its weight decay, which is a number on the host."""
+        self._rule = self.rules.get(objective) or self.rules[JOINT]
+        return self._rule.begin(step)
+
     @torch.no_grad()
-    def update(self, objective: str, step: int, gradients: Sequence[Tensor], figures: Sequence[Tensor]) -> Verdict:
+    def update(self, gradients: Sequence[Tensor], figures: Sequence[Tensor]) -> Verdict:
         """Update, unless a gradient or one of `figures` is not finite."""
-        rule = self.rules.get(objective) or self.rules[JOINT]
+        rule = self._rule
         found = {"train/weight_loss": self._penalize()} if self._penalized else {}
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True).to(self.loss_scale) / self.loss_scale
         accepted = torch.cat([norm.view(1), *(each.flatten() for each in figures)]).isfinite().all()
@@ -65,7 +70,7 @@ class Optimizer:
                 each /= (each.norm() / self.loss_scale / clip).clamp(min=1)
             clip = None
         divisor = self.loss_scale * (norm / clip).clamp(min=1) if clip else self.loss_scale
-        rule.step(step, divisor if clip or self._scales_loss else None, refused)
+        rule.step(divisor if clip or self._scales_loss else None, refused)
         if self._scales_loss:
             torch._amp_update_scale_(
                 self.loss_scale, self._steps_at_scale, refused, 2.0, 0.5, _STEPS_TO_DOUBLE_LOSS_SCALE
@@ -89,9 +94,18 @@ class Optimizer:
 
 
 class Rule:
-    def __init__(self, spec: OptimizerSpec, schedule: RateSpec, total_steps: int, named: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        spec: OptimizerSpec,
+        schedule: RateSpec,
+        total_steps: int,
+        named: Mapping[str, Tensor],
+        device: torch.device,
+    ) -> None:
         self.spec, self.schedule, self.total_steps, self._named = spec, schedule, total_steps, named
         self._torch = self._build()
+        for group in self._torch.param_groups:
+            group["lr"] = torch.zeros((), device=device)  # where a CUDA graph sees it change
         # Created now, so that the state is a fixed set of tensors, and a skipped first step leaves it defined.
         for parameter in named.values():
             moments = {moment: torch.zeros_like(parameter) for moment in _MOMENTS[spec.type]}
@@ -100,10 +114,16 @@ class Rule:
     def rate(self, step: int) -> float:
         return value_at(self.spec.lr or 0.0, step) * rate_factor(self.schedule, step, self.total_steps)
 
-    def step(self, step: int, divisor: Tensor | None, refused: Tensor) -> None:
+    def begin(self, step: int) -> float:
+        rate, decay = self.rate(step), value_at(self.spec.weight_decay or 0.0, step)
         for group in self._torch.param_groups:
-            group["lr"] = self.rate(step) * group["multiplier"]
-            group["weight_decay"] = value_at(self.spec.weight_decay or 0.0, step) if group["decays"] else 0.0
+            group["lr"].fill_(rate * group["multiplier"])
+            group["weight_decay"] = decay if group["decays"] else 0.0
+        return decay
+
+    def step(self, divisor: Tensor | None, refused: Tensor) -> None:
+        for group in self._torch.param_groups:
+            group["capturable"] = refused.is_cuda and torch.cuda.is_current_stream_capturing()
         # The fused kernels read these two: they divide the gradients by one, and do nothing when the other is 1.
         self._torch.grad_scale, self._torch.found_inf = divisor, refused
         self._torch.step()
@@ -160,4 +180,4 @@ class RMSprop(torch.optim.Optimizer):
                 gradient = parameter.grad if self.grad_scale is None else parameter.grad / self.grad_scale
                 gradient = torch.where(accepted, gradient.add(parameter, alpha=group["weight_decay"]), 0)
                 mean_square = self.state[parameter]["square_avg"].lerp_(gradient.square(), share)
-                parameter.addcdiv_(gradient, mean_square.sqrt().add_(group["eps"]), value=-group["lr"])
+                parameter.addcdiv_(gradient.mul_(group["lr"]), mean_square.sqrt().add_(group["eps"]), value=-1)

@@ -1,5 +1,6 @@
 """One update of the model."""
 
+import functools
 from collections.abc import Mapping
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from raytrain.data.device import Batch
 from raytrain.engine.averaging import Average
 from raytrain.engine.balancing import Balancer, holds_gradients_apart
+from raytrain.engine.clock import Clock
 from raytrain.engine.exchange import Exchange
 from raytrain.engine.gradients import Backpropagation, Shares
 from raytrain.engine.inputs import Inputs
@@ -17,71 +19,97 @@ from raytrain.engine.meters import Meters
 from raytrain.engine.mining import Miner
 from raytrain.engine.model import Model
 from raytrain.engine.optimizer import Optimizer
+from raytrain.engine.replay import Batches, Chance, Replayer
 from raytrain.engine.streams import Stream
 from raytrain.engine.team import Team
 from raytrain.plan.schedules import value_at
 from raytrain.plan.selection import Selection
 from raytrain.recipe.schema import JOINT
 
+_ACCEPTED = "was accepted"
+
 
 class Step:
     def __init__(self, job: Job, model: Model, team: Team, streams: Mapping[str, Stream], meters: Meters) -> None:
         recipe = job.recipe
         self.recipe, self.model, self.team, self.meters = recipe, model, team, meters
-        self.selection = Selection(recipe)
+        self.selection, self.chance = Selection(recipe), Chance(team.device, recipe.seed)
+        self.clock = Clock(team.device, recipe.profile)
+        self.exchange = Exchange(model, team, is_exact(recipe, team.device), holds_gradients_apart(recipe))
         self.inputs = {name: Inputs(task, model) for name, task in job.tasks.items()}
         self.miners = {
-            name: Miner(name, task, streams[name], model, self.inputs[name], recipe.seed, job.steps)
-            for name, task in job.tasks.items()
+            name: Miner(name, streams[name], model, self.inputs[name], self.clock, recipe.seed, job.steps)
+            for name in job.tasks
         }
-        self.backpropagate = {
-            name: Backpropagation(name, task, model, team, recipe.seed) for name, task in job.tasks.items()
-        }
-        self.exchange = Exchange(model, team, is_exact(recipe, team.device), holds_gradients_apart(recipe))
+        self.backpropagate = {name: Backpropagation(name, model, team, self.chance, self.clock) for name in job.tasks}
         self.balancer = Balancer(recipe, self.exchange)
         self.optimizer = Optimizer(recipe, model, job.steps)
         self.average = Average(model, job.tasks, recipe.ema)
+        self.weights = {name: torch.ones((), dtype=torch.float64, device=team.device) for name in job.tasks}
+        has_graphs = team.device.type == "cuda" and team.size == 1 and recipe.gpu.graphs and not recipe.profile
+        self.replayer = Replayer(self.chance) if has_graphs and self.balancer.method.replayable else None
 
     def __call__(self, step: int) -> list[str]:
         """Make the update that follows `step` finished ones, and return its tasks. Nothing here waits for a GPU."""
         tasks = self.selection.at(step)
-        objective, parts = self.selection.objective(tasks), self.model.parts_of(tasks)
-        weights = {name: self._weight(name, objective, step) for name in tasks}
-        self.exchange.clear(parts)
+        objective = self.selection.objective(tasks)
+        batches = {name: self.miners[name].next_batch(step) for name in tasks}
+
+        self.chance.begin(step)
+        decay = self.optimizer.begin(objective, step)
+        for name in tasks:
+            in_joint = self.recipe.selection.joint_weights.get(name, 1.0) if objective == JOINT else 1.0
+            self.weights[name].fill_(in_joint * value_at(self.recipe.tasks[name].weight, step))
+
+        update = functools.partial(self._update, step)
+        if self.replayer and all(self.model.tasks[name].is_replayable() for name in tasks):
+            resolutions = [value_at(self.recipe.tasks[name].resolution, step) for name in tasks]
+            outcome = self.replayer((decay, *resolutions), update, batches)
+        else:
+            outcome = update(batches)
+
+        with self.clock("update"):
+            for name in tasks:
+                self.miners[name].remember(outcome[name], outcome[_ACCEPTED])
+                self.meters.add(_of_task(name, self.miners[name].figures), outcome[_ACCEPTED])
+            self.average.update(tasks, step)
+        return tasks
+
+    def _update(self, step: int, batches: Batches) -> Batch:
+        """The device's part. It returns each task's losses by slot, and whether the step was accepted."""
+        tasks = list(batches)
+        parts = self.model.parts_of(tasks)
+        with self.clock("update"):
+            self.exchange.clear(parts)
 
         groups, shares, apart = {}, {}, []
-        for name in tasks:
-            batch = self.miners[name].next_batch(step)
-            groups[name] = [self.inputs[name].augmented(each, step) for each in self.backpropagate[name].split(batch)]
-            factor = weights[name] * self.balancer.weight(name) * self.optimizer.loss_scale
-            shares[name] = self.backpropagate[name](groups[name], step, factor)
+        for name, batch in batches.items():
+            with self.clock("augmentation", name):
+                pieces = self.backpropagate[name].split(batch)
+                groups[name] = [self.inputs[name].augmented(each, step) for each in pieces]
+            factor = self.weights[name].float() * self.balancer.weight(name) * self.optimizer.loss_scale
+            before_last = self.exchange.send_as_ready if name == tasks[-1] else None
+            shares[name] = self.backpropagate[name](groups[name], factor, before_last)
             apart += self.balancer.set_aside(name)
 
         figures = [tensor for each in shares.values() for tensor in each.tensors()]
-        self.exchange.add_up(parts, figures, apart)
-        losses = {name: weights[name] * shares[name].total() for name in tasks}
-        balance = self.balancer.combine(step, losses, self.optimizer.loss_scale)
+        with self.clock("exchange"):
+            self.exchange.add_up(figures, apart)
 
-        verdict = self.optimizer.update(objective, step, self.exchange.gradients(parts), figures)
-        self.balancer.learn(losses, verdict.accepted, lambda: self._losses_again(groups, weights, step))
-        for name in tasks:
-            for (statistics, owner), seen in zip(self.model.statistics_of(name), shares[name].statistics, strict=True):
-                statistics.update(owner, seen, verdict.accepted)
-            self.miners[name].remember(shares[name].by_slot, verdict.accepted)
-        self.average.update(tasks, step)
-
-        self._measure(shares, balance | verdict.figures, verdict.accepted)
-        return tasks
-
-    def _weight(self, task: str, objective: str, step: int) -> float:
-        in_joint = self.recipe.selection.joint_weights.get(task, 1.0) if objective == JOINT else 1.0
-        return in_joint * value_at(self.recipe.tasks[task].weight, step)
+        with self.clock("update"):
+            losses = {name: self.weights[name] * shares[name].total() for name in tasks}
+            balance = self.balancer.combine(step, losses, self.optimizer.loss_scale)
+            verdict = self.optimizer.update(self.exchange.gradients(parts), figures)
+            self.balancer.learn(losses, verdict.accepted, lambda: self._losses_again(groups))
+            for name, own in shares.items():
+                for (statistics, owner), seen in zip(self.model.statistics_of(name), own.statistics, strict=True):
+                    statistics.update(owner, seen, verdict.accepted)
+            self._measure(shares, balance | verdict.figures, verdict.accepted)
+        return {name: each.by_slot for name, each in shares.items()} | {_ACCEPTED: verdict.accepted}
 
     @torch.no_grad()
-    def _losses_again(
-        self, groups: Mapping[str, list[Batch]], weights: Mapping[str, float], step: int
-    ) -> dict[str, Tensor]:
-        losses = {name: weights[name] * self.backpropagate[name](groups[name], step, 0.0).total() for name in groups}
+    def _losses_again(self, groups: Mapping[str, list[Batch]]) -> dict[str, Tensor]:
+        losses = {name: self.weights[name] * self.backpropagate[name](own, 0.0).total() for name, own in groups.items()}
         self.team.add_up(list(losses.values()))
         return losses
 
@@ -89,7 +117,10 @@ class Step:
         totals = {name: each.total() for name, each in shares.items()}
         for name, each in shares.items():
             terms = {f"{term}_loss": loss for term, loss in each.losses.items()} if len(each.losses) > 1 else {}
-            own = {"loss": totals[name], **terms, **each.readings, **self.miners[name].figures}
-            figures |= {f"train/{name}/{key}": value for key, value in own.items()}
+            figures |= _of_task(name, {"loss": totals[name], **terms, **each.readings})
         self.meters.add(figures, accepted)
         self.meters.count_skips(totals, accepted)
+
+
+def _of_task(task: str, figures: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"train/{task}/{name}": value for name, value in figures.items()}

@@ -1,5 +1,7 @@
 """A worker's share of one task's endless stream of samples."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from raytrain.data.augment import DRAWS
@@ -7,7 +9,7 @@ from raytrain.data.feed import Feed
 from raytrain.data.reader import Block, Source
 from raytrain.engine.job import TaskData
 from raytrain.engine.team import Team
-from raytrain.plan.order import described
+from raytrain.plan.order import Order, described
 from raytrain.plan.seeds import Indices, key_of, mix, uniform
 from raytrain.plan.sharding import owned
 
@@ -20,12 +22,11 @@ class Stream:
     ) -> None:
         """Starts reading at position `start`. It reads no further ahead than `steps` batches until it must."""
         self.position, self.team = start, team
-        self.order = data.task.order(data.train.table, key_of(seed, name, "order"))
-        self._augment_key = key_of(seed, name, "augment")
+        self.order, describe = describer(name, data, seed)
         share = data.task.spec.batch // team.size
         positions = owned(start, _ENDLESS, team.rank, team.size)
         mines = data.task.spec.mining.is_on  # and so takes an unknown number of samples per step
-        self.feed = Feed(data.train, source, positions, self._describe, share, steps * share * (8 if mines else 1))
+        self.feed = Feed(data.train, source, positions, describe, share, steps * share * (8 if mines else 1))
 
     def take(self, count: int) -> Block:
         """This worker's samples among the next `count` positions."""
@@ -33,6 +34,13 @@ class Stream:
         self.position += count
         return self.feed.take(len(own))
 
-    def _describe(self, positions: Indices) -> Block:
-        draws = uniform(mix(self._augment_key, positions)[:, None], np.arange(DRAWS)).astype(np.float32)
-        return described(self.order, positions) | {"draws": draws}
+
+def describer(name: str, data: TaskData, seed: int) -> tuple[Order, Callable[[Indices], Block]]:
+    """A task's order, and the function from positions to their rows and the draws that augment them."""
+    order, key = data.task.order(data.train.table, key_of(seed, name, "order")), key_of(seed, name, "augment")
+
+    def describe(positions: Indices) -> Block:
+        draws = uniform(mix(key, positions)[:, None], np.arange(DRAWS)).astype(np.float32)
+        return described(order, positions) | {"draws": draws}
+
+    return order, describe

@@ -38,12 +38,19 @@ class Team:
     def is_leader(self) -> bool:
         return self.rank == 0
 
-    @_collective()
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over all workers."""
         if self.size > 1:
-            for work in [distributed.all_reduce(each, group=self.device_group, async_op=True) for each in tensors]:
-                work.wait()
+            self.finish(self.begin_adding(tensors))
+
+    @_collective()
+    def begin_adding(self, tensors: Sequence[Tensor]) -> list[Any]:
+        return [distributed.all_reduce(each, group=self.device_group, async_op=True) for each in tensors]
+
+    @_collective()
+    def finish(self, begun: Sequence[Any]) -> None:
+        for work in begun:
+            work.wait()
 
     @_collective()
     def interleave(self, own: Tensor) -> Tensor:

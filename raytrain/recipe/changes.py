@@ -10,7 +10,7 @@ from raytrain.recipe.schema import Recipe
 # These leave the weights alone. The length does not, and `refuse_changes` lets it rise only.
 _FREE = (
     *("name", "every", "keep_checkpoints", "cache_gb", "tracking", "cluster", "python_path", "warm_start"),
-    *("steps", "epochs", "validation.patience", "optimizer.max_skipped"),
+    *("steps", "epochs", "validation.patience", "optimizer.max_skipped", "gpu", "profile"),
 )
 
 

@@ -125,6 +125,15 @@ class Tracking(Section):
     """The MLflow experiment: by default `MLFLOW_EXPERIMENT_NAME`, or else the recipe's name."""
 
 
+class Gpu(Section):
+    graphs: bool = True
+    """With one worker, record each kind of step once as a CUDA graph, and replay it."""
+    compile: bool | None = None
+    """Train the encoder through `torch.compile`: by default in runs of 20,000 steps or more per input size."""
+    cache_gb: Amount | None = None
+    """Memory for keeping training pixels on the GPU: by default a fifth of what is free."""
+
+
 def _worker_range(given: Any) -> Any:
     parts = given if isinstance(given, list | tuple) else str(given).split(":")
     numbers = [int(part) for part in parts if str(part).strip().isdecimal()]
@@ -194,6 +203,9 @@ class Recipe(Section):
     """A list of changes to this recipe, each with a `name`. They run in order, each from the best weights before it."""
     cache_gb: Amount = 20.0
     """Disk for decoded images on each machine; 0 decodes at every use."""
+    gpu: Gpu = Field(default_factory=Gpu)
+    profile: bool = False
+    """Show where the steps' time goes, and write `trace.json`. On a GPU this slows the run."""
     tracking: Tracking = Field(default_factory=Tracking)
     cluster: Cluster = Field(default_factory=Cluster)
     python_path: Annotated[list[Location], OneOrMore] = Field(default_factory=list)

@@ -67,6 +67,8 @@ class Task:
     """Whether the head needs only each image's mean over the last map, which a frozen encoder then computes once."""
     image_columns: tuple[str, ...] = ("image",)
     """Those that go through the encoder."""
+    replayable: ClassVar[bool] = False
+    """Whether a training step is tensor operations alone, so that a CUDA graph can stand for it. Not inherited."""
 
     def __init__(self, spec: Any) -> None:
         self.spec = spec
@@ -77,6 +79,9 @@ class Task:
         task = cls(spec)
         vars(task).update({name: memory[name] for name in cls.remembered})
         return task
+
+    def is_replayable(self) -> bool:
+        return bool(vars(type(self)).get("replayable"))
 
     def memory(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.remembered}

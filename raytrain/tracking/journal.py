@@ -66,6 +66,9 @@ class FolderJournal:
             self._saving.result()
         self._saving = self._submit(write)
 
+    def keep_trace(self, content: bytes) -> None:
+        self._submit(lambda: self.run.trace_file.write(content))
+
     def flush(self) -> None:
         self._submit(self._metrics.make_durable)
         while self._pending:

@@ -52,6 +52,7 @@ class RunFolder:
         self.metrics_file = place / "metrics.jsonl"
         self.result_file = place / "result.json"
         self.report_file = place / "report.html"
+        self.trace_file = place / "trace.json"
         self.ray_log = place / "ray.log"
         self.previews = place / "previews"
         self.checkpoints = Checkpoints(place / "checkpoints")

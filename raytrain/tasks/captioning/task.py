@@ -44,6 +44,7 @@ class Captioning(ClipTask):
     Spec = CaptioningSpec
     Reporter = CaptionReporter
     spec: CaptioningSpec
+    replayable = True
     columns = ("image", "captions")
     remembered = ("classes", "widths", "word_width", "longest_written")
     readings = ("accuracy",)

@@ -21,6 +21,7 @@ class Classification(Task):
     Spec = ClassificationSpec
     Reporter = LabelReporter
     spec: ClassificationSpec
+    replayable = True
     columns = ("image", "label")
     readings = ("accuracy",)
     metric_names = ("accuracy", "mean_class_accuracy", "precision", "recall", "loss")

@@ -28,6 +28,7 @@ class Detection(Task):
     Spec = DetectionSpec
     Reporter = BoxReporter
     spec: DetectionSpec
+    replayable = True
     columns = ("image", "frame", "boxes", "labels", "roles", "difficulties")
     geometry = {"boxes": "boxes"}  # noqa: RUF012
     remembered = ("classes", "class_ids")

@@ -12,8 +12,8 @@ def hardest_distances(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]
     return torch.where(same, distances, 0).amax(1), torch.where(same, torch.inf, distances).amin(1)
 
 
-def batch_hard_triplet(features: Tensor, labels: Tensor) -> Tensor:
-    positive, negative = hardest_distances(features, labels)
+def soft_margin(positive: Tensor, negative: Tensor) -> Tensor:
+    """Of the hardest distances, this is the batch-hard triplet loss (Hermans, Beyer and Leibe, 2017)."""
     return functional.softplus(positive - negative)
 
 

@@ -53,6 +53,7 @@ class Embedding(Task):
     Spec = EmbeddingSpec
     Reporter = FeatureReporter
     spec: EmbeddingSpec
+    replayable = True
     columns = ("image", "label")
     gathered = ("features", "label")
     readings = ("accuracy", "scale", "plain_triplet", "plain_magnet", "hardest_positive", "hardest_negative", "active")
@@ -111,7 +112,7 @@ class Embedding(Task):
     def batch_losses(self, gathered: Batch) -> dict[str, Tensor]:
         features, labels = gathered["features"], gathered["label"]
         positive, negative = losses.hardest_distances(features, labels)
-        plain = {"triplet": losses.batch_hard_triplet(features, labels), "magnet": losses.magnet(features, labels)}
+        plain = {"triplet": losses.soft_margin(positive, negative), "magnet": losses.magnet(features, labels)}
         terms = {name: weight * each for name, each in plain.items() if (weight := getattr(self.spec, name))}
         terms |= {f"plain_{name}": each for name, each in plain.items()}
         terms |= {"hardest_positive": positive, "hardest_negative": negative.clamp(max=2)}

@@ -86,7 +86,7 @@ class _Passed(torch.autograd.Function):
 
 def _sweep(sweep: Sweep, values: Tensor, kernel: Tensor, messages: Tensor, order: range, replayed: bool) -> None:
     kernel = kernel.contiguous(memory_format=torch.channels_last)
-    if not (values.is_cuda and replayed and order):
+    if not (values.is_cuda and replayed and order) or torch.cuda.is_current_stream_capturing():
         return sweep(values, kernel, messages, order)
     graph, buffers = _recorded(sweep, values.shape, kernel.shape, values.dtype, values.device, order)
     torch._foreach_copy_(buffers, [values, kernel, messages])

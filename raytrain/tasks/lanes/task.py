@@ -29,6 +29,7 @@ class Lanes(Task):
     Spec = LanesSpec
     Reporter = LaneReporter
     spec: LanesSpec
+    replayable = True
     columns = ("image", "mask", "flags", *_TRUTH)
     geometry = {"mask": "mask"}  # noqa: RUF012
     remembered = ("classes", "rows_with_lanes")

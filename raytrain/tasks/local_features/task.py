@@ -38,6 +38,7 @@ class LocalFeatures(Task):
     Spec = LocalFeaturesSpec
     Reporter = KeypointReporter
     spec: LocalFeaturesSpec
+    replayable = True
     columns = ("image", "keypoint", "point")
     remembered = ("pixel_spread",)
     uses_encoder = False

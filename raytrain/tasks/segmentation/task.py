@@ -23,6 +23,7 @@ class Segmentation(Task):
     Spec = SegmentationSpec
     Reporter = MaskReporter
     spec: SegmentationSpec
+    replayable = True
     columns = ("image", "mask")
     geometry = {"mask": "mask"}  # noqa: RUF012
     readings = ("accuracy",)
@@ -79,7 +80,7 @@ class Segmentation(Task):
 
     def _cross_entropy(self, outputs: Outputs, batch: Batch) -> Tensor:
         logits, weights = outputs["logits"], self.spec.class_weights
-        weight = torch.tensor(weights).to(logits.device, non_blocking=True) if weights else None
+        weight = torch.stack([logits.new_full((), each) for each in weights]) if weights else None  # made on the device
         loss = functional.cross_entropy(logits, batch["mask"].long(), weight, ignore_index=IGNORE, reduction="none")
         return loss.sum((1, 2))
 

@@ -36,6 +36,7 @@ class Video(ClipTask):
     Spec = VideoSpec
     Reporter = VideoReporter
     spec: VideoSpec
+    replayable = True
     columns = ("image", "label", "frames")
     readings = ("accuracy", "loss_over_chance")
     metric_names = ("accuracy", "top5", "clip_accuracy", "loss")
