@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A prefix for the commands that start Ray or MLflow, such as a wrapper that takes the network away.
 RUN ?=
 
-.PHONY: install demo test lint bench drills
+.PHONY: install demo test lint bench bench-gpu bench-parts drills
 
 install: .venv/installed
 
@@ -27,14 +27,18 @@ lint: install
 # DATA is a folder that holds market1501/, kitti_road/, kitti_object/, oxford_affine/ and ucf101/.
 DATA ?= data
 bench: install
+	$(RUN) $(BIN)/python -m benchmarks.table $(DATA)
+
+bench-gpu: install
+	$(BIN)/python -m benchmarks.gpu
+
+bench-parts: install
 	$(RUN) $(BIN)/python -m benchmarks.batches $(DATA)/market1501
-	$(RUN) $(BIN)/python -m benchmarks.steps $(DATA)/market1501
 	$(RUN) $(BIN)/python -m benchmarks.mining $(DATA)/market1501
 	$(RUN) $(BIN)/python -m benchmarks.sweeps
 	$(RUN) $(BIN)/python -m benchmarks.scale
 	$(RUN) $(BIN)/python -m benchmarks.multinet $(DATA)
 	$(RUN) $(BIN)/python -m benchmarks.predicting $(DATA)/market1501
-	$(RUN) $(BIN)/python -m benchmarks.time_to_rank $(DATA)/market1501
 	$(RUN) $(BIN)/python -m benchmarks.lanes
 	$(RUN) $(BIN)/python -m benchmarks.features $(DATA)
 	$(RUN) $(BIN)/python -m benchmarks.clips $(DATA)/ucf101

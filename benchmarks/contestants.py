@@ -38,7 +38,7 @@ class Run:
         return statistics.fmean(row["loss"] for row in self.rows[-max(1, len(self.rows) // 4) :])
 
 
-def run(contestant: str, recipes: list[dict], prefix: tuple[str, ...] = ()) -> list[Run]:
+def run(contestant: str, recipes: list[dict]) -> list[Run]:
     """raytrain is `command line`, `Python` or `Ray job`, and starts with an empty cache."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -53,7 +53,7 @@ def run(contestant: str, recipes: list[dict], prefix: tuple[str, ...] = ()) -> l
                 variables |= stack.enter_context(_standing_cluster(folder, variables))
                 command = [str(Path(sys.executable).with_name("ray")), "job", "submit", "--", *command]
             started = time.time()
-            _call([*prefix, *command], variables)
+            _call(command, variables)
             seconds = time.time() - started
         return [Run(_rows(folder / str(index), started), seconds) for index in range(len(recipes))]
 
@@ -95,7 +95,7 @@ def _rows(out: Path, started: float) -> list[dict[str, float]]:
     if (logged := out / "metrics.jsonl").exists():
         rows = [json.loads(line) for line in logged.read_text().splitlines()]
         origin = logged.stat().st_mtime - rows[-1]["seconds"]  # the file was last written with its last row
-        return [row | {"seconds": origin + row["seconds"] - started, "loss": row["train/a/loss"]} for row in rows]
+        return [row | {"seconds": origin + row["seconds"] - started, "loss": row.get("train/a/loss")} for row in rows]
     return [row | {"seconds": row["seconds"] - started} for row in json.loads(out.with_suffix(".rows").read_text())]
 
 

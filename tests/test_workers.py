@@ -25,10 +25,12 @@ STEPS, GROUPS = 8, 4
 
 
 def shared_recipe(notes):
-    """Every task type, with batch norm and dropout."""
+    """Every task type, with batch norm and dropout. Without a cache, even the first batches come from Ray Data."""
     tasks = {kind: task(kind, batch=16, micro_batch=4) for kind in registry.TASK_TYPES}
     tasks["probe"] = task("probes:Probe", batch=16, micro_batch=4, dropout=0.3, notes=str(notes))
-    return recipe(tasks, steps=STEPS, optimizer={"type": "sgd", "lr": 0.01}, every={"log": 2, "checkpoint": 4})
+    return recipe(
+        tasks, steps=STEPS, optimizer={"type": "sgd", "lr": 0.01}, every={"log": 2, "checkpoint": 4}, cache_gb=0
+    )
 
 
 def samples_per_step(notes):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from raytrain.api.signals import Signals
 from raytrain.cluster import nodes, resources, session
 from raytrain.cluster.worker import own_device, train_here
+from raytrain.data.host import quick_imports
 from raytrain.data.samples import Dataset
 from raytrain.engine import datasets, preparing
 from raytrain.engine.job import Job
@@ -106,7 +107,8 @@ class Driver:
             if len(nodes.largest_cluster()) == 1:  # with several nodes, each fills its own cache as it reads
                 datasets.fill_caches(job.data)
         self.display.say(f"Ray's output: {run.ray_log}")
-        from raytrain.cluster.supervisor import Supervisor
+        with quick_imports():
+            from raytrain.cluster.supervisor import Supervisor
 
         return Supervisor(job, run, request, self.display.say).train
 

@@ -5,6 +5,7 @@ import time
 import uuid
 
 from raytrain.api.signals import Signals
+from raytrain.data.host import quick_imports
 from raytrain.errors import InputError, suggest
 from raytrain.recipe.loading import Overrides, Source, load_recipe, load_stages, parse_overrides
 from raytrain.recipe.schema import Recipe
@@ -35,9 +36,9 @@ def train(
         hint = suggest(stage, loaded.stages) if loaded.stages else "it has none"
         raise InputError(f"--stage: the recipe has no stage '{stage}'; {hint}")
     stages, folder = load_stages(recipe, with_workers(overrides, workers)), output_folder(out, loaded.name)
-    with Signals().caught():
+    with Signals().caught(), quick_imports():
         from raytrain.api.driver import Driver  # only now, so that a mistyped key is refused before torch loads
-        from raytrain.api.staging import train_stages
+        from raytrain.api.stages import train_stages
 
     if stages:
         is_named = bool(stage) and any(key.startswith("warm_start") for key in parse_overrides(overrides))
@@ -55,7 +56,7 @@ def resume(
 ) -> Result:
     """Continue a run from its newest whole checkpoint. `overrides` may raise its length or change a cadence."""
     if (staged := StagesFolder(Place.parse(run))).exists():
-        from raytrain.api.staging import train_stages
+        from raytrain.api.stages import train_stages
 
         return train_stages(
             staged.recipes(with_workers(overrides, workers)), staged, None, False, address, Display(quiet)

@@ -12,9 +12,9 @@ import ray
 import ray.train
 import ray.train.torch
 from ray.exceptions import RayError, RayTaskError
-from ray.train.torch import config as torch_backend
 from torch import distributed
 
+from raytrain.cluster.backend import Meeting
 from raytrain.cluster.resources import Request
 from raytrain.cluster.scratch import scratch
 from raytrain.cluster.worker import opened_trainer
@@ -64,12 +64,10 @@ def fit(assignment: Assignment, workers: int, exact: bool) -> None:
     # In an exact run the workers' threads can outnumber the cores, and must not spin while they wait.
     variables = {"OMP_WAIT_POLICY": "PASSIVE"} if exact and workers > 1 else {}
     with scratch() as folder:
+        meeting_file = str(folder / "meeting") if request.private else None
         _Trainer(
             assignment.work,
-            torch_config=_Config(
-                backend="nccl" if request.gpus else "gloo",
-                meeting_file=str(folder / "meeting") if request.private else None,
-            ),
+            torch_config=Meeting("nccl" if request.gpus else "gloo", meeting_file),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers, use_gpu=bool(request.gpus), resources_per_worker={"CPU": request.cpus}
             ),
@@ -89,31 +87,3 @@ class _Trainer(ray.train.torch.TorchTrainer):
         has_dashboard = ray._private.worker.global_worker.node.webui_url
         unused = {"DatasetsCallback", *([] if has_dashboard else ["PlacementGroupCleanerCallback"])}
         return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]
-
-
-class _Backend(torch_backend._TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: "_Config") -> None:
-        """On one machine the workers meet through a file: torch's TCP store would listen on every interface."""
-        if backend_config.meeting_file is None:
-            return super().on_start(worker_group, backend_config)
-        worker_group.execute(torch_backend._set_torch_distributed_env_vars)
-        size, meeting = len(worker_group), f"file://{backend_config.meeting_file}"
-        join = torch_backend._setup_torch_process_group
-        ray.get(
-            [
-                worker_group.execute_single_async(rank, join, backend_config.backend, rank, size, meeting)
-                for rank in range(size)
-            ]
-        )
-
-    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
-        """The processes end next. Closing their group first would wait 30 s for any that hangs on a lost peer."""
-
-
-@dataclass
-class _Config(ray.train.torch.TorchConfig):
-    meeting_file: str | None = None
-
-    @property
-    def backend_cls(self) -> type:
-        return _Backend

@@ -56,6 +56,8 @@ class Feed:
         self._largest_window = largest * batch
         # From the cache a full window is as quick to start as a small one.
         self._window = self._largest_window if split.is_warm else min(largest, _FIRST_WINDOW_BATCHES) * batch
+        # Ray Data takes seconds to start. Meanwhile what this machine has decoded already is read here.
+        self._windows_read_here = WINDOWS_AHEAD if split.is_warm and source is not read_here else 0
         self._blocks: deque[Block] = deque()
         self._threads = ThreadPoolExecutor(WINDOWS_AHEAD, "feed")
         self._coming: deque[Future[list[Block]]] = deque()
@@ -90,12 +92,15 @@ class Feed:
 
     def _read_ahead(self) -> None:
         while len(self._coming) < WINDOWS_AHEAD and (count := min(self._window, self._expected)):
+            source = read_here if self._windows_read_here > 0 else self._source
+            count = min(count, _FIRST_WINDOW_BATCHES * self._batch) if self._windows_read_here > 0 else count
             window, self._unread = self._unread[:count], self._unread[count:]
             self._expected -= count
+            self._windows_read_here -= 1
             self._window = min(self._largest_window, self._window * _GROWTH)
-            self._coming.append(self._threads.submit(self._read, window))
+            self._coming.append(self._threads.submit(self._read, window, source))
 
-    def _read(self, window: range) -> list[Block]:
+    def _read(self, window: range, source: Source) -> list[Block]:
         described = self._describe(np.arange(window.start, window.stop, window.step))
         # Decoding is worth spreading. A copy from the cache is so quick that Ray Data's cost per block would show.
         spread = max(core_count(), math.ceil(len(window) * self._sample_bytes / _BLOCK_BYTES))
@@ -107,5 +112,5 @@ class Feed:
         ]
         if not self._split.stamps:
             return [self._split.joined(piece, {}) for piece in pieces]
-        pixels = self._source(self._split.reader, [self._split.request(rows_of(piece)) for piece in pieces])
+        pixels = source(self._split.reader, [self._split.request(rows_of(piece)) for piece in pieces])
         return [self._split.joined(piece, block) for piece, block in zip(pieces, pixels, strict=True)]

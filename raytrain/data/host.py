@@ -1,9 +1,12 @@
 """The cores and memory of the machine that a process runs on."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import os
 import platform
+from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
@@ -18,3 +21,15 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for setting, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 1 << 30), (_M_TOP_PAD, 64 << 20)):
             ctypes.CDLL(None).mallopt(setting, value)
+
+
+@contextlib.contextmanager
+def quick_imports() -> Iterator[None]:
+    """A third of the time of importing torch goes to collecting garbage that is not there."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from raytrain.data.host import quick_imports
 from raytrain.encoders.base import Encoder, Features
 from raytrain.errors import InputError, some, suggest
 from raytrain.recipe.schema import EncoderSpec
@@ -14,7 +15,8 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def build_timm(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained: bool) -> Encoder:
-    import timm  # takes seconds, so it waits until the data is already on its way
+    with quick_imports():
+        import timm  # takes seconds, so it waits until the data is already on its way
 
     if ":" not in spec.model and not timm.is_model(spec.model):
         raise InputError(f"encoder.model: timm has no '{spec.model}'; {suggest(spec.model, timm.list_models())}")

@@ -31,7 +31,7 @@ class Damaged(Exception):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A checkpoint in memory, owned by whoever writes it."""
+    """A checkpoint in memory. The next one takes its place there."""
 
     state: State
     about: dict[str, Any]
@@ -103,13 +103,14 @@ class Checkpoints:
         return Checkpoint.open(self.place(best)) if best and best in self.steps() else latest
 
     def write(self, snapshot: Snapshot) -> None:
-        import safetensors.torch
+        from raytrain.engine.staging import safetensors_pieces
 
-        folder, checksums = self.place(snapshot.state.step), {}
+        folder, checksums = self.place(snapshot.state.step), dict.fromkeys(snapshot.files, 0)
         for name, tensors in snapshot.files.items():
-            content = safetensors.torch.save({key: value.contiguous() for key, value in tensors.items()})
-            (folder / name).write(content)
-            checksums[name] = zlib.crc32(content)
+            with (folder / name).writing() as file:
+                for piece in safetensors_pieces(tensors):
+                    file.write(piece)
+                    checksums[name] = zlib.crc32(piece, checksums[name])
         state = dataclasses.asdict(snapshot.state)
         manifest = {"format": FORMAT, "state": state, "about": snapshot.about, "files": checksums}
         (folder / MANIFEST).write(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode())

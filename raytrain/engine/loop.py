@@ -3,13 +3,11 @@
 import copy
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
-import torch
 from PIL import Image
-from torch import Tensor
 
 from raytrain.data.reader import Source
 from raytrain.engine.checkpoints import TRAINING, WEIGHTS, Checkpoint, Snapshot, Tensors
@@ -18,8 +16,9 @@ from raytrain.engine.features import compute_features
 from raytrain.engine.job import Job
 from raytrain.engine.machine import chosen_precision, compiles
 from raytrain.engine.meters import Meters
-from raytrain.engine.model import CPU, Model
+from raytrain.engine.model import Model
 from raytrain.engine.resident import resident_tasks, uploaded_whole
+from raytrain.engine.staging import Staging
 from raytrain.engine.state import State
 from raytrain.engine.step import Step
 from raytrain.engine.streams import Stream
@@ -42,7 +41,8 @@ class Journal(Protocol):
 
     def log(self, row: Mapping[str, float], previews: Mapping[str, Image.Image]) -> None: ...
 
-    def save(self, snapshot: Snapshot) -> None: ...
+    def save(self, take: Callable[[], Snapshot]) -> None:
+        """`take` is called once the checkpoint before has been written."""
 
     def keep_trace(self, content: bytes) -> None: ...
 
@@ -68,7 +68,7 @@ class Trainer:
         self.validator = Validator({name: each.val for name, each in job.data.items()}, self.model, source)
         parts = {name: each.train_eval for name, each in job.data.items() if each.train_eval}
         self.train_validator = Validator(parts, self.model, source, "train_eval")
-        self._recipe_text = job.recipe.as_yaml()
+        self._recipe_text, self._staging = job.recipe.as_yaml(), Staging()
         self._restore(checkpoint)
         for name in job.reusing_features if not self.is_finished else ():
             self.step.inputs[name].features = compute_features(job, name, self.model, team, source)
@@ -108,13 +108,16 @@ class Trainer:
                 pace.restart()
             state.seconds = time.monotonic() - origin
             if saving or self.is_finished or state.best_step == state.step:
-                self._saved_at = time.monotonic()
-                if self.journal:
-                    self.journal.save(self._snapshot())
+                self.save()
             if validating and pause_at_validation:
                 break
         if self.journal:
             self.journal.flush()
+
+    def save(self) -> None:
+        self._saved_at = time.monotonic()
+        if self.journal:
+            self.journal.save(self._snapshot)
 
     def close(self) -> None:
         if self._tracer:
@@ -182,7 +185,7 @@ class Trainer:
         self.state.positions = {name: stream.position for name, stream in self.streams.items()}
         self.state.meters = self.meters.read()
         with self.step.average.applied():
-            weights = _copied(self.model.weights())
+            weights = self._staging.copied(self.model.weights())
         tasks = {name: {**each.task.memory(), "fingerprint": each.fingerprint} for name, each in self.job.data.items()}
         about = {
             "recipe": self._recipe_text,
@@ -192,7 +195,9 @@ class Trainer:
             "precision": self.precision,
         }
         return Snapshot(
-            copy.deepcopy(self.state), about, {WEIGHTS: weights, TRAINING: _copied(self._training_tensors())}
+            copy.deepcopy(self.state),
+            about,
+            {WEIGHTS: weights, TRAINING: self._staging.copied(self._training_tensors())},
         )
 
     def _restore(self, checkpoint: Checkpoint | None) -> None:
@@ -226,11 +231,3 @@ class _Pace:
         waited = sum(feed.waited for feed in self.feeds)
         figures = {"speed/samples_per_second": self.samples / seconds, "speed/data_wait": waited / seconds}
         return figures | {"speed/step_ms": 1000 * seconds / self.steps} | self.clock.pop_figures(self.steps)
-
-
-def _copied(tensors: Mapping[str, Tensor]) -> Tensors:
-    """From a GPU they go to pinned memory, all in one wait."""
-    copies = {name: value.detach().to(CPU, non_blocking=True, copy=True) for name, value in tensors.items()}
-    if any(value.is_cuda for value in tensors.values()):
-        torch.cuda.current_stream().synchronize()
-    return copies

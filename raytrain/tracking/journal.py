@@ -55,15 +55,17 @@ class FolderJournal:
 
         self._submit(write)
 
-    def save(self, snapshot: Snapshot) -> None:
+    def save(self, take: Callable[[], Snapshot]) -> None:
+        if self._saving:  # storage slower than the cadence slows training, instead of filling the memory
+            self._saving.result()
+        snapshot = take()
+
         def write() -> None:
             self._metrics.make_durable()
             self.run.checkpoints.write(snapshot)
             keep, expects_watcher = self.recipe.keep_checkpoints, self.recipe.validation.watcher
             self.run.checkpoints.prune(keep, snapshot.state.best_step, expects_watcher)
 
-        if self._saving:  # storage slower than the cadence slows training, instead of filling the memory
-            self._saving.result()
         self._saving = self._submit(write)
 
     def keep_trace(self, content: bytes) -> None:

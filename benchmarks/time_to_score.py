@@ -1,19 +1,17 @@
-"""Whole runs of `reid_strong` and `reid` against a plain script, each from its first import to its scores."""
+"""Whole runs to a score, each side with its own defaults, from the first import to the validation's result."""
 
-import sys
+import os
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harness import isolated, verdict
-
-RANK1, MAP, PLAIN_STEPS = 0.58, 0.36, 600
+PLAIN_STEPS = 600
 
 
-def plain(root: Path) -> tuple[float, float, float]:
+def plain_people(root: Path) -> tuple[float, float]:
     """Float32, 128x64, 16 x 4, softmax and triplet, AdamW with one cycle to 3e-3."""
-    started = time.perf_counter()
+    started, root = time.perf_counter(), root / "market1501"
     import timm
     import torch
     from torchvision import transforms
@@ -43,33 +41,36 @@ def plain(root: Path) -> tuple[float, float, float]:
     network.eval()
     with torch.no_grad():
         scores = ranking_scores(entries("query"), entries("bounding_box_test"))
-    return time.perf_counter() - started, scores["rank1"], scores["map"]
+    return time.perf_counter() - started, scores["rank1"]
 
 
-def ours(recipe: str, steps: int, root: Path) -> tuple[float, float, float]:
-    """With the defaults, Ray and MLflow included, and an empty cache."""
-    import os
+def plain_road(root: Path) -> tuple[float, float]:
+    """The plain loop in float32. It is lent the recipe's head, augmentation, rate and length."""
+    started = time.perf_counter()
+    from benchmarks import peers
+    from raytrain.engine.evaluating import Exam, Examiner
+    from raytrain.engine.model import CPU
+    from raytrain.recipe.loading import load_recipe
 
+    recipe = load_recipe("kitti_seg_small", {"tasks.road.data.root": root / "kitti_road", "precision": "float32"})
+    peers.plain(peer := peers.Peer(recipe.as_dict()))
+    examiner = Examiner(Exam(recipe, peer.job.tasks, {"road": peer.job.data["road"].val}), CPU)
+    scores = examiner.validator.scores([examiner.share(peer.network.state_dict(), 0, 1)], drawing=False)
+    return time.perf_counter() - started, scores.metrics["val/road/max_f"]
+
+
+def ours(recipe: str, task: str, dataset: str, metric: str, root: Path) -> tuple[float, float]:
+    """With Ray and MLflow, and an empty cache."""
     started = time.perf_counter()
     import raytrain
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ["RAYTRAIN_CACHE"] = f"{folder}/cache"
-        metrics = raytrain.train(
-            recipe, {"tasks.people.data.root": root, "steps": steps}, out=f"{folder}/run", quiet=True
-        ).metrics
-    return time.perf_counter() - started, metrics["val/people/rank1"], metrics["val/people/map"]
+        result = raytrain.train(recipe, {f"tasks.{task}.data.root": root / dataset}, out=f"{folder}/run", quiet=True)
+    return time.perf_counter() - started, result.metrics[f"val/{task}/{metric}"]
 
 
-def main(root: Path) -> None:
-    contestants = {"plain": plain, "reid_strong": partial(ours, "reid_strong", 200), "reid": partial(ours, "reid", 300)}
-    results = {name: isolated(partial(contestant, root)) for name, contestant in contestants.items()}
-    for name, (seconds, rank1, mean_precision) in results.items():
-        missed = f"; {RANK1} and {MAP} were MISSED" if rank1 < RANK1 or mean_precision < MAP else ""
-        print(f"{name}: {seconds:.0f} s, rank-1 {rank1:.3f}, mAP {mean_precision:.3f}{missed}")
-        if name != "plain":
-            verdict("  The whole run", results["plain"][0] / seconds, 2)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+CASES = {
+    "Market-1501, rank-1": (0.68, plain_people, partial(ours, "reid", "people", "market1501", "rank1")),
+    "KITTI road, MaxF": (0.92, plain_road, partial(ours, "kitti_seg_small", "road", "kitti_road", "max_f")),
+}
