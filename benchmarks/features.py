@@ -19,7 +19,7 @@ def plain_step(tuned: bool) -> float:
     from torch import nn
     from torch.nn import functional
 
-    from benchmarks.steps import has_bfloat16
+    from benchmarks.harness import has_bfloat16
 
     def block(inputs: int, outputs: int, kernel: int, pool: nn.Module) -> list[nn.Module]:
         return [nn.Conv2d(inputs, outputs, kernel), nn.BatchNorm2d(outputs, affine=False), nn.ReLU(), pool]

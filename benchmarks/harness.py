@@ -40,6 +40,13 @@ def processor() -> str:
     return name[1] if name else platform.processor()
 
 
+def has_bfloat16() -> bool:
+    from raytrain.engine.machine import chosen_precision
+    from raytrain.engine.model import CPU
+
+    return chosen_precision("auto", CPU) == "bfloat16"
+
+
 def write_pictures(root: Path, samples) -> None:
     """A table of generated pictures, as a folder per label."""
     for index, row in enumerate(samples.select(["image", "label"]).to_pylist()):

@@ -1,7 +1,7 @@
 """What one would use instead: a plain PyTorch loop, Lightning, and Ray Train with Ray Data.
 
-So that all learn the same, they borrow raytrain's heads, losses, sample order and augmentation, and start from its first
-weights. Each decodes its files whole at every use, and augments them in its loader's processes. None validates or saves.
+So that all learn the same, they borrow raytrain's heads, losses, sample order, augmentation and first weights.
+Each decodes its files whole at every use, and augments them in its loader's processes. None validates or saves.
 """
 
 import copy

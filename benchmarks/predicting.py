@@ -21,7 +21,7 @@ def plain_predict(listed: Path, tuned: bool) -> float:
     from torchvision import transforms
 
     from benchmarks import plain_reid
-    from benchmarks.steps import has_bfloat16
+    from benchmarks.harness import has_bfloat16
 
     class Images(list):
         def __getitem__(self, index: int) -> torch.Tensor:

@@ -111,7 +111,7 @@ def _backward(output, _input, kernel, *rest, out_shape=None) -> int:
 
 def whole_runs(data: Path) -> None:
     heading("whole run, s", *PEERS, "raytrain", "through", "ratio", "target", "last losses")
-    interfaces, targets = ("command line", "Python", "Ray job", "command line"), (2, 2, 2, 1.5)
+    interfaces, targets = ("command line", "Python", "Ray job", "command line", "Python"), (2, 2, 2, 1.5, 1.5)
     with tempfile.TemporaryDirectory() as folder:
         cases = workloads.bound_by_input(data, Path(folder))
         for (name, keys), interface, target in zip(cases.items(), interfaces, targets, strict=True):

@@ -43,11 +43,14 @@ def bound_by_input(data: Path, folder: Path) -> dict[str, dict]:
     road = {"type": "segmentation", "data": {"format": "kitti_road", "root": f"{data}/kitti_road"}, "batch": 8}
     video = {"type": "video", "data": {"format": "ucf101", "root": f"{data}/ucf101"}, "size": [60, 80], "batch": 12}
     every = {"log": 10, "validate": 10**6}
+    road |= {"size": [96, 320], "width": 16}
+    tenths = [count * pixels / 10 / 2**30 for count, pixels in ((800, 96 * 96 * 3), (231, 96 * 320 * 4))]
     return {
-        "JPEG photos": recipe(photos, 250, small, every=every),
-        "PNG frames": recipe(road | {"size": [96, 320], "width": 16}, 700, small, every=every),
-        "video": recipe(video, 450, small, every=every),
-        "ten times the cache": recipe(photos, 250, small, every=every, cache_gb=800 * 96 * 96 * 3 / 10 / 2**30),
+        "JPEG photos": recipe(photos, 120, small, every=every),
+        "KITTI frames": recipe(road, 700, small, every=every),
+        "UCF101 videos": recipe(video, 450, small, every=every),
+        "JPEG photos, ten times the cache": recipe(photos, 120, small, every=every, cache_gb=tenths[0]),
+        "KITTI frames, ten times the cache": recipe(road, 500, small, every=every, cache_gb=tenths[1]),
     }
 
 

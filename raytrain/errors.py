@@ -1,6 +1,7 @@
 """The three ways in which a command ends early, and help with their wording."""
 
 import difflib
+import importlib.util
 import re
 from collections.abc import Iterable, Sequence
 
@@ -45,3 +46,8 @@ def some(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
 def refuse_newer(found: int, known: int, place: object) -> None:
     if found > known:
         raise InputError(f"{place} has format {found}, and this raytrain reads up to {known}; upgrade raytrain")
+
+
+def refuse_without_onnx(*modules: str) -> None:
+    if lacking := [each for each in modules if importlib.util.find_spec(each) is None]:
+        raise InputError(f"ONNX needs {some(lacking)}, of the extra `onnx`: pip install onnx onnxruntime onnxscript")

@@ -1,6 +1,7 @@
 """Task types, formats and scorers by name. Nothing is imported until a recipe uses it."""
 
 import importlib
+import re
 from typing import Any
 
 from raytrain.errors import suggest
@@ -77,6 +78,15 @@ def scorer_class(name: str) -> Any:
     if name in SCORERS:
         return _load(f"raytrain.scorers.{SCORERS[name]}")
     return _load_users(name, "benchmark", list(SCORERS), "raytrain.scorers.base:Scorer")
+
+
+def backbone_class(name: str) -> Any:
+    return _load_users(name, "encoder", [], "raytrain.encoders.backbone:Backbone")
+
+
+def is_users(name: str) -> bool:
+    """timm's sources have a colon too, as in `hf-hub:timm/resnet18`."""
+    return bool(re.fullmatch(r"(?!(hf_hub|timm):)[\w.]+:\w+", name))
 
 
 def _load(target: str) -> Any:

@@ -1,6 +1,7 @@
 """Files and folders on a local disk or in object storage, behind one small interface."""
 
 import contextlib
+import errno
 import functools
 import os
 import posixpath
@@ -17,6 +18,7 @@ from pyarrow import fs
 from raytrain.errors import InputError, redact
 
 PARTIAL = ".partial"
+MOST_TEXT_BYTES, MOST_SAMPLE_BYTES = 4 << 30, 1 << 30
 # Where `ray job submit --working-dir` unpacks its copy. The path is new for each cluster and each change of the files.
 JOB_FOLDER = re.compile(r"/[^\s'\",\[\]{}]*/working_dir_files/[^/\s'\",\[\]{}]+")
 _URI = re.compile(r"(?P<head>\w+://(?:[^/:@]*:[^@]*@)?)(?P<path>[^?]*)(?P<query>\?.*)?")
@@ -82,6 +84,8 @@ class Place:
 
     def files(self) -> list[str]:
         """The path of every file below this folder, sorted. Broken links count, so that they get reported."""
+        if self.is_local:
+            return sorted(_walk(self.path, {os.path.realpath(self.path)})) if self.is_folder() else []
         infos = self._list(recursive=True)
         return sorted(info.path for info in infos if info.type != fs.FileType.Directory)
 
@@ -105,6 +109,13 @@ class Place:
                 file.seek(start if self.is_local else min(start, file.size()))
             return bytes(file.read())
 
+    def read_within(self, most_bytes: int = MOST_SAMPLE_BYTES) -> bytes:
+        """For a file that the user gave: by default an image, or something else of one sample."""
+        file: Any = open(self.path, "rb", buffering=0) if self.is_local else self.open()  # noqa: SIM115
+        with file:
+            refuse_larger(os.fstat(file.fileno()).st_size if self.is_local else file.size(), most_bytes)
+            return bytes(file.read())
+
     def read_if_there(self, start: int = 0) -> bytes:
         try:
             return self.read(start)
@@ -119,11 +130,14 @@ class Place:
     def read_text(self) -> str:
         """The text of a file that the user wrote."""
         try:
-            return self.read().decode("utf-8-sig")
+            text = self.read_within(MOST_TEXT_BYTES).decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise InputError(f"{self} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
         except OSError as error:
             raise InputError(f"cannot read {self}: {error.strerror or error}") from error
+        if "\0" in text:
+            raise InputError(f"{self} is not UTF-8 text (it holds zero bytes, as UTF-16 does); save it as UTF-8")
+        return text
 
     def write(self, content: bytes) -> None:
         with self.writing() as file:
@@ -154,6 +168,24 @@ class Place:
 
     def _list(self, recursive: bool) -> list[Any]:
         return list(self.filesystem.get_file_info(fs.FileSelector(self.path, True, recursive)))
+
+
+def _walk(folder: str, above: set[str]) -> Iterator[str]:
+    """pyarrow would leave broken links out, and follow a circle of links until every file is listed 40 times."""
+    with os.scandir(folder) as listing:
+        entries = list(listing)
+    for entry in entries:
+        if not entry.is_dir():
+            yield entry.path
+        elif (real := os.path.realpath(entry.path)) in above:
+            raise InputError(f"{entry.path} leads through a link to a folder that holds it; remove the link")
+        else:
+            yield from _walk(entry.path, above | {real})
+
+
+def refuse_larger(size: int, most_bytes: int) -> None:
+    if size > most_bytes:
+        raise OSError(errno.EFBIG, f"it has {size:,} bytes, and the limit is {most_bytes >> 30} GB")
 
 
 @functools.cache

@@ -57,7 +57,7 @@ def test_check_reads_the_data_and_trains_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = command("check", recipe_file(tmp_path, recipe()))
     assert re.search(r"shape +classification +30 +21 +3 +48x48 +8", done.stdout)
-    assert [each.name for each in tmp_path.iterdir()] == ["given.yaml"]
+    assert sorted(each.name for each in tmp_path.rglob("*.*")) == ["given-shape.png", "given.yaml"]
 
 
 @pytest.mark.parametrize(

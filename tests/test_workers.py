@@ -25,7 +25,7 @@ STEPS, GROUPS = 8, 4
 
 
 def shared_recipe(notes):
-    """Every task type, with batch norm and dropout. Without a cache, even the first batches come from Ray Data."""
+    """Every task type, with batch norm and dropout. With no cache, Ray Data supplies every batch."""
     tasks = {kind: task(kind, batch=16, micro_batch=4) for kind in registry.TASK_TYPES}
     tasks["probe"] = task("probes:Probe", batch=16, micro_batch=4, dropout=0.3, notes=str(notes))
     return recipe(

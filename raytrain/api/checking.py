@@ -1,13 +1,24 @@
-"""`check`: finds a recipe's mistakes without training, starting Ray or writing a run."""
+"""`check`: finds a recipe's mistakes and what it will cost, without starting Ray or writing a run."""
 
+import os
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from raytrain.api.training import with_workers
-from raytrain.errors import some
+from raytrain.errors import InputError, some
 from raytrain.plan.sharding import sharing_counts, usable_counts
 from raytrain.recipe.loading import Overrides, Source, load_recipe, load_stages
 from raytrain.recipe.schema import Recipe
-from raytrain.tracking.display import Display
+from raytrain.storage import Place
+from raytrain.tracking.display import Display, duration
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from raytrain.data.samples import Dataset
+    from raytrain.engine.rehearsing import Estimate
+
+_MOST_CLASSES_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -15,6 +26,12 @@ class TaskCheck:
     train_samples: int
     val_samples: int
     classes: list[str]
+    counts: dict[str, dict[str, int]]
+    """For `train` and `val`: the samples of each class or, in detection, its objects."""
+    leaks: list[str]
+    """The files, identities and recordings that validation shares with training."""
+    batch: "Image.Image | None"
+    """Augmented samples with their labels."""
 
 
 @dataclass(frozen=True)
@@ -25,44 +42,100 @@ class Check:
     parameters: int
     """Those that are trained."""
     tasks: dict[str, TaskCheck]
+    estimate: "Estimate"
 
 
 def check(
-    recipe: Source | Recipe, overrides: Overrides = (), *, workers: int | str | None = None, quiet: bool = False
+    recipe: Source | Recipe,
+    overrides: Overrides = (),
+    *,
+    workers: int | str | None = None,
+    out: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
 ) -> Check:
-    """Read every file of a recipe and run each task's forward pass. Raises `InputError` for a mistake."""
+    """Read every file of a recipe and try its step. Raises `InputError` for a mistake. Pictures go to `out`."""
     loaded, display = load_recipe(recipe, with_workers(overrides, workers)), Display(quiet)
-    found: list[Check] = []
-    for name, stage in load_stages(recipe, with_workers(overrides, workers)).items():
-        display.say(f"\nStage {name}")
-        found.append(_check(stage, display, is_later_stage=bool(found)))
-    return found[-1] if found else _check(loaded, display, is_later_stage=False)
+    known: dict[str, Dataset] = {}
+    for index, (name, stage) in enumerate(
+        (load_stages(recipe, with_workers(overrides, workers)) or {"": loaded}).items()
+    ):
+        if name:
+            display.say(f"\nStage {name}")
+        found = _check(stage, display, known, is_later_stage=index > 0)
+        _show(found, display)
+        for task, own in found.tasks.items():
+            if out and own.batch:
+                file = Place.parse(out) / f"{'-'.join(filter(None, [loaded.name, name, task]))}.png"
+                display.say(f"An augmented batch of {task}: {_written(file, own.batch)}")
+    return found
 
 
-def _check(loaded: Recipe, display: Display, is_later_stage: bool) -> Check:
-    from raytrain.engine import datasets, preparing
+def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_later_stage: bool) -> Check:
+    from raytrain.cluster.worker import own_device
+    from raytrain.engine import datasets, preparing, rehearsing
+    from raytrain.engine.leaks import leaks_of
 
-    data = datasets.prepare_data(loaded, display.say)
-    job, model = preparing.prepare_job(loaded, data, display.say, resuming=is_later_stage)
-    preparing.refuse_unfit(job, model, usable_counts(loaded, *loaded.cluster.worker_range())[-1])
+    data = datasets.prepare_data(recipe, display.say, known)
+    job, model = preparing.prepare_job(recipe, data, display.say, resuming=is_later_stage)
+    workers = usable_counts(recipe, *recipe.cluster.worker_range())[-1]
+    preparing.refuse_unfit(job, model, workers)
     datasets.fill_caches(data, everything=True)
-    tasks = {
-        name: TaskCheck(each.pass_length, each.val.sample_count, list(each.task.classes)) for name, each in data.items()
-    }
+    sketches, tasks = rehearsing.sketches(job, model), {}
+    for name, each in data.items():
+        task = each.task
+        counts = {"train": task.census(each.train), "val": task.census(each.val)}
+        leaks = leaks_of(task, datasets.read_once(task, known))
+        tasks[name] = TaskCheck(
+            each.pass_length, each.val.sample_count, list(task.classes), counts, leaks, sketches.get(name)
+        )
     parameters = sum(each.numel() for part in model.trainable.values() for each in part.values())
-    rows = [
-        [
-            name,
-            spec.type,
-            tasks[name].train_samples,
-            tasks[name].val_samples,
-            len(tasks[name].classes),
-            "{}x{}".format(*spec.size),
-            spec.batch,
-        ]
-        for name, spec in loaded.tasks.items()
-    ]
+    device = own_device(recipe.cluster.gpus_per_worker and None)  # the recipe may be meant for another machine
+    return Check(job.recipe, job.steps, parameters, tasks, rehearsing.estimate(job, model, workers, device))
+
+
+def _written(file: Place, picture: "Image.Image") -> Place:
+    try:
+        with file.writing() as opened:
+            picture.save(opened, "PNG")
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror or error}; choose another --out") from None
+    return file
+
+
+def _show(found: Check, display: Display) -> None:
+    recipe, estimate, rows = found.recipe, found.estimate, []
+    for name, own in found.tasks.items():
+        spec = recipe.tasks[name]
+        sizes = [own.train_samples, own.val_samples, len(own.classes), "{}x{}".format(*spec.size), spec.batch]
+        rows.append([name, spec.type, *sizes])
     display.table(["task", "type", "train", "val", "classes", "size", "batch"], rows)
-    display.say(f"\n{job.steps:,} steps; {loaded.encoder.model} and its heads have {parameters:,} parameters to train.")
-    display.say(f"Worker counts that can share the batches: {some(sharing_counts(loaded), 12)}.\nNo mistakes found.")
-    return Check(job.recipe, job.steps, parameters, tasks)
+    for name, own in found.tasks.items():
+        _show_classes(name, own, display)
+    display.say(
+        f"\n{found.steps:,} steps; {recipe.encoder.model} and its heads have {found.parameters:,} parameters to train."
+    )
+    where, memory = "GPU" if estimate.device == "cuda" else "CPU", f"{estimate.memory / 2**30:.1f} GB"
+    if estimate.seconds is None:
+        display.say(f"A step needs over {memory}, too much to try on this {where}. micro_batch lowers that.")
+    else:
+        display.say(f"On this {where}: about {duration(estimate.seconds)} for the steps, and {memory} per worker.")
+    display.say(f"Worker counts that can share the batches: {some(sharing_counts(recipe), 12)}.")
+    for name, own in found.tasks.items():
+        if own.leaks:
+            listed = some(own.leaks, 10, "\n  ")
+            display.warn(
+                f"{name}: scores will be too high, since training also has these {len(own.leaks)}:\n  {listed}"
+            )
+    if not any(own.leaks for own in found.tasks.values()):
+        display.say("No mistakes found: every file is readable, and nothing leaks into validation.")
+
+
+def _show_classes(task: str, found: TaskCheck, display: Display) -> None:
+    train, val = found.counts["train"], found.counts["val"]
+    rows: list[list[object]] = [[name, count, val.get(name, "-")] for name, count in train.items()]
+    if len(rows) > _MOST_CLASSES_SHOWN:
+        rows.sort(key=lambda row: -train[str(row[0])])
+        rows[3:-3] = [[f"and {len(rows) - 6:,} more", "", ""]]
+    if rows:
+        display.say("")
+        display.table([f"{task}: class", "train", "val"], rows)

@@ -19,7 +19,9 @@ from raytrain.tracking import records
 from raytrain.tracking.control import Control
 from raytrain.tracking.display import Display, duration
 from raytrain.tracking.locking import locked
+from raytrain.tracking.metrics_file import read_rows
 from raytrain.tracking.mlflow_sync import RunMirror, following
+from raytrain.tracking.profile import Profile
 from raytrain.tracking.report import write_report
 from raytrain.tracking.run_folder import Result, RunFolder
 
@@ -135,5 +137,10 @@ class Driver:
         self.display.say(f"\n{ending} at step {result.step} after {duration(result.seconds)}.{skipped}\n")
         best = self.run.checkpoints.best()
         self.display.metrics(result.metrics, best.state.metrics if best else {}, result.best_step)
+        profile = Profile.of(read_rows(self.run.metrics_file)) if self.recipe.profile else None
+        if profile and profile.milliseconds:
+            self.display.say("")
+            self.display.table(*profile.table())
+            self.display.say(f"{profile.verdict()}\nTrace, for Perfetto or chrome://tracing: {self.run.trace_file}")
         self.display.say(f"\nWeights:  {self.run.place / result.weights}")
         self.display.next_commands(self.run, result.step)

@@ -100,7 +100,8 @@ class Evaluator:
             ["metric", "value"], [[name, number(each)] for name, each in (scores.metrics | scores.speeds).items()]
         )
         for name in self.exam.splits if out else ():
-            previews = [("preview.png", png(scores.previews[name]))] if name in scores.previews else []
+            pictures = {"preview.png": scores.views[name].preview, "worst.png": scores.views[name].worst}
+            previews = [(file, png(each)) for file, each in pictures.items() if each]
             for file, content in itertools.chain(previews, self.own.validator.files(name, shares)):
                 (out / f"{name}/{file}").write(content)  # type: ignore[operator]
         return {"step": trained.step, **scores.metrics}

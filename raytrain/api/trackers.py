@@ -6,7 +6,7 @@ import os
 import numpy as np
 
 from raytrain.api.predicting import load
-from raytrain.errors import InputError
+from raytrain.errors import InputError, refuse_without_onnx
 from raytrain.serving.tracker import BoxEncoder, sequence_features
 from raytrain.storage import Place
 from raytrain.tracking.display import Display
@@ -29,6 +29,7 @@ def box_encoder(run: Location, *, task: str | None = None) -> BoxEncoder:
 
 
 def _from_onnx(file: Place) -> BoxEncoder:
+    refuse_without_onnx("onnxruntime")
     import onnxruntime
 
     try:

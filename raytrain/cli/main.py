@@ -41,6 +41,17 @@ Address = Annotated[str | None, typer.Option(help="A Ray cluster to join. Defaul
 
 
 @app.command()
+def init(
+    folders: Annotated[list[str], typer.Argument(help="Datasets, each in a layout that `list formats` shows.")],
+    out: Annotated[str, typer.Option(help="The recipe to write.")] = "recipe.yaml",
+    type: Annotated[str | None, typer.Option(help="The task type. Default: the usual one of each layout.")] = None,
+) -> None:
+    """Write a first recipe for your data, with a task for each folder."""
+    with _exit_status():
+        raytrain.init(folders, out=out, type=type)
+
+
+@app.command()
 def train(
     recipe: RecipeArgument,
     overrides: Overrides = None,
@@ -75,10 +86,15 @@ def tune(
 
 
 @app.command()
-def check(recipe: RecipeArgument, overrides: Overrides = None, workers: Workers = None) -> None:
-    """Look for mistakes in a recipe and its data, without training."""
+def check(
+    recipe: RecipeArgument,
+    overrides: Overrides = None,
+    workers: Workers = None,
+    out: Annotated[str, typer.Option(help="The folder for pictures of an augmented batch.")] = "runs/check",
+) -> None:
+    """Look for mistakes in a recipe and its data, and estimate the run's memory and time."""
     with _exit_status():
-        raytrain.check(recipe, overrides or (), workers=workers)
+        raytrain.check(recipe, overrides or (), workers=workers, out=out)
 
 
 @app.command()
@@ -206,6 +222,21 @@ def import_hypes(
     """Print a MultiNet configuration as a recipe."""
     with _exit_status():
         print(raytrain.import_hypes(file, data=data), end="")
+
+
+@app.command("list")
+def catalogue(
+    kind: Annotated[str | None, typer.Argument(help="Only types, formats, recipes, datasets or sweeps.")] = None,
+) -> None:
+    """Show the task types, formats, recipes, datasets and sweeps."""
+    with _exit_status():
+        raytrain.catalogue(kind)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of recipes, for editors."""
+    print(json.dumps(raytrain.schema(), indent=1))
 
 
 def main() -> None:

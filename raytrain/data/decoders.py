@@ -116,8 +116,11 @@ def open_rgb(content: bytes, at_least: tuple[int, int] | None = None) -> Image.I
 
 def as_rgb(image: Image.Image) -> Image.Image:
     image = _upright(image)
-    if image.mode.startswith("I"):  # converting 16 bits directly would clip them
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):  # converting 16 bits directly would clip them
+        values = np.asarray(image)
+        if image.mode == "F" or values.min() < 0 or values.max() >= 1 << 16:
+            raise ValueError("its pixels are floats or 32 bits, whose range is unknown; save it with 8 or 16 bits")
+        image = Image.fromarray((values >> 8).astype(np.uint8))
     if image.mode != "RGB":
         image = image.convert("RGBA" if image.has_transparency_data else "RGB").convert("RGB")
     return image
@@ -136,12 +139,23 @@ def open_mask(content: bytes, by_colour: bool) -> Image.Image:
     mask = _upright(_open(io.BytesIO(content)))
     if by_colour:
         return mask.convert("RGB")
+    if mask.mode in ("RGBA", "LA") and _varies(mask.getchannel("A")) and not _varies(mask.convert("L")):
+        raise NoSuchClass("the mask is only in its transparency; save that as a grey picture")
     if mask.mode in ("RGB", "RGBA"):
         red, green, blue = mask.split()[:3]
         if not red.tobytes() == green.tobytes() == blue.tobytes():
             raise NoSuchClass("the mask is in colour; give each class's colour, as classes: {road: [255, 0, 255], ...}")
         return red
-    return mask if mask.mode == "P" else mask.convert("I" if mask.mode.startswith("I") else "L")
+    if mask.mode == "P":
+        # A palette of greys is a grey picture that was packed, in any order. Among colours, the index is the class.
+        palette = mask.getpalette() or []
+        mask.info.pop("transparency", None)
+        return mask.convert("L") if any(palette) and palette[::3] == palette[1::3] == palette[2::3] else mask
+    return mask.convert("I" if mask.mode.startswith("I") else "L")
+
+
+def _varies(band: Image.Image) -> bool:
+    return len(set(band.getextrema())) > 1
 
 
 def mask_values(mask: Image.Image) -> set[int | Colour]:
@@ -154,6 +168,8 @@ def mask_values(mask: Image.Image) -> set[int | Colour]:
 def _open(file: IO[bytes]) -> Image.Image:
     try:
         image = Image.open(file)
+    except Image.DecompressionBombError:
+        raise ValueError(f"it has more than {MAX_PIXELS:,} pixels") from None
     except Image.UnidentifiedImageError:
         raise ValueError("not an image file") from None
     if image.width * image.height > MAX_PIXELS:

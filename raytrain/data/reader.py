@@ -1,7 +1,7 @@
 """Turns rows of a sample table into pixels, from the cache where it has them. It runs on any machine."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -32,8 +32,7 @@ class Reader:
     def read(self, request: pa.Table) -> Block:
         faults: Faults = {}
         block = {column: self._read_column(request, column, faults) for column in self.decoders}
-        if faults:
-            raise unreadable(faults)
+        refuse_unreadable(faults.values())
         return block
 
     def scan(self, request: pa.Table) -> Faults:
@@ -96,6 +95,6 @@ def stamp_column(column: str) -> str:
     return f"{column}.stamp"
 
 
-def unreadable(faults: Faults) -> InputError:
-    listed = some(list(dict.fromkeys(faults.values())), 20, "\n  ")
-    return InputError(f"unreadable files:\n  {listed}\nMend or remove them, or set skip_unreadable: true under data")
+def refuse_unreadable(faults: Iterable[str]) -> None:
+    if listed := some(list(dict.fromkeys(faults)), 20, "\n  "):
+        raise InputError(f"unreadable files:\n  {listed}\nMend or remove them, or set skip_unreadable: true under data")

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from raytrain.data.decoders import MaskCoding, open_rgb
+from raytrain.data.video import VIDEO_SUFFIXES
 from raytrain.plan.seeds import key_of
 from raytrain.storage import Place
 
@@ -59,11 +60,13 @@ def load(root: Place, reference: Reference) -> bytes:
     if cell := _as_part(reference, _CELL):
         content = _row_group(root / cell["path"], cell["column"], int(cell["group"]))[int(cell["row"])].as_py()
         return bytes((content["bytes"] if isinstance(content, dict) else content) or b"")
-    return (root / reference).read()
+    return (root / reference).read_within()
 
 
 def opened(root: Place, reference: Reference) -> IO[bytes]:
-    return io.BytesIO(reference) if isinstance(reference, bytes) else (root / reference).open()
+    """Only a video may be of any length."""
+    is_video = isinstance(reference, str) and reference.lower().endswith(VIDEO_SUFFIXES)
+    return (root / str(reference)).open() if is_video else io.BytesIO(load(root, reference))
 
 
 def file_of(root: Place, reference: Reference) -> Place | None:
@@ -104,7 +107,7 @@ def _as_part(reference: str, kind: re.Pattern[str]) -> re.Match[str] | None:
 
 @functools.lru_cache(maxsize=16)
 def _picture(file: Place) -> Image.Image:
-    image = open_rgb(file.read())
+    image = open_rgb(file.read_within())
     image.load()
     return image
 

@@ -144,6 +144,10 @@ class Split:
         self.is_warm = count == self.capacity == len(self)
         return found
 
+    def name_of(self, sample: int) -> str:
+        reference = self.table["image"][int(rows_of(self.describe(np.array([sample])))[0])].as_py()
+        return reference if isinstance(reference, str) else f"sample {sample}"
+
     def first_file(self) -> Place | None:
         """A file that a machine must see to read this split, if there is any."""
         return samples.file_of(self.reader.root, self.table["image"][0].as_py())

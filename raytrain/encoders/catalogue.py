@@ -1,8 +1,10 @@
-"""Encoders by name: our own, and otherwise timm's."""
+"""Encoders by name: our own, the user's, and otherwise timm's."""
 
 from collections.abc import Collection
 
+from raytrain import registry
 from raytrain.encoders.alexnet import build_alexnet
+from raytrain.encoders.backbone import build_backbone
 from raytrain.encoders.base import Encoder
 from raytrain.encoders.deepsort import build_deepsort
 from raytrain.encoders.timm_models import build_timm
@@ -19,6 +21,7 @@ _OURS = {
 
 
 def build_encoder(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained: bool) -> Encoder:
-    if spec.model in _OURS and spec.last_stride != 2:
+    build = build_backbone if registry.is_users(spec.model) else _OURS.get(spec.model, build_timm)
+    if build is not build_timm and spec.last_stride != 2:
         raise InputError(f"encoder.last_stride: {spec.model} has no such option")
-    return _OURS.get(spec.model, build_timm)(spec, sizes, pretrained)
+    return build(spec, sizes, pretrained)

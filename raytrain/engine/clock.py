@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-ALL_TASKS = "step"
 _TRACED_STEPS = range(5, 8)
 
 
@@ -23,10 +22,10 @@ class Clock:
         self._since = 0.0
 
     @contextlib.contextmanager
-    def __call__(self, phase: str, task: str = ALL_TASKS) -> Iterator[None]:
+    def __call__(self, phase: str, task: str | None = None) -> Iterator[None]:
         """The time of a phase inside another counts for the inner one only."""
         self._charge()
-        self._open.append(f"{phase}/{task}")
+        self._open.append(f"{phase}/{task}" if task else phase)
         try:
             with torch.profiler.record_function(self._open[-1]) if self._profiling else contextlib.nullcontext():
                 yield

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain import registry
-from raytrain.data.reader import Faults, unreadable
+from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset, fingerprint
 from raytrain.data.split import Split, cache_bytes
 from raytrain.engine.job import TaskData
@@ -29,10 +29,7 @@ def prepare_data(recipe: Recipe, say: Say, known: dict[str, Dataset] | None = No
     datasets = {}
     for name, task in tasks.items():
         with naming(name):
-            key = task.spec.data.model_dump_json()
-            known[key] = known.get(key) or task.spec.data.read()
-            pa.default_memory_pool().release_unused()  # parsing millions of lines leaves much behind
-            datasets[name] = usable(task, known[key], recipe.cache_gb, say)
+            datasets[name] = usable(task, read_once(task, known), recipe.cache_gb, say)
     tables = {}
     for name, task in tasks.items():
         with naming(name):
@@ -49,6 +46,13 @@ def prepare_data(recipe: Recipe, say: Say, known: dict[str, Dataset] | None = No
             identity = key_of(fingerprint(train.table), fingerprint(val.table))
             prepared[name] = TaskData(task, train, val, part[0] if part else None, identity)
     return prepared
+
+
+def read_once(task: Task, known: dict[str, Dataset]) -> Dataset:
+    if (key := task.spec.data.model_dump_json()) not in known:
+        known[key] = task.spec.data.read()
+        pa.default_memory_pool().release_unused()  # parsing millions of lines leaves much behind
+    return known[key]
 
 
 def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
@@ -83,7 +87,7 @@ def cached_share(recipe: Recipe, wanted: Iterable[tuple[Task, Dataset, int]]) ->
 
 def open_split(task: Task, dataset: Dataset, table: pa.Table, share: float, cache_gb: float, scored: bool) -> Split:
     split = Split(dataset.root, table, task.decoders(dataset), share, int(cache_gb * 2**30))
-    _refuse(split.missing())
+    refuse_unreadable(split.missing().values())
     split.members = task.members(split.table) if scored else None
     return split
 
@@ -93,8 +97,7 @@ def fill_caches(data: Mapping[str, TaskData], everything: bool = False) -> None:
     for name, each in data.items():
         with naming(name):
             splits = [split for split in each.splits().values() if everything or split.capacity == len(split)]
-            found = {why: None for split in splits for why in split.scan(len(split)).values()}
-            _refuse(dict(enumerate(found)))
+            refuse_unreadable([why for split in splits for why in split.scan(len(split)).values()])
 
 
 @contextlib.contextmanager
@@ -113,8 +116,3 @@ def _tables(task: Task, dataset: Dataset) -> list[pa.Table]:
         rows = np.sort(shuffled(len(dataset.train), task.spec.data)[:count])
         tables.append(task.table(dataset, dataset.train.take(rows), False))
     return [each.combine_chunks() for each in tables]
-
-
-def _refuse(faults: Faults) -> None:
-    if faults:
-        raise unreadable(faults)

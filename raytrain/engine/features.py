@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,7 +17,6 @@ from raytrain.engine.job import Job, TaskData
 from raytrain.engine.machine import inference_batch
 from raytrain.engine.model import Model
 from raytrain.engine.team import Team
-from raytrain.plan.order import described
 from raytrain.plan.seeds import Indices
 from raytrain.plan.sharding import whole_batches
 from raytrain.recipe.schema import Recipe
@@ -48,7 +46,7 @@ def compute_features(job: Job, name: str, model: Model, team: Team, source: Sour
     features = torch.zeros(len(split), len(task.image_columns), model.features[name].channels[-1], device=team.device)
     rows = whole_batches(len(split), size, team.rank, team.size)
     encoder = _folded_encoder(model, name)
-    has_members = "members" in described(task.order(split.table, 0), np.arange(1))
+    has_members = job.data[name].val.members is not None
 
     def describe(rows: Indices) -> Block:
         return {"row": rows, "members": rows[:, None]} if has_members else {"row": rows}

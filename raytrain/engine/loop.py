@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import numpy as np
-from PIL import Image
 
 from raytrain.data.reader import Source
 from raytrain.engine.checkpoints import TRAINING, WEIGHTS, Checkpoint, Snapshot, Tensors
@@ -24,6 +23,7 @@ from raytrain.engine.step import Step
 from raytrain.engine.streams import Stream
 from raytrain.engine.team import Team
 from raytrain.engine.validation import Validator
+from raytrain.engine.viewing import View
 from raytrain.errors import TrainingError
 from raytrain.plan.selection import Selection
 
@@ -39,7 +39,7 @@ class Journal(Protocol):
     def rewind(self) -> Checkpoint | None:
         """Return the newest whole checkpoint, and forget whatever was recorded after it."""
 
-    def log(self, row: Mapping[str, float], previews: Mapping[str, Image.Image]) -> None: ...
+    def log(self, row: Mapping[str, float], views: Mapping[str, View]) -> None: ...
 
     def save(self, take: Callable[[], Snapshot]) -> None:
         """`take` is called once the checkpoint before has been written."""
@@ -101,10 +101,10 @@ class Trainer:
                 self._refuse_streak()
             if validating or self._is_due(every.log):
                 row = self._training_figures() | pace.figures()
-                figures, previews = self._validate() if validating else ({}, {})
+                figures, views = self._validate() if validating else ({}, {})
                 if self.journal:
                     seconds = round(time.monotonic() - origin, 3)
-                    self.journal.log({"step": state.step, "seconds": seconds, **row, **figures}, previews)
+                    self.journal.log({"step": state.step, "seconds": seconds, **row, **figures}, views)
                 pace.restart()
             state.seconds = time.monotonic() - origin
             if saving or self.is_finished or state.best_step == state.step:
@@ -153,12 +153,12 @@ class Trainer:
         smoothed = self.state.smooth({name: mean for name, mean in means.items() if name.endswith("/loss")})
         return means | smoothed | updates | self.step.optimizer.rates(self.state.step - 1)
 
-    def _validate(self) -> tuple[dict[str, float], dict[str, Image.Image]]:
+    def _validate(self) -> tuple[dict[str, float], dict[str, View]]:
         with self.step.average.applied():
             scores = self.validator(self.team)
             on_train = self.train_validator(self.team, drawing=False).metrics if self.train_validator.splits else {}
         smoothed = self.state.record(scores.metrics, self.job.recipe.validation)
-        return scores.metrics | smoothed | on_train | scores.speeds, scores.previews
+        return scores.metrics | smoothed | on_train | scores.speeds, scores.views
 
     def _batches_ahead(self) -> dict[str, int]:
         steps = np.arange(self.state.step, min(self.job.steps, self.state.step + _STEPS_PLANNED_AHEAD))
@@ -210,7 +210,7 @@ class Trainer:
                 self.model.fill(weights)
         if checkpoint:
             saved, own = checkpoint.tensors(TRAINING), self._training_tensors()
-            for name in own.keys() & saved.keys():  # a run that moves onto a float16 device has no loss scale yet
+            for name in own.keys() & saved.keys():  # a run that moves to float16 has no loss scale yet
                 own[name].copy_(saved[name])
 
 

@@ -2,14 +2,12 @@
 
 import dataclasses
 import fnmatch
-import itertools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raytrain import registry
 from raytrain.data.device import Batch
 from raytrain.encoders.base import NO_ENCODER, Encoder, Maps
 from raytrain.encoders.catalogue import build_encoder
@@ -147,8 +145,7 @@ class Model:
 def encoder_for(recipe: Recipe, tasks: Iterable[Task], pretrained: bool) -> Encoder:
     if not any(task.uses_encoder for task in tasks):
         return NO_ENCODER
-    users = [registry.task_class(spec.type)(spec).uses_encoder for spec in recipe.tasks.values()]
-    return build_encoder(recipe.encoder, list(itertools.compress(recipe.input_sizes(), users)), pretrained)
+    return build_encoder(recipe.encoder, recipe.input_sizes(), pretrained)
 
 
 def is_within(name: str, patterns: Iterable[str]) -> bool:

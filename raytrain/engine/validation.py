@@ -1,6 +1,7 @@
 """Scores every sample exactly once, in batches that do not depend on the workers. Nothing is padded or dropped."""
 
 import contextlib
+import functools
 import math
 import statistics
 import time
@@ -9,7 +10,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from PIL import Image
 
 from raytrain.data.device import Batch, Uploader, select
 from raytrain.data.feed import Feed
@@ -19,6 +19,7 @@ from raytrain.engine.inputs import Inputs
 from raytrain.engine.machine import inference_batch
 from raytrain.engine.model import CPU, Model
 from raytrain.engine.team import Team
+from raytrain.engine.viewing import View, view_of
 from raytrain.plan.sharding import whole_batches
 from raytrain.recipe.fields import is_cost
 from raytrain.tasks.base import Outputs, Tally, Task
@@ -37,7 +38,7 @@ class Scores:
     metrics: dict[str, float] = field(default_factory=dict)
     """The finite ones."""
     speeds: dict[str, float] = field(default_factory=dict)
-    previews: dict[str, Image.Image] = field(default_factory=dict)
+    views: dict[str, View] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,8 @@ class Validator:
             merits.append(-own[headline] if is_cost(headline) else own[headline])
             seconds = statistics.median(each for share in shares for each in share[name].seconds_per_sample)
             scores.speeds[f"speed/{name}/ms_per_image"] = 1000 * seconds
-            if drawing and (preview := task.preview(tally, lambda rows, name=name: self._look(name, rows))):  # type: ignore[misc]
-                scores.previews[name] = preview
+            if drawing:
+                scores.views[name] = view_of(task, tally, functools.partial(self._look, name))
         scores.metrics[f"{self.prefix}/score"] = statistics.fmean(merits)
         scores.metrics = {
             name: value if isinstance(value, int) else float(value)

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raytrain.data.decoders import UNREADABLE
 from raytrain.data.host import core_count
-from raytrain.data.reader import unreadable
+from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.recipe.fields import Location
@@ -36,8 +36,8 @@ class Format(DataSpec):
 
     def refuse_unreadable(self, faults: Sequence[str], readable: Sequence[object]) -> None:
         """For a format that `opens_files`."""
-        if faults and not (self.skip_unreadable and readable):
-            raise unreadable(dict(enumerate(faults)))
+        if not (self.skip_unreadable and readable):
+            refuse_unreadable(faults)
 
 
 class FolderFormat(Format):
@@ -125,7 +125,7 @@ def stem(path: str) -> str:
 def lines_of(file: Place) -> Iterator[tuple[int, str]]:
     """The numbered lines of a list, without blank ones and # comments."""
     for number, line in enumerate(file.read_text().splitlines(), 1):
-        if line.strip(" \t,;") and not line.lstrip().startswith("#"):
+        if line.strip().strip(' \t,;"') and not line.lstrip().startswith("#"):
             yield number, line.strip()
 
 

@@ -48,7 +48,7 @@ class Hpatches(KeypointFormat):
         return Dataset(root, pa.concat_tables(tables), pa.concat_tables(tables), unreadable=unreadable)
 
     def _table(self, root: Place, views: list[tuple[Place, np.ndarray]], number: int) -> pa.Table:
-        images = [keypoints.grey(file.read()) for file, _ in views]
+        images = [keypoints.grey(file.read_within()) for file, _ in views]
         own = keypoints.sift_keypoints(images[0])
         own = own[own[:, 2] >= self.least_scale][: self.points]
         points = number * self.points + np.arange(len(own))

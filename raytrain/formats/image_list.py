@@ -1,9 +1,7 @@
 """Text files with one `path label` per line. Paths count from the list's folder."""
 
 from raytrain.data.samples import Dataset
-from raytrain.formats.base import (
-    FolderFormat,
-)
+from raytrain.formats.base import FolderFormat
 from raytrain.formats.list_file import read_list
 
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv")

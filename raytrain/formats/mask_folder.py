@@ -1,6 +1,7 @@
 """`images/` and `masks/` with matching names, directly in the root or split into `train` and `val`."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,11 +15,14 @@ from raytrain.data.host import core_count
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, files_in, lines_of, path_column, stem
+from raytrain.formats.boxes import frame_of
 from raytrain.storage import Place
 
 _IMAGE_NAMES = ("images", "image", "imgs", "img")
 _MASK_NAMES = ("masks", "mask", "labels", "annotations")
 _LARGEST_GAP = 4
+_ASPECT_SLACK = 0.03
+_REMOTE_PAIRS_LOOKED_AT = 100
 
 
 class MaskFolder(FolderFormat):
@@ -93,7 +97,7 @@ class MaskFolder(FolderFormat):
 
 def _values(mask: Place) -> set[int | Colour]:
     try:
-        return mask_values(open_mask(mask.read(), by_colour=False))
+        return mask_values(open_mask(mask.read_within(), by_colour=False))
     except NoSuchClass as error:
         raise InputError(f"{mask}: {error}") from None
     except UNREADABLE:
@@ -114,9 +118,22 @@ def _pairs(root: Place, image_folder: Place, mask_folder: Place) -> pa.Table:
         raise InputError(f"{mask_folder} has no mask for {some(lone)}")
     if lone := [masks[name] for name in masks if name not in images]:
         raise InputError(f"{image_folder} has no image for {some(lone)}")
+    for name, image in images.items() if root.is_local else itertools.islice(images.items(), _REMOTE_PAIRS_LOOKED_AT):
+        _refuse_turned(root.at(image), root.at(masks[name]))
     return pa.table(
         {"image": path_column(root, list(images.values())), "mask": path_column(root, [masks[n] for n in images])}
     )
+
+
+def _refuse_turned(image: Place, mask: Place) -> None:
+    """A mask of another size is stretched with its image, which would hide that it lies on its side."""
+    if (own := frame_of(image)) and (other := frame_of(mask)):
+        shape, mask_shape = math.log(own[0] / own[1]), math.log(other[0] / other[1])
+        if abs(shape + mask_shape) < _ASPECT_SLACK < abs(shape - mask_shape):
+            raise InputError(
+                f"{mask} is {other[1]} wide and {other[0]} high, but upright its image is {own[1]} and {own[0]}. "
+                "It may have been drawn without the image's EXIF rotation; turn it, or remove that tag"
+            )
 
 
 def _by_name(folder: Place) -> dict[str, str]:

@@ -73,7 +73,9 @@ class Photos(Views, KeypointFormat):
         files, unreadable = [root.at(path) for path in (*paths, *held)], list[str]()
 
         def read(number: int) -> list[Sightings]:
-            return self.sightings(root.relative(files[number].path), files[number].read(), number, self.split_seed)
+            return self.sightings(
+                root.relative(files[number].path), files[number].read_within(), number, self.split_seed
+            )
 
         found = [view for views in each_readable(read, files, unreadable) for view in views]
         self.refuse_unreadable(unreadable, found)

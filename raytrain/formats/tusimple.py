@@ -17,7 +17,7 @@ from raytrain.errors import InputError
 from raytrain.formats.base import HELD_OUT, FolderFormat, child, is_stray
 from raytrain.formats.boxes import frame_of
 from raytrain.formats.lanes import drawn_scene, lane_table, slot_names
-from raytrain.storage import Place
+from raytrain.storage import Place, refuse_larger
 
 _THICKNESS, _FEWEST_DRAWN_POINTS = 15, 4
 _VAL_FILE = "label_data_0531.json"
@@ -61,7 +61,9 @@ def _text(file: Place) -> str:
         return file.read_text()
     try:
         with gzip.open(file.open(), "rt", encoding="utf-8-sig") as opened:
-            return str(opened.read(_MOST_UNPACKED_BYTES))
+            text = str(opened.read(_MOST_UNPACKED_BYTES + 1))
+        refuse_larger(len(text), _MOST_UNPACKED_BYTES)
+        return text
     except (OSError, EOFError, ValueError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
 

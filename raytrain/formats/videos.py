@@ -93,7 +93,7 @@ def _examined(root: Place, clip: Clip) -> Clip:
             raise ValueError(f"it holds {len(files)} frames, {len(flow_x)} of flow_x and {len(flow_y)} of flow_y")
         return dataclasses.replace(clip, frames=len(files), files=files, flow_x=flow_x, flow_y=flow_y)
     if place.name.lower().endswith(".npy"):
-        frames, width = read_vectors(place.read()).shape
+        frames, width = read_vectors(place.read_within()).shape
         return dataclasses.replace(clip, frames=frames, width=width)
     with video.opened(place) as opened:
         return dataclasses.replace(clip, frames=opened.count())

@@ -77,7 +77,7 @@ def _label_file(image: str, known: dict[str, str]) -> str:
 
 def _settings(root: Place) -> dict[str, Any]:
     files = [each for each in root.children() if each.name.lower().endswith((".yaml", ".yml")) and each.name[0] != "."]
-    contents = (yaml_text.parse(file.read_text(), str(file)) for file in files)
+    contents = (yaml_text.parse(file.read_text(), str(file), as_text=True) for file in files)
     return next((each for each in contents if isinstance(each, dict) and "names" in each), {})
 
 

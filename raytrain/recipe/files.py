@@ -14,14 +14,17 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 
 
-def find(name: "str | os.PathLike[str]", kind: str, beside: Sequence[Path] = ()) -> Path:
-    """The file at the path `name`, or else the one of that name in a folder called `kind`."""
+def find(name: "str | os.PathLike[str]", kind: str, beside: Sequence[Path] = (), unless: Sequence[str] = ()) -> Path:
+    """The file at the path `name`, or else the one of that name in a folder called `kind`, but none of `unless`."""
     folders = [place / kind for place in (*beside, Path.cwd(), SHIPPED)]
-    candidates = [Path(getattr(name, "folder", ""), os.path.expanduser(name))]
+    given = Path(getattr(name, "folder", ""), os.path.expanduser(str(name).replace("\\", "/")))
+    candidates = [given, *(Path(f"{given}{suffix}") for suffix in (".yaml", ".yml") if unless)]
     candidates += [folder / f"{name}{suffix}" for folder in folders for suffix in (".yaml", ".yml", "")]
-    for candidate in candidates:
-        if candidate.is_file():
-            return candidate.absolute()
+    found = [each.absolute() for each in candidates if each.is_file()]
+    if usable := [each for each in found if each.resolve() not in {Path(path).resolve() for path in unless}]:
+        return usable[0]
+    if found:
+        raise InputError(f"{found[0]} extends itself: {' extends '.join([*unless, str(name)])}")
     known = {path.stem for folder in folders for path in folder.glob("*.y*ml")}
     raise InputError(f"'{name}' is neither a file nor a name in {kind}/; {suggest(str(name), known)}")
 

@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from raytrain import registry
 from raytrain.errors import InputError, some
 from raytrain.recipe import files, yaml_text
+from raytrain.recipe.extending import merged
 from raytrain.recipe.fields import Section, absolute, flatten
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import Augment
@@ -18,9 +20,10 @@ from raytrain.recipe.task_spec import Augment
 Source = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 S = TypeVar("S", bound=Section)
+_MOST_EXTENDED = 16
 
 # Sections that may be written as a bare value, and the key that the value stands for.
-_SHORT_FORMS = {
+SHORT_FORMS = {
     "encoder": "model",
     "optimizer": "type",
     "selection": "policy",
@@ -34,15 +37,29 @@ def load_recipe(
 ) -> Recipe:
     """`stage` is one stage's changes, which the overrides win over."""
     keys, folder, source_name = read_keys(source.as_dict() if isinstance(source, Recipe) else source, "tasks")
-    _expand(keys, folder)
+    keys, folders = _extended(keys, folder, [source_name])
     changes = [*(stage or {}).items(), *parse_overrides(overrides).items()]
     for key, value in [*changes, ("stages", {})] if stage is not None else changes:
         if key in ("steps", "epochs") and value is not None:  # a new length replaces the old, in either unit
             keys.update(steps=None, epochs=None)
         set_key(keys, key, value)
         _expand(keys, folder)
-    _make_importable(keys, folder)
+    _make_importable(keys, folders)
     return validated(Recipe, keys, origin or source_name)
+
+
+def _extended(keys: dict[str, Any], folder: Path, chain: list[str]) -> tuple[dict[str, Any], list[Path]]:
+    """The keys over those of the recipes that they extend, and the folders of all these."""
+    _expand(keys, folder)
+    if (name := keys.pop("extends", None)) is None:
+        return keys, [folder]
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"{chain[-1]}: extends: expected one recipe's path or name, not {name!r}")
+    path = files.find(name, "tasks", [folder.parent], unless=chain).resolve()
+    if len(chain) > _MOST_EXTENDED:
+        raise InputError(f"{chain[0]}: extends: more than {_MOST_EXTENDED} recipes extend one another")
+    base, folders = _extended(files.read(path), path.parent, [*chain, str(path)])
+    return merged(base, keys), [folder, *folders]
 
 
 def load_stages(source: Source | Recipe, overrides: Overrides = ()) -> dict[str, Recipe]:
@@ -104,6 +121,8 @@ def _describe(error: Any) -> str:
 
 def _unshared(value: Any) -> Any:
     """A copy in which no two keys hold the same dictionary, so that an override changes one place."""
+    if isinstance(value, type):  # from Python, a class may stand for its name
+        return f"{value.__module__}:{value.__name__}"
     return {key: _unshared(inner) for key, inner in value.items()} if isinstance(value, Mapping) else copy.copy(value)
 
 
@@ -114,7 +133,7 @@ def _task_keys(keys: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _expand(keys: dict[str, Any], folder: Path) -> None:
     """Write short forms out, so that an override can reach inside them."""
-    for section, key in _SHORT_FORMS.items():
+    for section, key in SHORT_FORMS.items():
         if isinstance(keys.get(section), str | os.PathLike):
             keys[section] = {key: keys[section]}
     if isinstance(stages := keys.get("stages"), list) and all(isinstance(each, dict) for each in stages):
@@ -134,13 +153,14 @@ def _expand(keys: dict[str, Any], folder: Path) -> None:
             task["augment"] = Augment().model_dump()
 
 
-def _make_importable(keys: dict[str, Any], folder: Path) -> None:
+def _make_importable(keys: dict[str, Any], of_recipes: list[Path]) -> None:
     """Let the user's own classes be imported, now and when the run is resumed from elsewhere."""
     names = [task.get("type") for task in _task_keys(keys)]
     names += [task["data"].get("format") for task in _task_keys(keys) if isinstance(task.get("data"), dict)]
-    if any(":" in str(name) for name in names):
+    names += [keys["encoder"].get("model")] if isinstance(keys.get("encoder"), dict) else []
+    if any(registry.is_users(str(name)) for name in names):
         given = keys.get("python_path") or []
-        folders = [*(given if isinstance(given, list) else [given]), folder, Path.cwd()]
+        folders = [*(given if isinstance(given, list) else [given]), *of_recipes, Path.cwd()]
         keys["python_path"] = list(dict.fromkeys(absolute(each) for each in folders))
         extend_import_path(keys["python_path"])
 

@@ -30,7 +30,7 @@ Modules = Annotated[list[str], OneOrMore]
 
 class EncoderSpec(Section):
     model: str = "resnet18"
-    """Any timm name, or one of ours: `caffe_alexnet`, `deepsort`, `multinet_vgg16`, `scnn_vgg16`."""
+    """Any timm name, `module:Class` for your own, or `caffe_alexnet`, `deepsort`, `multinet_vgg16`, `scnn_vgg16`."""
     pretrained: bool | None = None
     """Download timm's weights. By default, only when the name has a weights tag, as `resnet18.a1_in1k` does."""
     last_stride: Literal[1, 2] = 2
@@ -42,7 +42,7 @@ class EncoderSpec(Section):
     @model_validator(mode="after")
     def _download_named_weights(self) -> Self:
         if self.pretrained is None:
-            self.pretrained = "." in self.model
+            self.pretrained = "." in self.model or registry.is_users(self.model)
         return self
 
 
@@ -168,6 +168,8 @@ def _as_its_type(given: Any) -> Any:
 
 
 class Recipe(Section):
+    extends: str | None = Field(None, exclude=True)
+    """Another recipe, by path or name, whose keys hold where this one gives none."""
     name: Annotated[str, Field(pattern=r"^[^/\\]+$", max_length=200)] = "run"
     """Names the run folder and the MLflow experiment. By default the file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -209,10 +211,12 @@ class Recipe(Section):
     tracking: Tracking = Field(default_factory=Tracking)
     cluster: Cluster = Field(default_factory=Cluster)
     python_path: Annotated[list[Location], OneOrMore] = Field(default_factory=list)
-    """Folders with your own task types and formats. The recipe's folder and the current one are always searched."""
+    """Folders with your own classes. The recipe's folder and the current one are always searched."""
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
+        if self.extends:
+            raise ValueError("extends stands at the top of a recipe, and cannot be an override")
         if (self.steps is None) == (self.epochs is None):
             raise ValueError("give the length as either steps or epochs")
         for name in self.tasks:
@@ -250,7 +254,8 @@ class Recipe(Section):
         return idle
 
     def input_sizes(self) -> list[tuple[int, int]]:
-        return [task.crop or task.size for task in self.tasks.values()]
+        """Of the encoder."""
+        return [task.crop or task.size for task in self.tasks.values() if task.uses_encoder]
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values that load as this recipe again."""

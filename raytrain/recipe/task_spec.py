@@ -127,6 +127,11 @@ class TaskSpec(Section):
     statistics: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     """Tasks that give the same name share the encoder's batch-norm statistics. By default each has its own."""
 
+    @property
+    def uses_encoder(self) -> bool:
+        """Otherwise the head is given the normalised input as its only map."""
+        return True
+
     @field_validator("augment", mode="before")
     @classmethod
     def _over_the_default(cls, given: Any) -> Any:

@@ -41,13 +41,13 @@ _Dumper.add_multi_representer(str, lambda dumper, text: dumper.represent_str(red
 _Dumper.add_representer(str, _Dumper.yaml_multi_representers[str])
 
 
-def parse(text: str, origin: str, folder: str = "") -> Any:
-    """The value of `text`. Errors name `origin`, and paths in the text count from `folder`."""
+def parse(text: str, origin: str, folder: str = "", as_text: bool = False) -> Any:
+    """Errors name `origin`, and paths count from `folder`. With `as_text`, `1.10` and `true` are names too."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{origin} is longer than {MAX_CHARACTERS:,} characters")
     try:
-        _check_depth(text, origin)
-        loader = _Loader(text)
+        _check_events(text, origin)
+        loader = (yaml.BaseLoader if as_text else _Loader)(text)
         node = loader.get_single_node()
         if node is None:
             return None
@@ -61,15 +61,18 @@ def parse(text: str, origin: str, folder: str = "") -> Any:
         raise InputError(f"{origin}: {error}") from None
 
 
-def dump(value: Any) -> str:
+def dump(value: Any, on_one_line: bool = False) -> str:
     """YAML text, with credentials removed."""
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
+    layout: Any = {"default_flow_style": on_one_line or None, "width": MAX_CHARACTERS if on_one_line else 120}
+    return str(yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, **layout))
 
 
-def _check_depth(text: str, origin: str) -> None:
+def _check_events(text: str, origin: str) -> None:
     depth = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if (tag := getattr(event, "tag", None)) not in (None, "tag:yaml.org,2002:str"):
+            raise yaml.MarkedYAMLError(problem=f"the tag {tag} is not read", problem_mark=event.start_mark)  # type: ignore[arg-type]
         if depth > MAX_DEPTH:
             raise InputError(f"{origin} is nested more than {MAX_DEPTH} deep")
 

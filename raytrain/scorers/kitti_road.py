@@ -47,7 +47,7 @@ def _road_files(folder: Place) -> dict[str, Place]:
 
 def _pixels(file: Place) -> np.ndarray:
     try:
-        return np.asarray(open_rgb(file.read()))
+        return np.asarray(open_rgb(file.read_within()))
     except UNREADABLE as error:
         raise InputError(f"{file}: {error}") from None
 

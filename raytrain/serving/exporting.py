@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from raytrain.engine.model import CPU, Model
-from raytrain.errors import InputError, TrainingError
+from raytrain.errors import InputError, TrainingError, refuse_without_onnx
 from raytrain.serving.network import Network
 from raytrain.serving.trained import Trained
 from raytrain.storage import Place
@@ -80,11 +80,9 @@ def _traced(network: Network) -> torch.export.ExportedProgram:
 
 
 def _onnx(trained: Trained, network: Network, metadata: dict[str, str], file: Path) -> Run:
-    try:
-        import onnxruntime
-        import onnxscript  # noqa: F401
-    except ImportError as error:
-        raise InputError(f"ONNX needs {error.name}: pip install onnx onnxruntime onnxscript") from None
+    refuse_without_onnx("onnxruntime", "onnxscript")
+    import onnxruntime
+
     outputs = list(json.loads(metadata["outputs"]))
     names = {"input_names": list(network.inputs), "output_names": outputs}
     program = torch.onnx.export(_traced(network), **names, opset_version=ONNX_OPSET, verbose=False)  # type: ignore[arg-type]

@@ -37,7 +37,7 @@ class Picture:
             return cls(image, image.size[::-1], {size: ImageDecoder(size).resized(image) for size in sizes})
         file = given if isinstance(given, Place) else Place.parse(given)
         try:
-            content = file.read()
+            content = file.read_within()
             return cls(
                 content, upright_size(io.BytesIO(content)), {size: ImageDecoder(size)(content) for size in sizes}
             )

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 import raytrain
+from raytrain import registry
 from raytrain.serving.exporting import describe
 from raytrain.serving.network import Network
 from raytrain.serving.trained import Trained
@@ -52,9 +53,11 @@ def save(trained: Trained, network: Network, folder: Path, about: Any) -> None:
 
 def _code(trained: Trained) -> list[str]:
     """This package, and the modules of the user's own that the recipe names."""
-    names = [name for spec in trained.recipe.tasks.values() for name in (spec.type, spec.data.format) if ":" in name]
-    modules = {raytrain, *(sys.modules[name.partition(":")[0].partition(".")[0]] for name in names)}
-    return sorted(next(iter(getattr(module, "__path__", [module.__file__]))) for module in modules)
+    names = [name for spec in trained.recipe.tasks.values() for name in (spec.type, spec.data.format)]
+    users = filter(registry.is_users, [*names, trained.recipe.encoder.model])
+    modules = {raytrain, *(sys.modules[name.partition(":")[0].partition(".")[0]] for name in users)}
+    paths = (next(iter(getattr(module, "__path__", [getattr(module, "__file__", None)]))) for module in modules)
+    return sorted(filter(None, paths))  # a notebook has no file
 
 
 class _Served:

@@ -55,7 +55,7 @@ def sequence_features(encoder: BoxEncoder, sequence: Place) -> np.ndarray:
     def blocks() -> Iterator[np.ndarray]:
         for number, rows in sorted(by_frame.items()):
             try:
-                image = np.asarray(open_rgb(sequence.at(frames[number]).read()))[..., ::-1]
+                image = np.asarray(open_rgb(sequence.at(frames[number]).read_within()))[..., ::-1]
             except UNREADABLE as error:
                 raise InputError(f"{sequence.at(frames[number])}: {error}") from None
             yield np.hstack([rows, encoder(image, [row[2:6] for row in rows])])

@@ -18,6 +18,7 @@ from raytrain.encoders.base import Encoder, Features, Maps
 from raytrain.plan.order import Order, Shuffled
 from raytrain.plan.seeds import Indices
 from raytrain.recipe.task_spec import TaskSpec
+from raytrain.tasks import drawing
 from raytrain.tasks.reporting import Reporter
 from raytrain.tasks.tables import hold_out
 
@@ -35,9 +36,14 @@ class Tally:
     split: Split = field(init=False, repr=False)
     head: Any = field(init=False, repr=False)
     """The engine sets these two on the whole tally, for figures that need more than batches."""
+    worst_first: list[int] | None = None
 
     def __len__(self) -> int:
         return len(self.rows["row"]) if self.rows else 0
+
+    def shown(self, most: int) -> list[int]:
+        """The samples for a preview: evenly spread ones or, when the engine asks for those, the worst."""
+        return self.worst_first[:most] if self.worst_first else drawing.spread(len(self), most)
 
 
 class Task:
@@ -61,17 +67,17 @@ class Task:
     metric_names: tuple[str, ...] = ()
     """The keys that `metrics` returns. The first is the headline: higher is better, unless `is_cost` says so."""
     classes: Sequence[str] = ()
-    uses_encoder = True
-    """Otherwise the head is given the normalised input as its only map."""
     pools = False
     """Whether the head needs only each image's mean over the last map, which a frozen encoder then computes once."""
     image_columns: tuple[str, ...] = ("image",)
     """Those that go through the encoder."""
+    kept_apart: tuple[str, ...] = ("image",)
+    """The format's columns in which training and validation should share no value."""
     replayable: ClassVar[bool] = False
     """Whether a training step is tensor operations alone, so that a CUDA graph can stand for it. Not inherited."""
 
     def __init__(self, spec: Any) -> None:
-        self.spec = spec
+        self.spec, self.uses_encoder = spec, spec.uses_encoder
 
     @classmethod
     def recalled(cls, spec: Any, memory: Mapping[str, Any]) -> Self:
@@ -113,6 +119,15 @@ class Task:
     def pass_length(self, table: pa.Table) -> int:
         """The samples in one pass over the training table."""
         return len(table)
+
+    def census(self, split: Split) -> dict[str, int]:
+        """How often each class occurs."""
+        return {}
+
+    def caption(self, sample: Batch) -> str:
+        """A training sample's target in words."""
+        label = int(sample["label"].flatten()[0]) if self.classes and "label" in sample else -1
+        return self.classes[label] if label >= 0 else ""
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -185,6 +200,14 @@ class Task:
 
     def metrics(self, tally: Tally) -> Mapping[str, float]:
         raise NotImplementedError
+
+    def errors(self, tally: Tally) -> Tensor | None:
+        """How badly each sample went, which picks the worst; -inf for one that is not judged."""
+        return tally.rows.get("loss")
+
+    def confusion(self, tally: Tally) -> tuple[Sequence[str], Tensor] | None:
+        """Names, and how often each (rows) was taken for each (columns)."""
+        return None
 
     def preview(self, tally: Tally, look: Look) -> Image.Image | None:
         return None

@@ -40,14 +40,24 @@ def write(image: Image.Image, text: str, at: tuple[float, float] = (0, 0), colou
     return image
 
 
+def outlined(image: Image.Image, objects: Sequence[tuple[int, Sequence[float], str]]) -> Image.Image:
+    """Each object is a class index or -1, a box and a caption. Draws in place."""
+    for index, box, caption in reversed(objects):
+        colour = tuple((0.8 * class_colours(index + 1)[-1]).astype(int)) if index >= 0 else PLAIN
+        ImageDraw.Draw(image).rectangle(list(box), outline=colour, width=max(2, min(image.size) // 200))
+        if caption:
+            write(image, caption, (box[0], max(0, box[1] - 13)), colour)
+    return image
+
+
 @functools.cache
 def _font(size: int) -> Any:
     return ImageFont.load_default(size)
 
 
 def tile(pixels: Tensor | np.ndarray, caption: str, colour: str = PLAIN) -> Image.Image:
-    """An H x W x 3 image at a readable size, in a coloured frame with a caption."""
-    image = Image.fromarray(np.asarray(pixels).astype(np.uint8))
+    """An RGB or grey image at a readable size, in a coloured frame with a caption."""
+    image = Image.fromarray(np.asarray(pixels).astype(np.uint8)).convert("RGB")
     zoom = min(max(max(image.size), _SHORTEST_SIDE), _LONGEST_SIDE) / max(image.size)
     image = image.resize((max(1, round(image.width * zoom)), max(1, round(image.height * zoom))))
     framed = Image.new("RGB", (image.width + 2 * _BORDER, image.height + _BORDER + _CAPTION), colour)

@@ -1,14 +1,28 @@
 """Reporting for task types that give each input one class."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import torch
 from PIL import Image
+from torch import Tensor
 
 from raytrain.storage import Place
 from raytrain.tasks import drawing
 from raytrain.tasks.reporting import Collected, Prediction, Reporter, write_lines
+
+_MOST_CONFUSED = 1000
+
+
+def confusion_of(labels: Tensor, guesses: Tensor, classes: Sequence[str]) -> tuple[list[str], Tensor]:
+    """Of thousands of classes, those that are missed most."""
+    missed = torch.bincount(labels[labels != guesses], minlength=len(classes))
+    kept = missed.argsort(descending=True, stable=True)[:_MOST_CONFUSED].sort().values
+    among = torch.isin(labels, kept) & torch.isin(guesses, kept)
+    rows, columns = (torch.searchsorted(kept, each[among]) for each in (labels, guesses))
+    counts = torch.bincount(rows * len(kept) + columns, minlength=len(kept) ** 2).view(len(kept), -1)
+    return [classes[each] for each in kept.tolist()], counts
 
 
 class LabelReporter(Reporter):

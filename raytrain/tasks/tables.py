@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
 
 from raytrain.errors import InputError, some
 from raytrain.plan.seeds import Indices, key_of
@@ -49,3 +50,9 @@ def hold_out(table: pa.Table, spec: DataSpec, strata: Indices | None = None) -> 
     held = np.zeros(len(table), bool)
     held[spare[(2 * np.arange(count) + 1) * len(spare) // (2 * count)]] = True
     return table.filter(~held), table.filter(held)
+
+
+def counted(indices: ArrayLike, names: Sequence[str]) -> dict[str, int]:
+    """A negative index counts nowhere."""
+    values = np.asarray(indices, np.int64)
+    return dict(zip(names, np.bincount(values[values >= 0], minlength=len(names)).tolist(), strict=True))

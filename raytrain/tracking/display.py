@@ -30,7 +30,9 @@ _HEADLINES = 2
 class Display:
     def __init__(self, quiet: bool = False) -> None:
         # Bound to the real stream now, because Ray's output is later diverted. Users' text is never markup.
-        self.console = Console(file=sys.stdout, quiet=quiet, markup=False, highlight=False, emoji=False)
+        self.console = Console(
+            file=sys.stdout, quiet=quiet, markup=False, highlight=False, emoji=False, force_jupyter=False
+        )
         self._errors = sys.stderr
 
     def say(self, message: str) -> None:

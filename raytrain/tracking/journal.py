@@ -1,21 +1,20 @@
 """The leading worker's writes to the run folder: rows, previews and checkpoints, in order, on one background thread."""
 
 import contextlib
-import io
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from PIL import Image
-
 from raytrain.engine.checkpoints import Checkpoint, Snapshot
+from raytrain.engine.viewing import View
 from raytrain.errors import TrainingError
 from raytrain.recipe.schema import Recipe
 from raytrain.storage import PARTIAL
+from raytrain.tasks.reporting import png
 from raytrain.tracking.background import repeating
 from raytrain.tracking.control import Control
 from raytrain.tracking.metrics_file import MetricsWriter
-from raytrain.tracking.run_folder import RunFolder
+from raytrain.tracking.run_folder import RunFolder, write_json
 
 
 class FolderJournal:
@@ -40,17 +39,20 @@ class FolderJournal:
         for shown_at, files in self.run.previews_by_step().items():
             for file in files if shown_at > step else ():
                 file.remove()
-        for file in (*self.run.place.children(), *self.run.previews.children()):
+        for file in (*self.run.place.children(), *self.run.previews.children(), *self.run.details.children()):
             if file.name.endswith(PARTIAL) and not file.name.startswith((".", "mlflow")):  # cut short by a kill
                 file.remove()
         self._metrics = MetricsWriter(self.run.metrics_file, step)
         return checkpoint
 
-    def log(self, row: Mapping[str, float], previews: Mapping[str, Image.Image]) -> None:
+    def log(self, row: Mapping[str, float], views: Mapping[str, View]) -> None:
         def write() -> None:
-            for task, picture in previews.items():
-                picture.save(encoded := io.BytesIO(), "PNG", compress_level=3)
-                self.run.preview(task, int(row["step"])).write(encoded.getvalue())
+            for task, view in views.items():
+                files = {self.run.preview(task, int(row["step"])): view.preview, self.run.worst_file(task): view.worst}
+                for file, picture in files.items():
+                    if picture:
+                        file.write(png(picture))
+                write_json(self.run.details_file(task), view.details)
             self._metrics.append(row)
 
         self._submit(write)

@@ -16,12 +16,14 @@ figcaption { font-weight: 600; max-width: 380px } figcaption span { font-weight:
 img { max-width: 100% } svg text { font-size: 11px; fill: #555 }
 pre { background: #f5f5f5; padding: 1em; overflow: auto }
 table { border-collapse: collapse } td, th { padding: 3px 14px 3px 0; text-align: left; border-bottom: 1px solid #ddd }
+.columns { display: flex; flex-wrap: wrap; gap: 1em 3em; align-items: start; overflow-x: auto }
+.confusion td { text-align: right; padding: 3px 8px } .confusion span { writing-mode: vertical-rl }
 """
 
 
 def page(title: str, sections: Mapping[str, str]) -> bytes:
     body = "".join(f"<h2>{escape(heading)}</h2>{content}" for heading, content in sections.items() if content)
-    head = f'<meta charset="utf-8"><title>{escape(title)}</title><style>{_STYLE}</style>'
+    head = f'<meta charset="utf-8"><link rel="icon" href="data:,"><title>{escape(title)}</title><style>{_STYLE}</style>'
     return (
         f'<!doctype html><html lang="en"><head>{head}</head><body><h1>{escape(title)}</h1>{body}</body></html>'.encode()
     )
@@ -31,6 +33,27 @@ def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     head = "".join(f"<th>{escape(column)}</th>" for column in columns)
     body = "".join("<tr>" + "".join(f"<td>{escape(str(cell))}</td>" for cell in row) + "</tr>" for row in rows)
     return f"<table><tr>{head}</tr>{body}</table>"
+
+
+def columns(parts: Sequence[str]) -> str:
+    return f'<div class="columns">{"".join(parts)}</div>' if any(parts) else ""
+
+
+def paragraph(text: str) -> str:
+    return f"<p>{escape(text)}</p>"
+
+
+def confusion(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
+    """A cell is as dark as its share of its row."""
+    rows = [
+        "<th>true, down; predicted, across</th>" + "".join(f"<th><span>{escape(each)}</span></th>" for each in classes)
+    ]
+    for name, own in zip(classes, counts, strict=True):
+        cells = (
+            f'<td style="background:rgb(31 111 181/{0.6 * each / max(1, sum(own)):.2f})">{each:,}</td>' for each in own
+        )
+        rows.append(f"<th>{escape(name)}</th>{''.join(cells)}")
+    return f'<table class="confusion">{"".join(f"<tr>{each}</tr>" for each in rows)}</table>'
 
 
 def listing(text: str) -> str:

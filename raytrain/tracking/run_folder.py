@@ -54,7 +54,7 @@ class RunFolder:
         self.report_file = place / "report.html"
         self.trace_file = place / "trace.json"
         self.ray_log = place / "ray.log"
-        self.previews = place / "previews"
+        self.previews, self.details = place / "previews", place / "details"
         self.checkpoints = Checkpoints(place / "checkpoints")
 
     def __str__(self) -> str:
@@ -80,7 +80,14 @@ class RunFolder:
         refuse_foreign_files(
             self.place,
             self.identity_file,
-            (*ours, self.previews, self.place / "sweep.json", self.place / "stages.json"),
+            (
+                *ours,
+                self.previews,
+                self.details,
+                self.trace_file,
+                self.place / "sweep.json",
+                self.place / "stages.json",
+            ),
             "run",
         )
 
@@ -116,6 +123,12 @@ class RunFolder:
 
     def preview(self, task: str, step: int) -> Place:
         return self.previews / f"{task}-{step:08d}.png"
+
+    def worst_file(self, task: str) -> Place:
+        return self.details / f"{task}-worst.png"
+
+    def details_file(self, task: str) -> Place:
+        return self.details / f"{task}.json"
 
     def previews_by_step(self) -> dict[int, list[Place]]:
         found: dict[int, list[Place]] = {}

@@ -90,6 +90,9 @@ class Captioning(ClipTask):
     def order(self, table: pa.Table, key: int) -> Captions:
         return Captions(self.spec, table, key)
 
+    def caption(self, sample: Batch) -> str:
+        return " ".join(self.classes[word] for word in sample["words"].tolist() if word != _PADDING)
+
     def head(self, features: Features) -> nn.Module:
         decoder = Decoder(self.spec, self.stream_widths(features)[0], len(self.classes), self.word_width)
         if self._vectors is not None:
@@ -121,14 +124,20 @@ class Captioning(ClipTask):
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         return Tally(rows={"tokens": outputs["tokens"]})
 
-    def metrics(self, tally: Tally) -> dict[str, float]:
+    def _compared(self, tally: Tally) -> tuple[list[list[list[str]]], list[list[str]]]:
         candidates = [spelled(each, self.classes) for each in tally.rows["tokens"].tolist()]
-        return scores.caption_scores(self._words(tally.split.table["captions"].drop_null()), candidates)
+        return self._words(tally.split.table["captions"].drop_null()), candidates
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        return scores.caption_scores(*self._compared(tally))
+
+    def errors(self, tally: Tally) -> Tensor:
+        return torch.tensor([1 - scores.rouge_l(own, true) for true, own in zip(*self._compared(tally), strict=True)])
 
     def preview(self, tally: Tally, look: Look) -> Image.Image | None:
         if not self.uses_encoder:
             return None
-        batch, outputs = look(drawing.spread(len(tally), 8))
+        batch, outputs = look(tally.shown(8))
         tiles = []
         for clip, tokens in zip(batch["image"], outputs["tokens"].tolist(), strict=True):
             image = Image.fromarray(clip[len(clip) // 2].numpy())

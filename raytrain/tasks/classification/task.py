@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
+from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
 from raytrain.plan.order import ByClass, Order
@@ -14,7 +15,7 @@ from raytrain.tasks import drawing, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
 from raytrain.tasks.classification.heads import Flattened, Pooled
 from raytrain.tasks.classification.spec import ClassificationSpec
-from raytrain.tasks.labels import LabelReporter
+from raytrain.tasks.labels import LabelReporter, confusion_of
 
 
 class Classification(Task):
@@ -50,6 +51,9 @@ class Classification(Task):
     def order(self, table: pa.Table, key: int) -> Order:
         return ByClass(table["label"].to_numpy(), key) if self.spec.balanced else super().order(table, key)
 
+    def census(self, split: Split) -> dict[str, int]:
+        return tables.counted(split.table["label"], self.classes)
+
     def head(self, features: Features) -> nn.Module:
         kind = Pooled if self.pools else Flattened
         return kind(self.spec, features, len(self.classes))
@@ -80,8 +84,11 @@ class Classification(Task):
             "loss": tally.rows["loss"].double().mean().item(),
         }
 
+    def confusion(self, tally: Tally) -> tuple[list[str], Tensor]:
+        return confusion_of(tally.rows["label"], tally.rows["guess"], self.classes)
+
     def preview(self, tally: Tally, look: Look) -> Image.Image:
-        batch, outputs = look(drawing.spread(len(tally), 18))
+        batch, outputs = look(tally.shown(18))
         tiles = []
         for image, label, chances in zip(batch["image"], batch["label"], outputs["logits"].softmax(1), strict=True):
             guess, truth = self.classes[int(chances.argmax())], self.classes[int(label)]

@@ -25,6 +25,7 @@ class ClipTask(Task):
 
     spec: ClipSpec
     remembered: ClassVar[tuple[str, ...]] = ("classes", "widths")
+    kept_apart = ("image", "group")
     crops, scored_count = 1, 1
     """Of each clip, and clips of each video, outside training."""
 
@@ -34,7 +35,7 @@ class ClipTask(Task):
         self.others = {f"streams.{name}": each for name, each in (others or {}).items()}
         self.kinds = {column: each.kind for column, each in {MAIN: spec, **self.others}.items()}
         self.image_columns = tuple(column for column, kind in self.kinds.items() if kind != "vectors")
-        self.uses_encoder = self.pools = bool(self.image_columns)
+        self.pools = self.uses_encoder
         self.widths: dict[str, int] = {}
         self._read: dict[str, tuple[Dataset, pa.Table]] = {}
 

@@ -22,6 +22,10 @@ class ClipSpec(TaskSpec):
     short: Literal["compromise", "abort", "report"] = "compromise"
     """A video with too few frames repeats some, or is refused: at once, or with a list of all such videos."""
 
+    @property
+    def uses_encoder(self) -> bool:
+        return self.kind != "vectors"
+
     @model_validator(mode="after")
     def _clips_advance(self) -> Self:
         if self.clip + self.gap < 1:

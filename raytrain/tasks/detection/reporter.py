@@ -2,7 +2,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from raytrain.storage import Place
 from raytrain.tasks import drawing
@@ -46,19 +46,9 @@ class BoxReporter(Reporter):
 
     def draw(self, image: Image.Image, prediction: Prediction) -> Image.Image:
         shown = [each for each in _objects(prediction) if each[2] > self.spec.shown_score]
-        return outlined(
+        return drawing.outlined(
             image, [(self.classes.index(label), box, f"{label} {score:.2f}") for label, box, score in shown]
         )
-
-
-def outlined(image: Image.Image, objects: Sequence[tuple[int, Sequence[float], str]]) -> Image.Image:
-    """Each object is a class index or -1, a box and a caption. Draws in place."""
-    for index, box, caption in reversed(objects):
-        colour = tuple((0.8 * drawing.class_colours(index + 1)[-1]).astype(int)) if index >= 0 else drawing.PLAIN
-        ImageDraw.Draw(image).rectangle(list(box), outline=colour, width=max(2, min(image.size) // 200))
-        if caption:
-            drawing.write(image, caption, (box[0], max(0, box[1] - 13)), colour)
-    return image
 
 
 def _objects(prediction: Prediction) -> Iterable[tuple[str, Sequence[float], float]]:

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from raytrain.data.device import Batch
 from raytrain.data.objects import Objects, Role
 from raytrain.data.samples import Dataset
+from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.tasks import drawing, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
 from raytrain.tasks.detection import anchor_free, fastbox, geometry, precision
 from raytrain.tasks.detection.merging import merged
-from raytrain.tasks.detection.reporter import BoxReporter, outlined
+from raytrain.tasks.detection.reporter import BoxReporter
 from raytrain.tasks.detection.spec import DetectionSpec
 
 _HEADS = {"pyramid": anchor_free, "fastbox": fastbox}
@@ -69,6 +70,10 @@ class Detection(Task):
         roles = torch.where(in_view < _LEAST_SHARE_IN_VIEW * before, Role.REGION, batch["roles"])
         return batch | {"boxes": boxes, "roles": roles * (in_view > 0)}
 
+    def census(self, split: Split) -> dict[str, int]:
+        classes, roles = (pc.list_flatten(split.table[name]).to_numpy() for name in ("classes", "roles"))
+        return tables.counted(classes[roles == Role.COUNTED] - 1, self.classes)
+
     def head(self, features: Features) -> nn.Module:
         head: nn.Module = _HEADS[self.spec.head].Head(self.spec, features, len(self.classes))
         return head
@@ -94,7 +99,14 @@ class Detection(Task):
         for index, frame in enumerate(batch["frame"].tolist()):
             own = merged(self.spec, boxes[index], scores[index], frame)
             found[index, : len(own.scores)] = np.column_stack([own.boxes, own.scores, own.classes])
-        return Tally(rows={"found": torch.from_numpy(found), **{name: batch[name] for name in _TRUTH}})
+        loss = sum(each for term, each in self.losses(outputs, batch).items() if term not in self.readings)
+        return Tally(
+            rows={
+                "found": torch.from_numpy(found),
+                "loss": torch.as_tensor(loss),
+                **{name: batch[name] for name in _TRUTH},
+            }
+        )
 
     def metrics(self, tally: Tally) -> dict[str, float]:
         truths = [Objects(*each) for each in zip(*(tally.rows[name].numpy() for name in _TRUTH), strict=True)]
@@ -105,12 +117,12 @@ class Detection(Task):
         return precision.detection_scores(truths, found, self.classes, self._is_kitti)
 
     def preview(self, tally: Tally, look: Look) -> Image.Image:
-        batch, outputs = look(drawing.spread(len(tally), 6))
+        batch, outputs = look(tally.shown(6))
         reporter, outputs, tiles = BoxReporter(self), self._as_served(outputs), []
         for index, pixels in enumerate(batch["image"].numpy()):
             objects = zip(*(batch[name][index].tolist() for name in ("classes", "boxes", "roles")), strict=True)
             truth = [(-1 if role == Role.REGION else label - 1, box, "") for label, box, role in objects if role]
             found = reporter.prediction({name: each[index].numpy() for name, each in outputs.items()}, self.spec.size)
-            tiles.append(drawing.tile(np.asarray(outlined(Image.fromarray(pixels), truth)), "truth"))
+            tiles.append(drawing.tile(np.asarray(drawing.outlined(Image.fromarray(pixels), truth)), "truth"))
             tiles.append(drawing.tile(np.asarray(reporter.draw(Image.fromarray(pixels), found)), "prediction"))
         return drawing.sheet(tiles, 4)

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
+from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.plan.order import ByIdentity, Order
@@ -22,6 +23,7 @@ from raytrain.tasks.embedding.spec import EmbeddingSpec
 from raytrain.tasks.reporting import png
 
 _PREVIEW_QUERIES, _PREVIEW_RANKS = 5, 8
+_MOST_QUERIES_JUDGED = 4096
 _PROTOCOL = ("label", "camera", "is_query", "in_gallery", "tracklet")
 
 
@@ -55,6 +57,7 @@ class Embedding(Task):
     spec: EmbeddingSpec
     replayable = True
     columns = ("image", "label")
+    kept_apart = ("image", "label")
     gathered = ("features", "label")
     readings = ("accuracy", "scale", "plain_triplet", "plain_magnet", "hardest_positive", "hardest_negative", "active")
     metric_names: tuple[str, ...] = (
@@ -91,6 +94,10 @@ class Embedding(Task):
         return ByIdentity(
             table["label"].to_numpy(), self.spec.batch, self.spec.per_identity, self.spec.false_alarms, key
         )
+
+    def census(self, split: Split) -> dict[str, int]:
+        """Of training alone: the identities that are scored are others."""
+        return {} if "is_query" in split.table.column_names else tables.counted(split.table["label"], self.classes)
 
     def head(self, features: Features) -> nn.Module:
         return Head(self.spec, features.channels[-1], len(self.classes))
@@ -135,6 +142,17 @@ class Embedding(Task):
             scores |= {f"rerank_{name}": again[name] for name in ("rank1", "map")}
         return scores
 
+    def errors(self, tally: Tally) -> Tensor:
+        """By how much a query is nearer to a wrong entry than to any good one."""
+        entries, rows = _tracklets(tally)
+        queries, in_gallery = (tally.rows[role][rows].nonzero()[:, 0] for role in ("is_query", "in_gallery"))
+        gallery, errors = entries[in_gallery], torch.full((len(tally),), -torch.inf)
+        for some in queries[drawing.spread(len(queries), _MOST_QUERIES_JUDGED)].split(256):
+            cosines, *kinds = ranking.compare(entries[some], gallery)
+            good, wrong = (torch.where(kind, cosines, -torch.inf).amax(1) for kind in kinds)
+            errors[rows[some]] = torch.where(good.isfinite(), wrong - good, -torch.inf)
+        return errors
+
     def preview(self, tally: Tally, look: Look) -> Image.Image:
         rankings = [tiles for _, tiles in _rankings(tally, look, _PREVIEW_QUERIES)]
         shown = min(map(len, rankings))
@@ -152,7 +170,8 @@ def _rankings(tally: Tally, look: Look, most: int) -> Iterator[tuple[int, list[I
     entries, rows = _tracklets(tally)
     queries, in_gallery = (tally.rows[role][rows].nonzero()[:, 0] for role in ("is_query", "in_gallery"))
     gallery = entries[in_gallery]
-    for query in queries[drawing.spread(len(queries), most)].tolist():
+    shown = [int((rows == row).nonzero()) for row in tally.shown(most)] if tally.worst_first else None
+    for query in shown or queries[drawing.spread(len(queries), most)].tolist():
         cosines, good, wrong = (each[0] for each in ranking.compare(entries[[query]], gallery))
         ranked = (
             torch.where(good | wrong, cosines, -torch.inf).topk(min(_PREVIEW_RANKS, int((good | wrong).sum()))).indices

@@ -11,9 +11,10 @@ from raytrain.data.decoders import IGNORE, Decoder
 from raytrain.data.device import Batch
 from raytrain.data.lanes import LaneMaskDecoder, by_number
 from raytrain.data.samples import Dataset
+from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
-from raytrain.tasks import drawing, pixels
+from raytrain.tasks import drawing, pixels, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
 from raytrain.tasks.lanes import official, points
 from raytrain.tasks.lanes.head import Head
@@ -64,6 +65,9 @@ class Lanes(Task):
         changes = mirrored[..., None] & (mask > 0) & (mask != IGNORE)
         mask = torch.where(changes, len(self.classes) + 1 - mask, mask)
         return batch | {"mask": mask, "flags": torch.where(mirrored, flags.flip(1), flags)}
+
+    def census(self, split: Split) -> dict[str, int]:
+        return tables.counted(split.targets(np.arange(len(split)))["flags"].nonzero()[1], self.classes)
 
     def head(self, features: Features) -> nn.Module:
         return Head(self.spec, features, len(self.classes))
@@ -129,8 +133,11 @@ class Lanes(Task):
             "loss": tally.rows["loss"].double().mean().item(),
         }
 
+    def confusion(self, tally: Tally) -> tuple[list[str], Tensor]:
+        return ["background", *self.classes], tally.sums["confusion"]
+
     def preview(self, tally: Tally, look: Look) -> Image.Image:
-        batch, outputs = look(drawing.spread(len(tally), 6))
+        batch, outputs = look(tally.shown(6))
         reporter, served, tiles = LaneReporter(self), _as_served(outputs), []
         for index, (image, mask) in enumerate(zip(batch["image"].numpy(), batch["mask"].numpy(), strict=True)):
             found = reporter.prediction({name: each[index].numpy() for name, each in served.items()}, self.spec.size)

@@ -60,7 +60,7 @@ class KeypointReporter(Reporter):
                 folder / f"colmap/{row['name'].removesuffix(suffix)}{suffix}.txt", [f"{len(found)} 128", *lines]
             )
             if predictions.count == 2 and row["frame"] is None:
-                pair.append((np.asarray(open_rgb(Place.parse(row["input"]).read())), found, descriptors))
+                pair.append((np.asarray(open_rgb(Place.parse(row["input"]).read_within())), found, descriptors))
         if len(pair) == 2:
             (folder / "matches.png").write(png(draw_matches(*pair)))
 

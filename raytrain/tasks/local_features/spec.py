@@ -51,6 +51,10 @@ class LocalFeaturesSpec(TaskSpec):
     """Sequences are shrunk to this for the figures of the whole pipeline."""
 
     @property
+    def uses_encoder(self) -> bool:
+        return False
+
+    @property
     def trained(self) -> list[Module]:
         return self.finetune if self.subtask == "joint" else [self.subtask]
 

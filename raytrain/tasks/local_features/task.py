@@ -41,12 +41,12 @@ class LocalFeatures(Task):
     replayable = True
     columns = ("image", "keypoint", "point")
     remembered = ("pixel_spread",)
-    uses_encoder = False
 
     def __init__(self, spec: LocalFeaturesSpec) -> None:
         super().__init__(spec)
         self.detects, self.describes = "kp" in _USED[spec.subtask], "desc" in _USED[spec.subtask]
         self.gathered = ("descriptors", "point") if spec.loss == "hardest" and spec.subtask in ("desc", "joint") else ()
+        self.kept_apart = ("image",) if spec.data.format == "photos" else ()  # elsewhere a file holds many points
         self.metric_names = ("error", "fpr95") if self.describes else ("error",)
 
     def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
@@ -179,9 +179,13 @@ class LocalFeatures(Task):
         is_sequence = "from_first" in tally.split.table.column_names
         return scores | sequence_figures(self.spec, tally.head, tally.split) if is_sequence else scores
 
+    def errors(self, tally: Tally) -> Tensor:
+        rows = tally.rows
+        return 1 - rows["ious"] if "ious" in rows else rows["distances"][:, 0] - rows["distances"][:, 1]
+
     def preview(self, tally: Tally, look: Look) -> Image.Image:
         """The patches as the descriptor sees them or, for the detector, about where it puts their points."""
-        batch, outputs = look(drawing.spread(len(tally), 8))
+        batch, outputs = look(tally.shown(8))
         batch, shown = (
             self.gathered_input(batch),
             outputs.get("turns", outputs.get("positions", torch.empty(0))).shape[1],

@@ -1,5 +1,7 @@
 import dataclasses
+from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 import torch
 from PIL import Image
@@ -9,6 +11,7 @@ from torch.nn import functional
 from raytrain.data.decoders import IGNORE, Decoder, MaskDecoder
 from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
+from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
 from raytrain.tasks import drawing, pixels, tables
@@ -53,6 +56,13 @@ class Segmentation(Task):
             meanings = {value: ours.get(index, IGNORE) for value, index in coding.meanings.items()}
             coding = dataclasses.replace(coding, classes=tuple(classes), meanings=meanings)
         return {**super().decoders(dataset), "mask": MaskDecoder(self.spec.size, coding)}
+
+    def census(self, split: Split) -> dict[str, int]:
+        """The images that show it."""
+        masks = split.without(["image"])
+        blocks = (masks.read(rows)["mask"] for rows in np.array_split(np.arange(len(split)), -(-len(split) // 64)))
+        shown = sum(np.bincount(mask.ravel(), minlength=IGNORE + 1) > 0 for block in blocks for mask in block)
+        return dict(zip(self.classes, np.asarray(shown).tolist(), strict=False))
 
     def head(self, features: Features) -> nn.Module:
         if self.spec.head == "fcn8s":
@@ -102,8 +112,11 @@ class Segmentation(Task):
             "loss": (tally.rows["loss"].double().sum() / confusion.sum()).item(),
         }
 
+    def confusion(self, tally: Tally) -> tuple[Sequence[str], Tensor]:
+        return self.classes, tally.sums["confusion"]
+
     def preview(self, tally: Tally, look: Look) -> Image.Image:
-        batch, outputs = look(drawing.spread(len(tally), 6))
+        batch, outputs = look(tally.shown(6))
         tiles = []
         for image, truth, guess in zip(batch["image"], batch["mask"], outputs["logits"].argmax(1), strict=True):
             grey = image.numpy().mean(-1, keepdims=True)

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
+from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
 from raytrain.plan.order import Order
@@ -17,7 +19,7 @@ from raytrain.tasks import drawing, tables
 from raytrain.tasks.base import Look, Outputs, Tally
 from raytrain.tasks.clips import frames, sampling
 from raytrain.tasks.clips.base import ClipTask
-from raytrain.tasks.labels import LabelReporter
+from raytrain.tasks.labels import LabelReporter, confusion_of
 from raytrain.tasks.reporting import Prediction
 from raytrain.tasks.video import fusion
 from raytrain.tasks.video.head import Head
@@ -60,6 +62,9 @@ class Video(ClipTask):
     def order(self, table: pa.Table, key: int) -> Order:
         return sampling.Clips(self.spec, frames.lengths_of(table), key)
 
+    def census(self, split: Split) -> dict[str, int]:
+        return tables.counted(split.table["label"].filter(split.table["name"].is_valid()), self.classes)
+
     def head(self, features: Features) -> nn.Module:
         return Head(self.spec, self.stream_widths(features), len(self.classes))
 
@@ -90,9 +95,8 @@ class Video(ClipTask):
     def _by_video(self, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
         firsts = np.unique(tally.rows["video"].numpy(), return_index=True)[1]
         clips = np.split(tally.rows["logits"].numpy(), firsts[1:])
-        return np.stack([fusion.fused_clips(each, self.spec.clip_fusion) for each in clips]), tally.rows[
-            "label"
-        ].numpy()[firsts]
+        labels = tally.rows["label"].numpy()[firsts]
+        return np.stack([fusion.fused_clips(each, self.spec.clip_fusion) for each in clips]), labels
 
     def metrics(self, tally: Tally) -> dict[str, float]:
         logits, labels = self._by_video(tally)
@@ -103,6 +107,10 @@ class Video(ClipTask):
             "loss": tally.rows["loss"].double().mean().item(),
             "samples": len(labels),
         }
+
+    def confusion(self, tally: Tally) -> tuple[list[str], Tensor]:
+        logits, labels = map(torch.tensor, self._by_video(tally))
+        return confusion_of(labels, logits.argmax(1), self.classes)
 
     def files(self, tally: Tally, look: Look) -> Iterator[tuple[str, bytes]]:
         """What `raytrain score fusion` reads."""
@@ -120,7 +128,7 @@ class Video(ClipTask):
     def preview(self, tally: Tally, look: Look) -> Image.Image | None:
         if not self.uses_encoder:
             return None
-        batch, outputs = look(drawing.spread(len(tally), _PREVIEW_CLIPS))
+        batch, outputs = look(tally.shown(_PREVIEW_CLIPS))
         shown, tiles = drawing.spread(self.spec.clip, _PREVIEW_FRAMES), []
         for clip, label, guess in zip(
             batch["image"], batch["label"][:, 0].tolist(), outputs["logits"].argmax(1).tolist(), strict=True

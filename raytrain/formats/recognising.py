@@ -1,0 +1,74 @@
+"""Tells a folder's layout from the names of its files, and how large its pictures are."""
+
+import contextlib
+import io
+import re
+
+import numpy as np
+
+from raytrain.data import samples, video
+from raytrain.data.decoders import UNREADABLE, upright_size
+from raytrain.data.samples import Dataset
+from raytrain.errors import InputError
+from raytrain.formats.base import ANY_IMAGE_SUFFIX, files_in
+from raytrain.formats.videos import MEDIA_SUFFIXES
+from raytrain.storage import Place
+
+_IMAGE, _VIDEO = f"({ANY_IMAGE_SUFFIX})", f"({'|'.join(map(re.escape, MEDIA_SUFFIXES))})"
+_LIST = r"train(ing)?\.(txt|csv|tsv)"
+_SAMPLED = 25
+_ANYWHERE = "(.*/)?"
+_PAIRED_FOLDERS = ("images?|imgs?", "masks?|labels|annotations")
+
+# A format, the task type that it is mostly for, and the paths that must all occur. The first that fits wins.
+_SIGNS = (
+    ("market1501", "embedding", [r"(market[^/]*/)?bounding_box_train/.*"]),
+    ("mars", "embedding", [r"bbox_train/.*"]),
+    ("mot", "embedding", [rf"{_ANYWHERE}img1/.*", rf"{_ANYWHERE}gt/gt\.txt"]),
+    ("kitti_road", "segmentation", [r"(data_road/)?training/gt_image_2/.*"]),
+    ("kitti_object", "detection", [r"(training/)?label_2/.*"]),
+    ("culane", "lanes", [r".*\.lines\.txt"]),
+    ("tusimple", "lanes", [r"(train_set/)?label_data.*\.json"]),
+    ("ucf101", "video", [rf"{_ANYWHERE}classind\.txt", rf"{_ANYWHERE}trainlist01\.txt"]),
+    ("flickr", "captioning", [rf".*\.token(\.txt)?|{_ANYWHERE}(captions\.(txt|csv)|results\.csv)"]),
+    ("coco", "detection", [r"annotations/.*instances.*\.json|.*coco\.json"]),
+    ("coco_captions", "captioning", [r".*caption.*\.json"]),
+    ("parquet", "classification", [r".*\.(parquet|pq)"]),
+    ("colmap", "local_features", [rf"{_ANYWHERE}images\.(bin|txt)", r".*\.db"]),
+    ("lift_h5", "local_features", [r"split-.*\.h5"]),
+    ("phototour", "local_features", [rf"{_ANYWHERE}patches\d+\.bmp"]),
+    ("photos", "local_features", [rf"{_ANYWHERE}h_?1(_|to)2p?"]),  # as `hpatches`, these could only be scored
+    ("yolo", "detection", [rf"{_ANYWHERE}labels/.*\.txt|data\.ya?ml|obj\.names"]),
+    ("mask_folder", "segmentation", [rf"([^/]+/)?({each})/.*{_IMAGE}" for each in _PAIRED_FOLDERS]),
+    ("coco", "detection", [r"(annotations/|train[^/]*/)[^/]*\.json|(train|instances|annotations)[^/]*\.json"]),
+    ("video_list", "video", [_LIST, f".*{_VIDEO}"]),
+    ("image_list", "classification", [_LIST]),
+    ("video_folder", "video", [f".*/.*{_VIDEO}"]),
+    ("image_folder", "classification", [f"(?!(train|val)/[^/]*$).*/.*{_IMAGE}"]),
+    ("photos", "local_features", [f".*{_IMAGE}"]),
+)
+
+
+def recognised(folder: Place) -> tuple[str, str]:
+    """The format and the task type."""
+    if not folder.is_folder():
+        raise InputError(f"{folder} is not a folder")
+    paths = [folder.relative(path).lower() for path in files_in(folder, ("",))]
+    for format, kind, signs in _SIGNS:
+        if all(any(map(re.compile(sign).fullmatch, paths)) for sign in signs):
+            return format, kind
+    raise InputError(f"{folder} holds no images or videos in a known layout; `raytrain list` shows the formats")
+
+
+def sample_frames(dataset: Dataset) -> list[tuple[int, int]]:
+    """The heights and widths of a few samples from all over the training split."""
+    table, frames = dataset.train, []
+    for row in table.take(np.linspace(0, len(table) - 1, min(len(table), _SAMPLED)).astype(int)).to_pylist():
+        with contextlib.suppress(*UNREADABLE):  # `check` names these
+            if "frames" in row and not row["files"]:
+                with video.opened(dataset.root / row["image"]) as opened:
+                    frames.append(next(opened.images()).size[::-1])
+            else:
+                content = samples.load(dataset.root, row["files"][0] if "frames" in row else row["image"])
+                frames.append(upright_size(io.BytesIO(content)))
+    return frames
