@@ -25,9 +25,14 @@ def test_the_example_recipe_and_sweep_load():
     assert load_sweep(yaml.safe_load(block("sweeps.md", "yaml"))).sweep.search == "optuna"
 
 
+def test_the_example_of_extends_loads():
+    text = (DOCS / "recipes.md").read_text().partition("## Extending")[2]
+    assert list(load_recipe(yaml.safe_load(re.search(r"(?s)```yaml\n(.*?)```", text)[1])).tasks) == ["road"]
+
+
 def test_the_example_task_learns_and_is_mined(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "brightness.py").write_text(block("tasks.md", "python"))
+    (tmp_path / "brightness.py").write_text(block("extending.md", "python"))
     tasks = {"a": task("brightness:Brightness", mining={"schedule": "step", "base": 2, "step": 100})}
     first, later = (
         train(tmp_path / str(steps), recipe(tasks, steps=steps, seed=1, optimizer={"lr": 0.01})) for steps in (1, 150)

@@ -163,6 +163,38 @@ def test_classes_called_no_and_01_stay_text(tmp_path):
     assert job.tasks["a"].classes == ["no", "01", "1.10", "true", "null"]
 
 
+def labelled(folder, lines, **keys):
+    for number in range(len(lines)):
+        save_image(folder / f"{number}.png")
+    (folder / "train.txt").write_text("\n".join(line.format(f"{at}.png") for at, line in enumerate(lines)))
+    return job_of(recipe({"a": task("classification", data={"format": "image_list", "root": folder, **keys})}))
+
+
+@pytest.mark.parametrize(
+    ("lines", "classes"),
+    [
+        (["{},2.0", "{},2", "{},10.0"], ["2", "10"]),
+        (["{},e\u0301t", "{},\u00e9t", "{},a", "{},A"], ["A", "a", "\u00e9t"]),
+        (['"{} 1"', "{} 1,", "{} 2;"], ["1", "2"]),
+    ],
+)
+def test_spellings_of_one_label_are_one_class(tmp_path, lines, classes):
+    assert labelled(tmp_path, lines).tasks["a"].classes == classes
+
+
+@pytest.mark.parametrize("slip", ["Cat", "cat.", "#N/A", "nan", "#DIV/0!"])
+def test_a_label_that_looks_like_a_slip_is_named(tmp_path, slip):
+    lines = ["{},cat", "{},cat", "{}," + slip]
+    with pytest.raises(InputError, match=r"2\.png\) looks? like"):
+        labelled(tmp_path, lines)
+    assert slip in labelled(tmp_path, lines, exact_labels=True).tasks["a"].classes
+
+
+def test_a_stray_word_among_numbered_labels_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"'1o' \(of .*2\.png\) is the only one"):
+        labelled(tmp_path, ["{},1", "{},2", "{},1o"])
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_input_past_the_limits_is_refused_within_a_cap_on_memory_and_time(tmp_path):
     (tmp_path / "small.txt").write_text("a.png cat")

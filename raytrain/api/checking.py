@@ -84,7 +84,7 @@ def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_lat
     for name, each in data.items():
         task = each.task
         counts = {"train": task.census(each.train), "val": task.census(each.val)}
-        leaks = leaks_of(task, datasets.read_once(task, known))
+        leaks = leaks_of(task, datasets.usable(task, datasets.read_once(task, known), recipe.cache_gb, lambda _: None))
         tasks[name] = TaskCheck(
             each.pass_length, each.val.sample_count, list(task.classes), counts, leaks, sketches.get(name)
         )

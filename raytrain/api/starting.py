@@ -99,7 +99,7 @@ def _task(folder: Place, beside: Place, given_type: str | None) -> _Task:
         dataset: Dataset = registry.format_class(format)(format=format, root=folder.uri, skip_unreadable=True).read()
     except (InputError, OSError) as error:
         raise InputError(f"{folder} looks like the format {format}, but: {error}") from None
-    is_near = folder.is_local and beside.is_local and not beside.relative(folder.path).startswith("../../..")
+    is_near = folder.is_local and beside.is_local and not beside.relative(folder.path).startswith("../..")
     root = beside.relative(folder.path) if is_near else str(folder)
     keys: dict[str, Any] = {"type": kind, "data": {"format": format, "root": root}}
     samples, size_remark = len(dataset.train), "of a patch"

@@ -13,6 +13,7 @@ from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset, fingerprint
 from raytrain.data.split import Split, cache_bytes
 from raytrain.engine.job import TaskData
+from raytrain.engine.labels import with_tidy_labels
 from raytrain.errors import InputError, some
 from raytrain.plan.seeds import key_of
 from raytrain.recipe.schema import Recipe
@@ -60,6 +61,8 @@ def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
     spec = task.spec
     if lacking := [column for column in task.columns if column not in dataset.train.column_names]:
         raise InputError(f"{spec.type} needs each sample's {some(lacking)}, which the format {spec.data.format} lacks")
+    if "label" in task.columns and not spec.data.exact_labels:
+        dataset = with_tidy_labels(dataset)
     if dataset.unreadable:
         say("\n  ".join([f"Skipping {len(dataset.unreadable)} unreadable files:", *dataset.unreadable]))
     for part in ("train", "val") if spec.data.skip_unreadable and not spec.data.opens_files else ():

@@ -41,7 +41,7 @@ class Coco(BoxFormat):
     def _table(self, root: Place, file: Place) -> tuple[pa.Table, dict[str, int]]:
         content = read_json(file)
         try:
-            names = {each["id"]: str(each["name"]) for each in content["categories"]}
+            names = {each["id"]: _class_name(file, each) for each in content["categories"]}
             images = content["images"]
             by_image: dict[Any, list[tuple[str, Any]]] = {each["id"]: [] for each in images}
             if len(by_image) < len(images) or not images:
@@ -70,7 +70,18 @@ class Coco(BoxFormat):
                 corners = [scale_x * x, scale_y * y, scale_x * (x + width), scale_y * (y + height)]
                 yield Box(where, corners, names[each["category_id"]], role)
 
-        return self.table(root, paths, boxes_of), {name: number for number, name in names.items()}
+        return self.table(root, paths, boxes_of), {name: _whole(number) for number, name in names.items()}
+
+
+def _class_name(file: Place, category: dict[str, Any]) -> str:
+    if not (name := "" if category["name"] is None else str(category["name"]).strip()):
+        raise InputError(f"{file}: the category {category['id']} has no name")
+    return name
+
+
+def _whole(number: Any) -> Any:
+    """Ids may be written as 12.0 or "12"."""
+    return int(float(number)) if re.fullmatch(r"\d+(\.0)?", str(number)) else number
 
 
 def read_json(file: Place) -> Any:

@@ -27,6 +27,8 @@ def read_captions(file: Place) -> dict[str, list[str]]:
             text, *more = (csv_fields(match[3], match[2]) or [""]) if match[2] in ",;" else [match[3]]
             if more:
                 raise InputError(f"{file}, line {number}: more than a caption follows the name; quote its commas")
+            if not text.strip():
+                raise InputError(f"{file}, line {number}: the caption is empty")
             captions.setdefault(match[1], []).append(text)
         elif index:  # else a header
             raise InputError(f"{file}, line {number}: expected an image's name and a caption, not '{line[:200]}'")

@@ -70,6 +70,8 @@ def _lines(file: Place) -> list[pa.Array]:
 def _single_field(rest: str) -> str | None:
     """The one field after a path, whose separator `rest` starts with."""
     rest = rest.strip()
-    separator, rest = (rest[0], rest[1:]) if rest[0] in ",;|" else ("\t", rest)
-    fields = csv_fields(rest, separator)
+    separator, rest = (rest[0], rest[1:]) if rest[0] in ",;|" else ("\t", rest.rstrip(",;"))
+    if separator == "\t" and re.match(r"\d+[,;]", rest):  # a second separator
+        return None
+    fields = csv_fields(rest.removesuffix('"') if rest.count('"') == 1 else rest, separator)  # a quoted line ends so
     return fields[0] if len(fields) == 1 else None

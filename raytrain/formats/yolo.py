@@ -33,8 +33,8 @@ class Yolo(LabelFiles):
         if not names:
             used = {label for table in tables if table for labels in table["labels"].to_pylist() for label in labels}
             names = [str(number) for number in range(max(map(int, used), default=0) + 1)]
-        if len(set(names)) < len(names):
-            raise InputError(f"{root}: a class's name is repeated in {', '.join(names)}")
+        if len(set(names)) < len(names) or "" in names:
+            raise InputError(f"{root}: a class's name is empty or repeated in {', '.join(names)}")
         return Dataset(root, tables[0], tables[1], classes={name: number for number, name in enumerate(names)})
 
     def _table(self, root: Place, split: Place, names: Sequence[str]) -> pa.Table:

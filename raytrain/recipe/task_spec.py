@@ -19,6 +19,8 @@ class DataSpec(Section):
     """The share held out for validation when the data has no such split."""
     split_seed: int = 0
     """Chooses that share. It is apart from `seed`, so that runs of several seeds are scored on the same samples."""
+    exact_labels: bool = False
+    """Take labels as they are written, even `cat` beside `Cat`, or `#N/A`."""
     skip_unreadable: bool = False
     """Name and leave out unreadable files instead of stopping."""
 

@@ -10,7 +10,7 @@ from raytrain.encoders.base import Encoder
 from raytrain.tasks import drawing
 from raytrain.tasks.base import Task
 
-_MOST_FRAMES, _SHEET_WIDTH = 4, 1500
+_MOST_FRAMES, _SHEET_WIDTH, _LETTER_WIDTH = 4, 1500, 5
 
 
 def sketch(task: Task, batch: Batch, encoder: Encoder) -> Image.Image | None:
@@ -21,11 +21,14 @@ def sketch(task: Task, batch: Batch, encoder: Encoder) -> Image.Image | None:
     if task.uses_encoder:
         images = 255 * (images * torch.tensor(encoder.std).view(3, 1, 1) + torch.tensor(encoder.mean).view(3, 1, 1))
     pixels = images.clamp(0, 255).byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
-    tiles = []
+    drawn = []
     for index, frames in enumerate(pixels.unflatten(0, (len(batch["row"]), -1)).numpy()):
         sample = {name: each[index] for name, each in batch.items() if name != "image"}
         strip = np.concatenate(frames[drawing.spread(len(frames), _MOST_FRAMES)], 1)
-        tiles.append(drawing.tile(_with_targets(task, strip, sample), task.caption(sample)))
+        drawn.append((_with_targets(task, strip, sample), task.caption(sample)))
+    spare = max(0, *(_LETTER_WIDTH * len(caption) - picture.shape[1] for picture, caption in drawn))
+    margin = ((0, 0), (0, spare if spare > drawn[0][0].shape[1] / 4 else 0), (0, 0))  # for a sentence
+    tiles = [drawing.tile(np.pad(picture, margin, constant_values=255), caption) for picture, caption in drawn]
     return drawing.sheet(tiles, max(1, min(6, _SHEET_WIDTH // tiles[0].width)))
 
 

@@ -15,7 +15,9 @@ SPECIAL = ("UNK", "EOS", "BOS")
 
 
 def words_of(caption: str, replace: Mapping[str, str] | None = None) -> list[str]:
-    kept = "".join(each for each in caption.lower() if unicodedata.category(each)[0] not in "PS")
+    kept = "".join(
+        each for each in unicodedata.normalize("NFC", caption).lower() if unicodedata.category(each)[0] not in "PS"
+    )
     return " ".join((replace or {}).get(word, word) for word in kept.split()).lower().split()
 
 
