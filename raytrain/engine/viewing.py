@@ -9,7 +9,7 @@ from PIL import Image
 
 from raytrain.tasks.base import Look, Tally, Task
 
-_WORST_LISTED, _MOST_CLASSES = 18, 20
+_WORST_LISTED, _LOOKED_AT, _MOST_CLASSES = 18, 200, 20
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,11 @@ def view_of(task: Task, tally: Tally, look: Look) -> View:
     if (errors := task.errors(tally)) is None:
         return view
     errors = errors.double().nan_to_num(torch.finfo(torch.float32).max, neginf=-torch.inf)
-    ranked = errors.argsort(descending=True, stable=True)[: int(errors.isfinite().sum())][:_WORST_LISTED].tolist()
-    tally.worst_first = ranked
-    listed = [[tally.split.name_of(sample), errors[sample].item()] for sample in ranked]
+    worst: dict[str, int] = {}  # each file once, though a video has several clips
+    for sample in errors.argsort(descending=True, stable=True)[: int(errors.isfinite().sum())][:_LOOKED_AT].tolist():
+        worst.setdefault(tally.split.name_of(sample), sample)
+    ranked = tally.worst_first = list(worst.values())[:_WORST_LISTED]
+    listed = [[name, errors[sample].item()] for name, sample in zip(worst, ranked, strict=False)]
     return dataclasses.replace(
         view, worst=task.preview(tally, look) if ranked else None, details=view.details | {"worst": listed}
     )
