@@ -1,12 +1,11 @@
 """Datasets on disk that cost as much to decode as real ones, and have something to learn."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from raytrain.data.host import core_count
+from raytrain.data.host import on_all_cores
 
 
 def _picture(size: tuple[int, int], seed: int, label: int) -> tuple[Image.Image, Image.Image]:
@@ -21,17 +20,12 @@ def _picture(size: tuple[int, int], seed: int, label: int) -> tuple[Image.Image,
     return Image.blend(image, grain, 0.15), mask
 
 
-def _for_each(count: int, write) -> None:
-    with ThreadPoolExecutor(core_count()) as pool:
-        list(pool.map(write, range(count)))
-
-
 def photos(root: Path, count: int, size: tuple[int, int], labels: int) -> dict:
     def write(index: int) -> None:
         (folder := root / str(index % labels)).mkdir(parents=True, exist_ok=True)
         _picture(size, index, index % labels)[0].save(folder / f"{index}.jpg", quality=90)
 
-    _for_each(count, write)
+    on_all_cores(write, range(count))
     return {"format": "image_folder", "root": str(root), "val_fraction": 0.03}
 
 
@@ -41,5 +35,5 @@ def frames(root: Path, count: int, size: tuple[int, int]) -> dict:
             (root / folder).mkdir(parents=True, exist_ok=True)
             picture.save(root / folder / f"{index}.png", compress_level=1)
 
-    _for_each(count, write)
+    on_all_cores(write, range(count))
     return {"format": "mask_folder", "root": str(root), "classes": 2, "val_fraction": 0.03}

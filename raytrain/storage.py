@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import json
 import os
 import posixpath
 import re
@@ -15,8 +16,9 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from raytrain.errors import InputError, redact
+from raytrain.errors import InputError, redact, refuse_newer
 
+Location = str | os.PathLike[str]
 PARTIAL = ".partial"
 MOST_TEXT_BYTES, MOST_SAMPLE_BYTES = 4 << 30, 1 << 30
 # Where `ray job submit --working-dir` unpacks its copy. The path is new for each cluster and each change of the files.
@@ -196,6 +198,17 @@ def _filesystem(bucket_uri: str) -> Any:
         return fs.FileSystem.from_uri(bucket_uri)[0]
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"cannot open {bucket_uri}: {error}") from None
+
+
+@contextlib.contextmanager
+def stored_json(file: Place, known_format: int) -> Iterator[dict[str, Any]]:
+    """One of raytrain's own files. Whatever goes wrong in taking its content apart is reported as damage."""
+    try:
+        content = json.loads(file.read())
+        refuse_newer(content["format"], known_format, file)
+        yield content
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{file} is damaged, or is not raytrain's: {error}") from None
 
 
 def job_folder() -> str | None:

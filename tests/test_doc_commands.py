@@ -48,7 +48,8 @@ def users_folder(real_data, tmp_path, monkeypatch):
         file.write_text("\n".join(file.read_text().splitlines()[::20]))
     shutil.copy(next(real_data.glob("ucf101/original/*/*.avi")), "clip.mp4")
     copy("flickr8k/Flicker8k_Dataset/*.jpg", "photos", 100)
-    copy("oxford_affine/bark/*[12]*", "oxford/bark")
+    copy("oxford_affine/bark/H1to2*", "oxford/bark")
+    copy("oxford_affine/bark/img[12]*", "oxford/bark")
     for name, file in zip(("left.jpg", "right.jpg"), Path("photos").iterdir(), strict=False):
         shutil.copy(file, name)
     image_folder(Path("pets"))

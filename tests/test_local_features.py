@@ -16,12 +16,12 @@ from torch.nn import functional
 import raytrain
 from raytrain import InputError, registry
 from raytrain.data import keypoints
+from raytrain.data.samples import array_of
 from raytrain.formats.colmap import read_keypoints, read_model
 from raytrain.formats.textures import texture
 from raytrain.recipe.loading import load_recipe
 from raytrain.storage import Place
 from raytrain.tasks.local_features import extraction, losses, metrics, networks
-from raytrain.tasks.local_features.quadruples import values_of
 
 LIFT = {"descriptor": "lift", "loss": "triplet", "batch": 4}
 
@@ -404,6 +404,6 @@ def test_lifts_own_files_are_split_by_image_and_by_point(tmp_path):
         file.update(indices_train=[0, 1, 2, 3], indices_val=[4, 5])
     dataset = read("lift_h5", tmp_path)
     assert [set(each["point"].to_pylist()) for each in (dataset.train, dataset.val)] == [{-1, 0, 1, 2, 3}, {-1, 4, 5}]
-    background = values_of(dataset.train, "keypoint")[dataset.train["point"].to_numpy() == keypoints.BACKGROUND]
+    background = array_of(dataset.train, "keypoint")[dataset.train["point"].to_numpy() == keypoints.BACKGROUND]
     sides = (30 - np.abs(background[:, None, :2] - points[:, :2])).clip(min=0).prod(2)
     assert (sides / (1800 - sides)).max() <= 0.1

@@ -120,7 +120,7 @@ def test_mistakes_name_the_key_and_the_remedy(override, message):
         ("tasks:\n\ta: 1\n", "line 2: .* not tabs"),
         ("", "key: value"),
         (TEXT.encode("utf-16"), "not UTF-8"),
-        ("a: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
+        ("a: !!python/object/apply:os.getcwd []", "line 1: the tag .* is not read"),
         ("a: " + "[" * 100_000, "nested more than"),
         ("a: &a [*a]", "aliases expand"),
         ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "aliases expand"),

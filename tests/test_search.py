@@ -103,7 +103,11 @@ def test_a_mean_over_tasks_relative_to_each_alone(tmp_path):
     figures = {"val/a/accuracy": 2 * alone.metrics["val/a/accuracy"], "val/b/miou": 0.4}
     assert (scorer(figures), scorer.sign) == (pytest.approx((2 + 3 * 0.5) / 4), 1)
     assert scorer({"val/b/miou": 0.4}) is None
-    assert scorer_of(Sweep(recipe="demo", space=LR, metric="train/a/loss"), [], names).sign == -1
+
+
+@pytest.mark.parametrize("metric", ["train/a/loss", "val/a/relative_error", "val/a/fpr95"])
+def test_a_sweep_lowers_what_is_better_low(metric):
+    assert scorer_of(Sweep(recipe="demo", space=LR, metric=metric), [metric], {"a": metric}).sign == -1
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """`check`: finds a recipe's mistakes and what it will cost, without starting Ray or writing a run."""
 
-import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,7 +8,7 @@ from raytrain.errors import InputError, some
 from raytrain.plan.sharding import sharing_counts, usable_counts
 from raytrain.recipe.loading import Overrides, Source, load_recipe, load_stages
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display, duration
 
 if TYPE_CHECKING:
@@ -50,7 +49,7 @@ def check(
     overrides: Overrides = (),
     *,
     workers: int | str | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: Location | None = None,
     quiet: bool = False,
 ) -> Check:
     """Read every file of a recipe and try its step. Raises `InputError` for a mistake. Pictures go to `out`."""

@@ -6,7 +6,6 @@ that held the Dataset has gone. So it is read once, and stored.
 
 import itertools
 import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,16 +16,14 @@ from PIL import Image
 
 from raytrain.data.decoders import IGNORE, as_rgb
 from raytrain.errors import InputError
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 from raytrain.tasks.reporting import png
 
 _MARKER = ".from-torch"
 Samples = Iterator[tuple[str, Image.Image, Any]]
 
 
-def from_torch(
-    train: Any, val: Any = None, *, out: str | os.PathLike[str], classes: Sequence[str] | None = None
-) -> dict[str, Any]:
+def from_torch(train: Any, val: Any = None, *, out: Location, classes: Sequence[str] | None = None) -> dict[str, Any]:
     """Store Datasets of `(image, target)` in the folder `out`, and return the keys for a task's `data`.
 
     An image is a PIL image, or an array or tensor of 0 to 255 or 0 to 1, without augmentation. A target is a label, a

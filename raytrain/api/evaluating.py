@@ -12,10 +12,10 @@ from raytrain.engine.evaluating import Examiner, prepare_exam
 from raytrain.errors import InputError
 from raytrain.recipe.loading import Overrides
 from raytrain.serving.trained import Trained
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 from raytrain.tasks.reporting import png
 from raytrain.tracking.display import Display, number
-from raytrain.tracking.locating import Location, open_step, open_trained
+from raytrain.tracking.locating import open_step, open_trained
 from raytrain.tracking.run_folder import RunFolder
 from raytrain.tracking.stages_folder import own_run
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from raytrain.errors import InputError, suggest
 from raytrain.recipe.loading import Overrides
 from raytrain.serving import exporting
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display
-from raytrain.tracking.locating import Location, open_trained
+from raytrain.tracking.locating import open_trained
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,14 @@
 """`import-hypes`: a MultiNet configuration file as a recipe."""
 
-import os
 import textwrap
 
 from raytrain.hypes.recipes import imported
 from raytrain.recipe import yaml_text
 from raytrain.recipe.loading import load_recipe
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 
 
-def import_hypes(file: str | os.PathLike[str], *, data: str | os.PathLike[str] | None = None) -> str:
+def import_hypes(file: Location, *, data: Location | None = None) -> str:
     """The recipe's YAML, with the keys that have no effect in comments. Raises `InputError` for what has no mapping.
 
     `data` is the folder that the lists count from: by default `TV_DIR_DATA`, or `../DATA` from the file.

@@ -1,10 +1,9 @@
 """`inspect`: what a run folder holds. It imports none of the run's code and loads no tensors."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display, duration
 from raytrain.tracking.metrics_file import read_rows
 from raytrain.tracking.mlflow_sync import read_link
@@ -27,7 +26,7 @@ class Inspection:
     recipe: dict[str, Any]
 
 
-def inspect(run: str | os.PathLike[str], *, quiet: bool = False) -> Inspection:
+def inspect(run: Location, *, quiet: bool = False) -> Inspection:
     folder, display = RunFolder.existing(own_run(Place.parse(run)).uri), Display(quiet)
     identity, recipe, rows = folder.identity(), folder.recipe_keys(), read_rows(folder.metrics_file)
     last, link = folder.checkpoints.latest(display.say), read_link(folder.place)

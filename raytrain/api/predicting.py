@@ -18,9 +18,9 @@ from raytrain.recipe.loading import Overrides
 from raytrain.serving.inputs import find_inputs
 from raytrain.serving.predictor import Predictor
 from raytrain.serving.writing import OVERLAYS, TABLE, Destination, Writer
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display
-from raytrain.tracking.locating import Location, open_trained
+from raytrain.tracking.locating import open_trained
 
 # Below these, starting Ray's workers takes longer than it saves.
 _MANY_ON_A_CLUSTER, _MANY_ON_ONE_MACHINE = 2_000, 100_000

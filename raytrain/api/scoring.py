@@ -1,18 +1,15 @@
 """`score`: a benchmark's own figures for predictions on disk, from raytrain or from anything else."""
 
 import math
-import os
 import sys
 
 from raytrain import registry
 from raytrain.errors import InputError
 from raytrain.recipe.loading import Overrides, parse_overrides, validated
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 
 
-def score(
-    format: str, truth: str | os.PathLike[str], predictions: str | os.PathLike[str], options: Overrides = ()
-) -> dict[str, float]:
+def score(format: str, truth: Location, predictions: Location, options: Overrides = ()) -> dict[str, float]:
     """Rates are fractions. A figure that is undefined, for lack of objects, is left out."""
     try:
         kind = registry.scorer_class(format)

@@ -18,10 +18,9 @@ from raytrain.formats.recognising import recognised, sample_frames
 from raytrain.recipe import yaml_text
 from raytrain.recipe.json_schema import recipe_schema
 from raytrain.recipe.loading import load_recipe
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display, command
 
-Location = str | os.PathLike[str]
 SCHEMA_FILE = "raytrain.schema.json"
 _ENCODER = "resnet18.a1_in1k"
 _FEWEST_STEPS, _MOST_STEPS, _SIDE_UNIT = 300, 30_000, 16

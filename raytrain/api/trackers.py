@@ -8,9 +8,8 @@ import numpy as np
 from raytrain.api.predicting import load
 from raytrain.errors import InputError, refuse_without_onnx
 from raytrain.serving.tracker import BoxEncoder, sequence_features
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display
-from raytrain.tracking.locating import Location
 
 
 def box_encoder(run: Location, *, task: str | None = None) -> BoxEncoder:

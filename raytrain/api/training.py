@@ -9,7 +9,7 @@ from raytrain.data.host import quick_imports
 from raytrain.errors import InputError, suggest
 from raytrain.recipe.loading import Overrides, Source, load_recipe, load_stages, parse_overrides
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import JOB_FOLDER, Place, job_folder
+from raytrain.storage import JOB_FOLDER, Location, Place, job_folder
 from raytrain.tracking.display import Display
 from raytrain.tracking.run_folder import Result, RunFolder
 from raytrain.tracking.stages_folder import StagesFolder
@@ -20,7 +20,7 @@ def train(
     overrides: Overrides = (),
     *,
     workers: int | str | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: Location | None = None,
     address: str | None = None,
     stage: str | None = None,
     quiet: bool = False,
@@ -47,7 +47,7 @@ def train(
 
 
 def resume(
-    run: str | os.PathLike[str],
+    run: Location,
     overrides: Overrides = (),
     *,
     workers: int | str | None = None,
@@ -69,7 +69,7 @@ def with_workers(overrides: Overrides, workers: int | str | None) -> Overrides:
     return parse_overrides(overrides) | ({} if workers is None else {"cluster.workers": workers})
 
 
-def output_folder(out: str | os.PathLike[str] | None, name: str) -> Place:
+def output_folder(out: Location | None, name: str) -> Place:
     # The suffix keeps runs that start in the same second from resuming each other.
     new = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
     place = Place.parse(out or (f"~/raytrain/{new}" if job_folder() else new))

@@ -1,10 +1,9 @@
 """`tune`: searches a recipe's keys."""
 
-import os
-
 from raytrain.api.training import output_folder
 from raytrain.recipe.loading import Overrides, Source, parse_overrides
 from raytrain.recipe.sweep import load_sweep
+from raytrain.storage import Location
 from raytrain.tracking.display import Display
 from raytrain.tracking.sweep_folder import SweepFolder, SweepResult
 
@@ -14,7 +13,7 @@ def tune(
     overrides: Overrides = (),
     *,
     workers: int | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: Location | None = None,
     address: str | None = None,
     quiet: bool = False,
 ) -> SweepResult:

@@ -1,7 +1,6 @@
 """`eval --watch`: scores each checkpoint of a live run once."""
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Collection, Iterator
 
@@ -11,7 +10,7 @@ from raytrain.engine.scoreboard import BEAT_SECONDS, Scores
 from raytrain.errors import InputError, redact
 from raytrain.recipe.loading import Overrides, load_recipe, parse_overrides
 from raytrain.recipe.schema import Validation
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 from raytrain.tracking.background import repeating
 from raytrain.tracking.control import Control
 from raytrain.tracking.display import Display
@@ -23,7 +22,7 @@ _POLL_SECONDS = 0.25
 
 
 def watch(
-    run: str | os.PathLike[str],
+    run: Location,
     overrides: Overrides = (),
     *,
     count: int | None = None,

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data.host import core_count
+from raytrain.data.host import core_count, on_all_cores
 from raytrain.data.reader import WINDOW_BYTES, Block, Reader, Source
 from raytrain.data.split import Split, rows_of
 from raytrain.plan.seeds import Indices
@@ -28,8 +28,7 @@ class _Here:
     window_bytes = WINDOW_BYTES // 4  # nothing has to be started, so windows need not be large
 
     def __call__(self, reader: Reader, requests: list[pa.Table]) -> list[Block]:
-        with ThreadPoolExecutor(core_count()) as pool:
-            return list(pool.map(reader.read, requests))
+        return on_all_cores(reader.read, requests)
 
 
 read_here = _Here()

@@ -6,8 +6,11 @@ import functools
 import gc
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
@@ -33,3 +36,12 @@ def quick_imports() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def on_all_cores(work: Callable[..., T], *items: Iterable[Any]) -> list[T]:
+    """As `map`. An error or an interrupt does not wait for the rest."""
+    pool = ThreadPoolExecutor(core_count())
+    try:
+        return list(pool.map(work, *items))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -6,6 +6,7 @@ file, or the bytes themselves.
 
 import functools
 import io
+import math
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -40,6 +41,16 @@ class Dataset:
     """Where the layout lists its classes: their names in its order, each with the number that it gives them."""
     unreadable: Sequence[str] = ()
     """Files that the format had to open and could not, each with the cause. They are not in the tables."""
+
+
+def array_column(values: np.ndarray) -> pa.Array:
+    """Each row's numbers, flattened, as one value."""
+    return pa.FixedSizeListArray.from_arrays(values.ravel(), math.prod(values.shape[1:]))
+
+
+def array_of(table: pa.Table, column: str) -> np.ndarray:
+    """Undoes `array_column`."""
+    return np.asarray(table[column].combine_chunks().flatten().to_numpy()).reshape(len(table), -1)
 
 
 def cell_reference(path: str, column: str, row_group: int, row: int) -> str:

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +11,7 @@ import pyarrow.compute as pc
 from raytrain.data import samples
 from raytrain.data.cache import Cache
 from raytrain.data.decoders import Decoder, context_of
-from raytrain.data.host import core_count
+from raytrain.data.host import core_count, on_all_cores
 from raytrain.data.reader import Block, Faults, Reader, stamp_column
 from raytrain.plan.seeds import Indices, key_of
 from raytrain.storage import Place
@@ -136,11 +135,7 @@ class Split:
         def scan_from(start: int) -> Faults:
             return self.reader.scan(self.request(np.arange(start, min(count, start + size))))
 
-        pool = ThreadPoolExecutor(core_count())
-        try:
-            found = {row: why for faults in pool.map(scan_from, range(0, count, size)) for row, why in faults.items()}
-        finally:
-            pool.shutdown(cancel_futures=True)
+        found = {row: why for own in on_all_cores(scan_from, range(0, count, size)) for row, why in own.items()}
         self.is_warm = count == self.capacity == len(self)
         return found
 

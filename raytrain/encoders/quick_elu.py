@@ -11,7 +11,7 @@ class _InPlaceElu(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
         below = values.clamp(max=0).float().mul_(math.log2(math.e)).exp2_().sub_(1)
-        torch.maximum(values, below.to(values.dtype), out=values)
+        values.clamp_(min=below.to(values.dtype))
         context.mark_dirty(values)
         context.save_for_backward(values)
         return values

@@ -2,12 +2,11 @@
 
 import hashlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 
 from raytrain.data import samples
-from raytrain.data.host import core_count
+from raytrain.data.host import on_all_cores
 from raytrain.data.samples import Dataset, Reference
 from raytrain.engine.datasets import with_val
 from raytrain.storage import Place
@@ -33,8 +32,7 @@ def leaks_of(task: Task, dataset: Dataset) -> list[str]:
 
 def _copies(root: Place, train: pa.Array, val: pa.Array) -> list[str]:
     def digests(references: Sequence[Reference]) -> dict[object, str]:
-        with ThreadPoolExecutor(core_count()) as pool:
-            keys = pool.map(lambda each: _digest(root, each), references)
+        keys = on_all_cores(lambda each: _digest(root, each), references)
         return {
             key: each if isinstance(each, str) else f"sample {at}"
             for at, (key, each) in enumerate(zip(keys, references, strict=True))

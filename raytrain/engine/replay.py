@@ -101,8 +101,9 @@ class Replayer:
     ) -> _Recording:
         inputs = {task: {name: each.clone() for name, each in batch.items()} for task, batch in batches.items()}
         graph, generators = torch.cuda.CUDAGraph(), {torch.Generator(self.chance.device): each for each in passes}
-        for generator in generators:
-            graph.register_generator_state(generator)
+        if torch.__version__ < "2.14":  # later releases find the generators by themselves, and warn of this call
+            for generator in generators:
+                graph.register_generator_state(generator)
         recorder = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
         try:
             with recorder, self.chance.drawn_from(list(generators)):

@@ -6,8 +6,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from raytrain.errors import InputError, refuse_newer
-from raytrain.storage import Place
+from raytrain.storage import Place, stored_json
 
 FORMAT = 1
 BEAT_SECONDS = 5.0
@@ -33,12 +32,10 @@ class Scoreboard:
         self.file, self._pulse = checkpoints / "scores.json", checkpoints / ".watched"
 
     def read(self) -> Scores:
-        try:
-            stored = json.loads(self.file.read_if_there() or "{}")
-            refuse_newer(stored.get("format", FORMAT), FORMAT, self.file)
+        if not self.file.is_file():
+            return Scores()
+        with stored_json(self.file, FORMAT) as stored:
             return Scores(**stored)
-        except (ValueError, TypeError, AttributeError) as error:
-            raise InputError(f"{self.file} is damaged; remove it: {error}") from None
 
     def write(self, scores: Scores) -> None:
         self.file.write(json.dumps(dataclasses.asdict(scores), indent=1).encode())

@@ -5,13 +5,12 @@ import math
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import pyarrow as pa
 
 from raytrain.data.decoders import UNREADABLE
-from raytrain.data.host import core_count
+from raytrain.data.host import on_all_cores
 from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
@@ -161,6 +160,11 @@ def text_column(values: Sequence[str | None]) -> pa.Array:
     return pa.array(values, pa.large_string())
 
 
+def file_column(files: Sequence[str | bytes]) -> pa.Array:
+    """Paths, or the files' own bytes."""
+    return pa.array(files, pa.large_binary() if isinstance(files[0], bytes) else pa.large_string())
+
+
 def path_column(root: Place, paths: Sequence[str]) -> pa.Array:
     """Paths are kept as they count from the root, so that they are short and the same on every machine."""
     return text_column([root.relative(path) for path in paths])
@@ -175,7 +179,6 @@ def each_readable(work: Callable[[int], T], names: Sequence[object], unreadable:
         except UNREADABLE as error:
             return f"{names[index]}: {getattr(error, 'strerror', None) or error}"
 
-    with ThreadPoolExecutor(core_count()) as pool:
-        found = list(pool.map(attempt, range(len(names))))
+    found = on_all_cores(attempt, range(len(names)))
     unreadable += [each for each in found if isinstance(each, str)]
     return [each for each in found if not isinstance(each, str)]

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain.data import keypoints
-from raytrain.data.samples import Dataset
+from raytrain.data.samples import Dataset, array_column
 from raytrain.errors import InputError, suggest
 from raytrain.formats.base import each_readable, fields_of, files_in, numbers_of
 from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table
@@ -63,9 +63,7 @@ class Hpatches(KeypointFormat):
             for (file, matrix), image in zip(views, images, strict=True)
         ]
         matrices = np.stack([matrix for _, matrix in views]).repeat(len(own), 0)
-        return keypoint_table(sightings).append_column(
-            "from_first", pa.FixedSizeListArray.from_arrays(matrices.ravel(), 9)
-        )
+        return keypoint_table(sightings).append_column("from_first", array_column(matrices))
 
 
 def _views(folder: Place) -> list[tuple[Place, np.ndarray]]:

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain.data.keypoints import BACKGROUND, REACH, UNLIT
+from raytrain.data.samples import array_column
 from raytrain.errors import InputError
-from raytrain.formats.base import FolderFormat
+from raytrain.formats.base import FolderFormat, file_column
 from raytrain.recipe.fields import Positive
 
 _MOST_BACKGROUND_IOU = 0.1
@@ -46,24 +47,18 @@ def keypoint_table(sightings: Sequence[Sightings]) -> pa.Table:
     if not sum(counts):
         raise InputError("no keypoint was found that has room for its patch; use larger photos, or lower least_scale")
 
-    def lists(values: np.ndarray) -> pa.Array:
-        return pa.FixedSizeListArray.from_arrays(values.ravel(), values[0].size)
-
     def repeated(values: Iterable[object]) -> np.ndarray:
         return np.array(list(values)).repeat(counts, 0)
 
-    files = pa.array(
-        [each.image for each in sightings],
-        pa.large_binary() if isinstance(sightings[0].image, bytes) else pa.large_string(),
-    )
+    files = file_column([each.image for each in sightings])
     columns = {
         "image": files.take(repeated(range(len(sightings)))),
-        "frame": lists(repeated(each.frame for each in sightings)),
-        "keypoint": lists(np.concatenate([each.keypoints for each in sightings]).astype(float)),
+        "frame": array_column(repeated(each.frame for each in sightings)),
+        "keypoint": array_column(np.concatenate([each.keypoints for each in sightings]).astype(float)),
         "point": np.concatenate([each.points for each in sightings]).astype(np.int64),
         "group": repeated(each.group for each in sightings),
-        "view": lists(repeated(each.view for each in sightings)),
-        "light": lists(repeated(each.light for each in sightings).astype(float)),
+        "view": array_column(repeated(each.view for each in sightings)),
+        "light": array_column(repeated(each.light for each in sightings).astype(float)),
         "cell": np.concatenate(
             [np.full(len(each.points), -1) if each.cells is None else each.cells for each in sightings]
         ),

@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from raytrain.data import lanes
 from raytrain.data.lanes import Lane
-from raytrain.formats.base import text_column
+from raytrain.data.samples import array_column
+from raytrain.formats.base import file_column
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,14 @@ def drawn_scene(
 
 
 def lane_table(scenes: Sequence[Scene]) -> pa.Table:
-    def files(values: list[str | bytes]) -> pa.Array:
-        return pa.array(values, pa.large_binary()) if isinstance(values[0], bytes) else text_column(values)  # type: ignore[arg-type]
-
     points = [lanes.numbered(scene.lanes, range(1, len(scene.lanes) + 1)) for scene in scenes]
     ends = np.cumsum([0, *map(len, points)]).astype(np.int32)
     columns = {
-        "image": files([scene.image for scene in scenes]),
-        "mask": files([scene.mask for scene in scenes]),
+        "image": file_column([scene.image for scene in scenes]),
+        "mask": file_column([scene.mask for scene in scenes]),
         "flags": pa.array([scene.flags for scene in scenes], pa.list_(pa.bool_(), len(scenes[0].flags))),
         "frame": pa.array([scene.frame for scene in scenes], pa.list_(pa.int32(), 2)),
-        "points": pa.ListArray.from_arrays(ends, pa.FixedSizeListArray.from_arrays(np.concatenate(points).ravel(), 3)),
+        "points": pa.ListArray.from_arrays(ends, array_column(np.concatenate(points))),
         "lane_count": [len(scene.lanes) for scene in scenes],
         "category": [scene.category for scene in scenes],
         "rows": pa.array([scene.rows for scene in scenes], pa.list_(pa.float32())),

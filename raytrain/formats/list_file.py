@@ -1,14 +1,13 @@
 """Text files with an image and one more field on each line, read with pyarrow: millions of lines take seconds."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from raytrain.data.host import core_count
+from raytrain.data.host import on_all_cores
 from raytrain.errors import InputError
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, csv_fields, text_column
 from raytrain.storage import MOST_TEXT_BYTES, Place, refuse_larger
@@ -44,8 +43,7 @@ def read_list(root: Place, file: Place, second: str) -> pa.Table:
             paths = pc.if_else(pc.starts_with(paths, "/"), paths, pc.binary_replace_slice(paths, 0, 0, f"{folder}/"))
         return pa.table({"image": paths.cast(pa.large_string()), second: fields})
 
-    with ThreadPoolExecutor(core_count()) as pool:
-        tables = list(pool.map(parse, range(len(chunks))))
+    tables = on_all_cores(parse, range(len(chunks)))
     if not sum(map(len, tables)):
         raise InputError(f"{file} lists no images; write one `image {second}` per line")
     return pa.concat_tables(tables).combine_chunks()  # so that splitting it makes one copy, and not two

@@ -4,14 +4,13 @@ import itertools
 import math
 import re
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 import pyarrow as pa
 from pydantic import Field
 
 from raytrain.data.decoders import IGNORE, UNREADABLE, Colour, MaskCoding, NoSuchClass, mask_values, open_mask
-from raytrain.data.host import core_count
+from raytrain.data.host import on_all_cores
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, files_in, lines_of, path_column, stem
@@ -74,10 +73,9 @@ class MaskFolder(FolderFormat):
         return MaskCoding(tuple(values), meanings | {value: index for index, value in enumerate(values.values())})
 
     def _found_classes(self, masks: list[Place], ignored: Sequence[int | Colour]) -> list[int | Colour]:
-        with ThreadPoolExecutor(core_count()) as pool:
-            found = {
-                value: mask for mask, values in zip(masks, pool.map(_values, masks), strict=True) for value in values
-            }
+        found = {
+            value: mask for mask, values in zip(masks, on_all_cores(_values, masks), strict=True) for value in values
+        }
         if found.keys() == {0, 255} and self.ignore is None:
             return [0, 255]
         classes = sorted(found.keys() - set(ignored))

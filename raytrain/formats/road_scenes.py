@@ -1,7 +1,6 @@
 """Generated road scenes with curves, dashes, shadows and vehicles: lanes to try things on without a download."""
 
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 import cv2
@@ -9,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from raytrain.data.host import core_count
+from raytrain.data.host import on_all_cores
 from raytrain.data.lanes import CATEGORIES
 from raytrain.data.samples import Dataset
 from raytrain.formats.base import Format
@@ -36,9 +35,8 @@ class RoadScenes(Format):
         )
 
     def _table(self, split: int, count: int) -> pa.Table:
-        with ThreadPoolExecutor(core_count()) as pool:
-            chances = (np.random.default_rng([self.split_seed, split, index]) for index in range(count))
-            return lane_table(list(pool.map(_scene, chances, (index % 2 == 1 for index in range(count)))))
+        chances = (np.random.default_rng([self.split_seed, split, index]) for index in range(count))
+        return lane_table(on_all_cores(_scene, chances, (index % 2 == 1 for index in range(count))))
 
 
 class _Road:

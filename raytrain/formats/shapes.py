@@ -10,7 +10,7 @@ from pydantic import Field
 
 from raytrain.data.decoders import MaskCoding
 from raytrain.data.samples import Dataset
-from raytrain.formats.base import Format, text_column
+from raytrain.formats.base import Format, file_column, text_column
 from raytrain.formats.boxes import Box, object_columns
 from raytrain.recipe.fields import Count
 from raytrain.storage import Place
@@ -45,7 +45,7 @@ class Shapes(Format):
             masks.append(_encoded(mask))
             objects.append([Box("", mask.getbbox() or (), shape)])
             labels.append(f"{split}-{thing}" if self.label == "identity" else shape)
-        files = {"image": pa.array(images, pa.large_binary()), "mask": pa.array(masks, pa.large_binary())}
+        files = {"image": file_column(images), "mask": file_column(masks)}
         return pa.table({**files, "label": text_column(labels), **object_columns([(_SIDE, _SIDE)] * count, objects)})
 
 

@@ -13,7 +13,7 @@ from raytrain.data import video
 from raytrain.data.frames import read_vectors
 from raytrain.data.video import VIDEO_SUFFIXES
 from raytrain.errors import InputError
-from raytrain.formats.base import IMAGE_SUFFIXES, FolderFormat, each_readable, files_in, stem, text_column
+from raytrain.formats.base import IMAGE_SUFFIXES, FolderFormat, each_readable, file_column, files_in, stem, text_column
 from raytrain.storage import Place
 
 MEDIA_SUFFIXES = (*VIDEO_SUFFIXES, ".npy")
@@ -57,10 +57,9 @@ def clip_of(root: Place, path: str, label: str | None = None, captions: Sequence
 
 
 def clip_table(clips: Sequence[Clip]) -> pa.Table:
-    sources = [each.source for each in clips]
     groups = [match[1] if (match := _GROUP.search(each.name)) else each.name for each in clips]
     columns = {
-        "image": pa.array(sources, pa.large_binary() if isinstance(sources[0], bytes) else pa.large_string()),
+        "image": file_column([each.source for each in clips]),
         "group": text_column(groups),
         **{key: text_column([getattr(each, key) for each in clips]) for key in ("name", "label")},
         **{key: pa.array([getattr(each, key) for each in clips]) for key in ("frames", "width")},

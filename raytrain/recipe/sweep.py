@@ -65,7 +65,7 @@ class Sweep(Section):
     metric: Objective = Field("val/score", validate_default=True)
     """What trials are compared by, at their last validation: a logged name, or a weighted mean."""
     mode: Literal["max", "min"] | None = None
-    """Which way is better: by default `min` for losses, else `max`."""
+    """Which way is better: by default `min` for losses and errors, else `max`."""
     trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = None
     """How many trials, rounded up to whole grids: by default 8. With nothing but grids, each point runs once."""
     search: Literal["random", "optuna"] = "random"

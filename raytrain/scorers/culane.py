@@ -1,9 +1,8 @@
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import numpy as np
 
-from raytrain.data.host import core_count
+from raytrain.data.host import on_all_cores
 from raytrain.data.lanes import CULANE_FRAME, Lane
 from raytrain.errors import InputError
 from raytrain.formats.base import child, files_in, stem
@@ -48,8 +47,7 @@ class Culane(FileScorer):
             true, guessed = _lanes(pair[0] if pair[0].path in known else None), _lanes(pair[1])
             return culane_counts(true, guessed, self.frame, width, self.iou)
 
-        with ThreadPoolExecutor(core_count()) as pool:
-            counts = np.array(list(pool.map(count, pairs)))
+        counts = np.array(on_all_cores(count, pairs))
         by_file = {(root / f"{stem(image)}{LINES}").path: each for image, each in read_categories(root).items()}
         return culane_scores(counts, np.array([by_file.get(file.path, -1) for file, _ in pairs])) | {
             "images": len(pairs)

@@ -1,11 +1,10 @@
 import re
-from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import numpy as np
 
 from raytrain.data.decoders import UNREADABLE, open_rgb
-from raytrain.data.host import core_count
+from raytrain.data.host import on_all_cores
 from raytrain.errors import InputError
 from raytrain.formats.base import IMAGE_SUFFIXES, fields_of, numbers_of
 from raytrain.scorers.base import FileScorer, Say, by_name, inner
@@ -22,8 +21,7 @@ class KittiRoad(FileScorer):
     def score(self, truth: Place, predictions: Place, say: Say) -> dict[str, float]:
         masks = inner(truth, "data_road/training/gt_image_2", "training/gt_image_2", "gt_image_2")
         pairs = self.paired(_road_files(masks), _road_files(predictions), predictions, say)
-        with ThreadPoolExecutor(core_count()) as pool:
-            histogram = np.sum(list(pool.map(lambda pair: self._histogram(*pair), pairs)), axis=0)
+        histogram = np.sum(on_all_cores(lambda pair: self._histogram(*pair), pairs), axis=0)
         return kitti_scores(histogram) | {"images": len(pairs)}
 
     def _histogram(self, mask_file: Place, file: Place | None) -> np.ndarray:

@@ -4,11 +4,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.encoders.base import Features
-
-
-def conv_norm_relu(inputs: int, outputs: int, kernel: int = 3, dilation: int = 1) -> nn.Sequential:
-    conv = nn.Conv2d(inputs, outputs, kernel, padding=dilation * (kernel // 2), dilation=dilation, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+from raytrain.tasks.layers import conv_norm_relu
 
 
 class Pyramid(nn.Module):

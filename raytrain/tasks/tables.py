@@ -56,3 +56,11 @@ def counted(indices: ArrayLike, names: Sequence[str]) -> dict[str, int]:
     """A negative index counts nowhere."""
     values = np.asarray(indices, np.int64)
     return dict(zip(names, np.bincount(values[values >= 0], minlength=len(names)).tolist(), strict=True))
+
+
+def hold_out_groups(table: pa.Table, spec: DataSpec, by_label: bool = False) -> tuple[pa.Table, pa.Table]:
+    """The rows of a `group` stay on one side."""
+    _, firsts, which = np.unique(table["group"].to_numpy(), return_index=True, return_inverse=True)
+    strata = np.unique(table["label"].fill_null("").to_numpy()[firsts], return_inverse=True)[1] if by_label else None
+    held = np.isin(which, hold_out(pa.table({"at": np.arange(len(firsts))}), spec, strata)[1]["at"])
+    return table.filter(~held), table.filter(held)

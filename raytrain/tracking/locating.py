@@ -10,12 +10,11 @@ from raytrain.errors import InputError, redact, some
 from raytrain.recipe import yaml_text
 from raytrain.recipe.loading import Overrides
 from raytrain.serving.trained import Trained
-from raytrain.storage import Place
+from raytrain.storage import Location, Place
 from raytrain.tracking import mlflow_store
 from raytrain.tracking.run_folder import RunFolder
 from raytrain.tracking.stages_folder import own_run
 
-Location = str | os.PathLike[str]
 _MLFLOW_RUN = "runs:/"
 _USUAL_STORES = ("runs/mlflow.db", "mlflow.db")
 _SHAPING_KEYS = ("type", "size")

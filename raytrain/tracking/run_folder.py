@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from raytrain.engine.checkpoints import WEIGHTS, Checkpoints
-from raytrain.errors import InputError, refuse_newer, some
+from raytrain.errors import InputError, some
 from raytrain.recipe import yaml_text
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import Place, moved_into_job
+from raytrain.storage import Place, moved_into_job, stored_json
 
 FORMAT = 1
 
@@ -92,12 +92,8 @@ class RunFolder:
         )
 
     def identity(self) -> Identity:
-        try:
-            stored = json.loads(self.identity_file.read())
-            refuse_newer(stored["format"], FORMAT, self.place)
+        with stored_json(self.identity_file, FORMAT) as stored:
             return Identity(**stored)
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.identity_file} is damaged, or is not raytrain's: {error}") from None
 
     def write_identity(self, identity: Identity) -> None:
         write_json(self.identity_file, dataclasses.asdict(identity))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from raytrain.errors import InputError, suggest
+from raytrain.recipe.fields import is_cost
 from raytrain.recipe.sweep import Sweep
 from raytrain.storage import Place
 from raytrain.tracking.run_folder import RunFolder
@@ -37,9 +38,11 @@ def scorer_of(sweep: Sweep, validated: list[str], headlines: Mapping[str, str]) 
     alone = {logged(name): _reference(logged(name), given) for name, given in sweep.metric.relative_to.items()}
     if alone and alone.keys() != weights.keys():
         raise InputError(f"metric.relative_to: give one score for each of {', '.join(weights)}")
-    falling = {name.endswith("loss") for name in weights}
+    falling = set(map(is_cost, weights))
     if len(falling) > 1:
-        raise InputError("metric: a mean cannot mix losses, which should fall, with scores, which should rise")
+        raise InputError(
+            "metric: a mean cannot mix losses or errors, which should fall, with scores, which should rise"
+        )
     mode = sweep.mode or ("min" if True in falling else "max")
     factors = {name: weight / sum(weights.values()) / alone.get(name, 1) for name, weight in weights.items()}
     description = (

@@ -1,14 +1,12 @@
 """The folder of a recipe with stages: `stages.json`, a run folder per stage, and the last one's `result.json`."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
-from raytrain.errors import InputError, refuse_newer
 from raytrain.recipe import yaml_text
 from raytrain.recipe.loading import Overrides, load_recipe
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import Place, moved_into_job
+from raytrain.storage import Place, moved_into_job, stored_json
 from raytrain.tracking.run_folder import RunFolder, write_json
 
 FORMAT = 1
@@ -23,12 +21,9 @@ class StagesFolder:
 
     def stored(self) -> dict[str, dict[str, Any]]:
         """Each stage's keys."""
-        try:
-            content = json.loads(moved_into_job(self.file.read_text()))
-            refuse_newer(content["format"], FORMAT, self.file)
-            return {name: yaml_text.parse(text, str(self.file)) for name, text in content["stages"].items()}
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.file} is damaged, or is not raytrain's: {error}") from None
+        with stored_json(self.file, FORMAT) as stored:
+            texts = stored["stages"].items()
+            return {name: yaml_text.parse(moved_into_job(text), str(self.file)) for name, text in texts}
 
     def store(self, recipes: Mapping[str, Recipe]) -> None:
         write_json(self.file, {"format": FORMAT, "stages": {name: each.as_yaml() for name, each in recipes.items()}})

@@ -1,17 +1,16 @@
 """A sweep's folder. `sweep.json` holds all its state as JSON, so continuing never unpickles Ray Tune's."""
 
 import dataclasses
-import json
 import time
 import uuid
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from raytrain.engine.checkpoints import MANIFEST, Checkpoint
-from raytrain.errors import InputError, refuse_newer, some
+from raytrain.errors import InputError, some
 from raytrain.plan.search import Config
 from raytrain.recipe.changes import differences
-from raytrain.storage import Place
+from raytrain.storage import Place, stored_json
 from raytrain.tracking.run_folder import RunFolder, refuse_foreign_files, write_json
 
 FORMAT = 1
@@ -102,12 +101,9 @@ class SweepFolder:
         """The stored ledger, if it is of this sweep, or a new one."""
         if not self.ledger_file.is_file():
             return Ledger(definition)
-        try:
-            stored = json.loads(self.ledger_file.read())
-            refuse_newer(stored["format"], FORMAT, self.place)
-            ledger = Ledger(**stored | {"trials": [Trial(**each) for each in stored["trials"]]})
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{self.ledger_file} is damaged, or is not raytrain's: {error}") from None
+        with stored_json(self.ledger_file, FORMAT) as stored:
+            stored["trials"] = [Trial(**each) for each in stored["trials"]]
+            ledger = Ledger(**stored)
         if not ledger.trials:  # nothing has run, so a mended sweep may use the folder
             return Ledger(definition)
         if changes := differences(ledger.definition, definition):
@@ -142,9 +138,15 @@ class SweepFolder:
     def copy_run(self, donor: int, clone: int) -> None:
         """Give a trial another's checkpoints, rows and previews in place of its own. It is safe to do again."""
         source, target = self.trial(donor), self.trial(clone)
-        for stale in (target.checkpoints.folder, target.previews, target.recipe_file, target.result_file):
+        for stale in (
+            target.checkpoints.folder,
+            target.previews,
+            target.details,
+            target.recipe_file,
+            target.result_file,
+        ):
             stale.remove()
-        files = [source.metrics_file, *source.previews.children()]
+        files = [source.metrics_file, *source.previews.children(), *source.details.children()]
         for step in source.checkpoints.steps():
             checkpoint = Checkpoint.open(source.checkpoints.place(step))
             files += [checkpoint.folder / name for name in (*checkpoint.checksums, MANIFEST)]

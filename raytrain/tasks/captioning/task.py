@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.data.device import Batch
-from raytrain.data.samples import Dataset
+from raytrain.data.samples import Dataset, array_column
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.plan.seeds import Indices
@@ -83,7 +83,7 @@ class Captioning(ClipTask):
             row[: len(own)] = own
         ends = np.cumsum([0, *map(len, videos)])
         # A large list is not one of the columns that every batch carries.
-        lists = pa.LargeListArray.from_arrays(ends, pa.FixedSizeListArray.from_arrays(tokens.ravel(), tokens.shape[1]))
+        lists = pa.LargeListArray.from_arrays(ends, array_column(tokens))
         firsts = pa.array(table["video"].to_numpy(), mask=table["name"].is_null().to_numpy())
         return table.drop_columns("captions").append_column("tokens", lists.take(firsts))
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from raytrain.encoders.base import Features
 from raytrain.errors import InputError
 from raytrain.tasks.classification.spec import ClassificationSpec
+from raytrain.tasks.layers import started
 
 
 class Pooled(nn.Module):
@@ -40,7 +41,7 @@ class Flattened(nn.Module):
         if min(rows, columns) < 1:
             raise InputError(f"size {list(spec.size)} leaves the head {spec.head} no cells; raise it")
         for conv in convs:
-            _start(conv, math.sqrt(2 / conv.weight[0].numel()) if is_high_res else 0.05)
+            started(conv, math.sqrt(2 / conv.weight[0].numel()) if is_high_res else 0.05)
         self.convs = nn.ModuleList(convs)
         self.dropout = nn.Dropout(0.5 if spec.dropout is None else spec.dropout)
         self.linear = _last_layer(rows * columns * width, classes)
@@ -53,10 +54,4 @@ class Flattened(nn.Module):
 
 
 def _last_layer(inputs: int, classes: int) -> nn.Module:
-    return _start(nn.Linear(inputs, classes), math.sqrt(1 / inputs))
-
-
-def _start(layer: nn.Linear | nn.Conv2d, std: float) -> nn.Module:
-    nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
-    nn.init.zeros_(layer.get_parameter("bias"))
-    return layer
+    return started(nn.Linear(inputs, classes), math.sqrt(1 / inputs))

@@ -44,13 +44,7 @@ class ClipTask(Task):
 
     def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
         """A group of clips from one recording stays on one side."""
-        _, firsts, which = np.unique(samples["group"].to_numpy(), return_index=True, return_inverse=True)
-        labels = np.unique(samples["label"].fill_null("").to_numpy()[firsts], return_inverse=True)[1]
-        strata = labels if "label" in self.columns else None
-        held = np.isin(
-            which, tables.hold_out(pa.table({"at": np.arange(len(firsts))}), self.spec.data, strata)[1]["at"]
-        )
-        return samples.filter(~held), samples.filter(held)
+        return tables.hold_out_groups(samples, self.spec.data, by_label="label" in self.columns)
 
     def learn(self, dataset: Dataset) -> None:
         whole = pa.concat_tables([dataset.train, dataset.val])

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from raytrain.tasks.layers import started
+
 
 class Lstm(nn.Module):
     """Its state is N x layers x 2 x hidden: h and c of each layer."""
@@ -38,7 +40,4 @@ def projection(inputs: int, outputs: int, always: bool = False) -> nn.Module:
     """LRCN's linear layer, which is left out where the widths agree."""
     if inputs == outputs and not always:
         return nn.Identity()
-    layer = nn.Linear(inputs, outputs)
-    nn.init.trunc_normal_(layer.weight, std=0.05, a=-0.1, b=0.1)
-    nn.init.constant_(layer.bias, 0.1)
-    return layer
+    return started(nn.Linear(inputs, outputs), 0.05, bias=0.1)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from raytrain.data.device import Batch
 from raytrain.data.objects import Objects, Role
-from raytrain.data.samples import Dataset
+from raytrain.data.samples import Dataset, array_of
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
@@ -50,7 +50,7 @@ class Detection(Task):
         labels, boxes = (samples[name].combine_chunks() for name in ("labels", "boxes"))
         names = ["", *self.classes]
         tables.refuse_unknown(pc.unique(labels.flatten()).to_pylist(), names)
-        frames = samples["frame"].combine_chunks().flatten().to_numpy().reshape(-1, 2)
+        frames = array_of(samples, "frame")
         scales = np.tile((self.spec.size / frames)[:, ::-1], 2).repeat(boxes.value_lengths(), 0)
         scaled = pa.FixedSizeListArray.from_arrays(boxes.flatten().flatten().to_numpy() * scales.ravel(), 4)
         ends = np.append(0, np.cumsum(boxes.value_lengths())).astype(np.int32)

@@ -7,7 +7,8 @@ from torch.nn import functional
 from raytrain.encoders.base import Features, Maps
 from raytrain.tasks.lanes.messages import MessagePassing
 from raytrain.tasks.lanes.spec import LanesSpec
-from raytrain.tasks.pyramid import Pyramid, conv_norm_relu
+from raytrain.tasks.layers import conv_norm_relu
+from raytrain.tasks.pyramid import Pyramid
 
 _PLACES_PER_CELL = 4
 

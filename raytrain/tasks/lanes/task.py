@@ -10,7 +10,7 @@ from torch.nn import functional
 from raytrain.data.decoders import IGNORE, Decoder
 from raytrain.data.device import Batch
 from raytrain.data.lanes import LaneMaskDecoder, by_number
-from raytrain.data.samples import Dataset
+from raytrain.data.samples import Dataset, array_of
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
@@ -46,7 +46,7 @@ class Lanes(Task):
         ys = own.flatten().flatten().to_numpy()[2::3]
         if not len(ys):
             raise InputError("no training image has a lane")
-        heights = dataset.train["frame"].combine_chunks().flatten().to_numpy()[::2].repeat(own.value_lengths())
+        heights = array_of(dataset.train, "frame")[:, 0].repeat(own.value_lengths())
         self.rows_with_lanes = 2 + int(np.clip(1 - (ys / heights).min(), 0, 1 - 2 * points.GAP) / points.GAP)
 
     def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain.tasks.layers import Layer, started
 from raytrain.tasks.local_features.spec import LocalFeaturesSpec
 
 DETECTOR_SIDE, DETECTOR_KERNEL, CROP_SIDE = 48, 25, 64
@@ -170,11 +171,8 @@ def _norm(
     return kind(channels, affine=False) if spec.batch_norm else nn.Identity()
 
 
-def _started(layer: nn.Conv2d | nn.Linear) -> nn.Conv2d | nn.Linear:
-    std = 2 / layer.weight[0].numel()  # without a root, as published
-    nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
-    nn.init.zeros_(layer.get_parameter("bias"))
-    return layer
+def _started(layer: Layer) -> Layer:
+    return started(layer, 2 / layer.weight[0].numel())  # without a root, as published
 
 
 def _laid_out(pixels: Tensor) -> Tensor:

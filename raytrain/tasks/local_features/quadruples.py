@@ -5,6 +5,7 @@ import pyarrow as pa
 
 from raytrain.data import keypoints
 from raytrain.data.keypoints import BACKGROUND, REACH
+from raytrain.data.samples import array_column, array_of
 from raytrain.errors import InputError
 from raytrain.plan.order import Groups
 from raytrain.plan.seeds import Indices, key_of, mix, permute, uniform
@@ -12,26 +13,22 @@ from raytrain.plan.seeds import Indices, key_of, mix, permute, uniform
 _LARGEST_SHIFT = 0.2
 
 
-def values_of(table: pa.Table, column: str) -> np.ndarray:
-    return np.asarray(table[column].combine_chunks().flatten().to_numpy()).reshape(len(table), -1)
-
-
 def patch_table(samples: pa.Table, is_wide: bool, seed: int) -> pa.Table:
     """A patch lies off its point by a random `offset`, in patch units. Wide ones leave room to be turned."""
-    own, points, is_cell = values_of(samples, "keypoint"), samples["point"].to_numpy(), samples["cell"].to_numpy() >= 0
+    own, points, is_cell = array_of(samples, "keypoint"), samples["point"].to_numpy(), samples["cell"].to_numpy() >= 0
     offsets = _LARGEST_SHIFT * (2 * uniform(key_of(seed, "shift"), np.arange(2 * len(own))).reshape(-1, 2) - 1)
     offsets *= ((points != BACKGROUND) & ~is_cell)[:, None]
     centres, views = (
         np.column_stack([own[:, :2] - REACH * own[:, 2:3] * offsets, own[:, 2]]),
-        values_of(samples, "view"),
+        array_of(samples, "view"),
     )
     plain, wide = (views.reshape(-1, 3, 3) @ keypoints.patch_maps(centres, REACH * each) for each in (1, 2**0.5))
-    kept = is_cell | keypoints.are_inside(wide, values_of(samples, "frame"))
+    kept = is_cell | keypoints.are_inside(wide, array_of(samples, "frame"))
     _, which, sightings = np.unique(np.where(kept, points, BACKGROUND), return_inverse=True, return_counts=True)
     kept &= (sightings[which] > 1) | (points == BACKGROUND) | ("slot" in samples.column_names)
     table = samples.drop_columns(["frame", "keypoint", "view"]).append_column("angle", [own[:, 3]])
     for name, values in (("map", wide if is_wide else plain), ("offset", offsets)):
-        table = table.append_column(name, pa.FixedSizeListArray.from_arrays(values.ravel(), values[0].size))
+        table = table.append_column(name, array_column(values))
     return table.filter(kept)
 
 

@@ -50,9 +50,7 @@ class LocalFeatures(Task):
         self.metric_names = ("error", "fpr95") if self.describes else ("error",)
 
     def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
-        groups, which = np.unique(samples["group"].to_numpy(), return_inverse=True)
-        held = np.isin(which, tables.hold_out(pa.table({"group": np.arange(len(groups))}), self.spec.data)[1]["group"])
-        return samples.filter(~held), samples.filter(held)
+        return tables.hold_out_groups(samples, self.spec.data)
 
     def learn(self, dataset: Dataset) -> None:
         self.pixel_spread = [128.0, 128.0]

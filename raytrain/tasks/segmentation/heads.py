@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.encoders.base import Features, Maps
+from raytrain.tasks.layers import started
 from raytrain.tasks.pyramid import Pyramid
 
 
@@ -39,8 +40,7 @@ class Fcn8s(nn.Module):
         # The finer maps start nearly silent, so that the coarse prediction is learned first.
         stds = [math.sqrt(2 * (scale_down or 1) ** depth / each) for depth, each in enumerate(channels)]
         for score, std in zip(scores, stds if scale_down else (stds[0], 1e-3, 1e-4), strict=False):
-            nn.init.trunc_normal_(score.weight, std=std, a=-2 * std, b=2 * std)
-            nn.init.zeros_(score.get_parameter("bias"))
+            started(score, std)
         self.scores = nn.ModuleList(scores)
         factors = [coarse // fine for coarse, fine in zip(strides, [*strides[1:], 1], strict=True)]
         self.upsamplings = nn.ModuleList(Upsampling(classes, factor) for factor in factors)
