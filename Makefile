@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A prefix for the commands that start Ray or MLflow, such as a wrapper that takes the network away.
 RUN ?=
 
-.PHONY: install demo test lint bench bench-gpu bench-parts drills
+.PHONY: install demo test test-gpu lint bench bench-gpu bench-parts drills
 
 install: .venv/installed
 
@@ -13,10 +13,13 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(RUN) $(BIN)/raytrain train demo --workers 2
+	$(RUN) $(BIN)/raytrain train demo --workers 2 cluster.gpus_per_worker=0
 
 test: install
 	$(RUN) $(BIN)/pytest
+
+test-gpu: install
+	$(BIN)/pytest -m cuda
 
 lint: install
 	$(BIN)/ruff check

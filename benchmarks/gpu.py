@@ -1,5 +1,6 @@
-"""One GPU, on generated files, without Ray or MLflow: raytrain against Lightning with a DataLoader on all cores.
+"""One GPU, on generated files, without Ray or MLflow: python -m benchmarks.gpu [ROUNDS]
 
+raytrain races Lightning with a DataLoader on all cores.
 Both use bfloat16, channels_last, a fused AdamW and cuDNN's search for kernels.
 """
 
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import contestants, generated
+from benchmarks.table import heading, ratio, row, spread
 from raytrain.data.host import core_count
 
 TARGETS, MOST_WAITING = {"resnet18": 3, "resnet50": 2}, 0.03
@@ -37,19 +39,18 @@ def recipes(folder: Path) -> dict[str, dict]:
 
 def report(name: str, keys: dict, theirs: list[contestants.Run], ours: list[contestants.Run]) -> None:
     times = [[1000 * run.step_seconds(WARM_UP) for run in runs] for runs in (theirs, ours)]
-    ratio, target = statistics.median(times[0]) / statistics.median(times[1]), TARGETS[keys["encoder"]]
+    target = TARGETS[keys["encoder"]]
     waiting = statistics.fmean(row["speed/data_wait"] for run in ours for row in run.rows if row["step"] > WARM_UP)
-    cells = [f"{statistics.median(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in times]
-    cells += [f"{ratio:.2f}x" if ratio >= target else f"**{ratio:.2f}x**", f"{target}x"]
+    cells = [*(spread(each, 1) for each in times), ratio(*times, target), f"{target}x"]
     cells += [f"{waiting:.1%}" if waiting < MOST_WAITING else f"**{waiting:.1%}**"]
-    print(f"| {name} | {' | '.join(cells)} | {theirs[0].last_loss:.3f}, {ours[0].last_loss:.3f} |", flush=True)
+    row(name, *cells, f"{theirs[0].last_loss:.3f}; {ours[0].last_loss:.3f}")
 
 
 def main(rounds: int) -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")
-    print(f"{torch.cuda.get_device_name()}, {core_count()} cores, torch {torch.__version__}; medians of {rounds}\n")
-    print("| recipe | Lightning, ms | raytrain, ms | ratio | target | waiting | last losses |\n" + "|---" * 7 + "|")
+    print(f"{torch.cuda.get_device_name()}, {core_count()} cores, torch {torch.__version__}; medians of {rounds}")
+    heading("ms per step", "Lightning", "raytrain", "ratio", "target", "waiting", "last losses")
     with tempfile.TemporaryDirectory() as folder:
         cases = recipes(Path(folder))
         runs = [
@@ -66,4 +67,4 @@ def main(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 2)
+    main(int(sys.argv[1]) if sys.argv[1:] else 1)

@@ -17,6 +17,12 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["OMP_NUM_THREADS"] = "1"
 
 
+def pytest_configure(config):
+    """The other tests expect the CPU's exact results, and more workers than a machine has GPUs."""
+    if config.option.markexpr != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """One process has the Ray cluster, and a module's other tests stay together to share its fixtures."""
@@ -30,7 +36,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, and `make test-gpu`")
 
 
 @pytest.fixture(scope="session", autouse=True)

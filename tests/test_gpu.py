@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import differing, largest_difference, recipe, rows, task, train, trainer_of, weights
+from helpers import differing, largest_difference, recipe, rows, save_image, task, train, trainer_of, weights
 
 import raytrain
 from raytrain import registry
@@ -100,3 +100,19 @@ def test_a_compiled_run_learns_resumes_predicts_and_exports(tmp_path):
     assert rows(tmp_path)[-1]["speed/ms/backward/a"] > 0
     assert raytrain.load(tmp_path)(torch.zeros(9, 9, 3, dtype=torch.uint8).numpy())["a"]["label"]
     raytrain.export(tmp_path, out=tmp_path / "model.pt2", quiet=True)
+
+
+@pytest.mark.cuda
+def test_every_task_type_is_checked_trained_scored_and_used_on_the_gpu(tmp_path):
+    keys = recipe(EVERY_TYPE, steps=8, precision="auto", ema=0.5, every={"validate": 4})
+    assert raytrain.check(keys, out=tmp_path / "check", quiet=True).estimate.device == "cuda"
+    run = train(tmp_path / "run", keys)
+    scores = raytrain.evaluate(run.folder, out=tmp_path / "scores", quiet=True)
+    (logged,) = (row for row in rows(run.folder) if row["step"] == run.best_step)
+    assert scores["val/score"] == pytest.approx(logged["val/score"], abs=0.03)
+
+    pixels = save_image(tmp_path / "photos/a.png", size=(60, 70))
+    assert raytrain.predict(run.folder, tmp_path / "photos", out=tmp_path / "found", overlays=True).rows == 1
+    here, there = (raytrain.load(run.folder, device=each)(pixels) for each in (CUDA, CPU))
+    assert here.keys() == there.keys()
+    assert here["embedding"]["features"] @ there["embedding"]["features"] > 0.99
