@@ -13,7 +13,7 @@ from pathlib import Path
 import yaml
 
 from benchmarks.harness import write_pictures
-from drills.rig import BIN, BRIDGE, HEAD, Node, Rig, cluster, isolate, wait_until
+from drills.rig import BIN, BRIDGE, HEAD, Node, Rig, cluster, is_listening, isolate, wait_until
 from raytrain.formats.shapes import Shapes
 
 S3 = {
@@ -173,7 +173,8 @@ def main() -> None:
 
         from raytrain.storage import Place
 
-        boto3.client("s3").create_bucket(Bucket="drill")  # its retries wait for the server
+        wait_until(lambda: is_listening(BRIDGE, 9000), pause=0.1)
+        boto3.client("s3").create_bucket(Bucket="drill")
         write_pictures(folder / "pictures", Shapes(format="shapes", samples=60).read().train)
         for file in folder.glob("pictures/*/*"):
             Place.parse(BUCKET.format(file.relative_to(folder))).write(file.read_bytes())

@@ -33,6 +33,11 @@ def wait_until(condition: Callable[[], object], seconds: float = 240, pause: flo
     return found
 
 
+def is_listening(host: str, port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0
+
+
 def isolate() -> None:
     """Start this program again in a network namespace of its own."""
     if not os.environ.get("DRILL_ISOLATED"):
