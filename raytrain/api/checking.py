@@ -53,11 +53,11 @@ def check(
     quiet: bool = False,
 ) -> Check:
     """Read every file of a recipe and try its step. Raises `InputError` for a mistake. Pictures go to `out`."""
-    loaded, display = load_recipe(recipe, with_workers(overrides, workers)), Display(quiet)
+    overrides, display = with_workers(overrides, workers), Display(quiet)
+    loaded = load_recipe(recipe, overrides)
+    stages = load_stages(recipe, overrides) or {"": loaded}
     known: dict[str, Dataset] = {}
-    for index, (name, stage) in enumerate(
-        (load_stages(recipe, with_workers(overrides, workers)) or {"": loaded}).items()
-    ):
+    for index, (name, stage) in enumerate(stages.items()):
         if name:
             display.say(f"\nStage {name}")
         found = _check(stage, display, known, is_later_stage=index > 0)

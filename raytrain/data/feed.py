@@ -91,11 +91,12 @@ class Feed:
 
     def _read_ahead(self) -> None:
         while len(self._coming) < WINDOWS_AHEAD and (count := min(self._window, self._expected)):
-            source = read_here if self._windows_read_here > 0 else self._source
-            count = min(count, _FIRST_WINDOW_BATCHES * self._batch) if self._windows_read_here > 0 else count
+            source = self._source
+            if self._windows_read_here:
+                self._windows_read_here -= 1
+                source, count = read_here, min(count, _FIRST_WINDOW_BATCHES * self._batch)
             window, self._unread = self._unread[:count], self._unread[count:]
             self._expected -= count
-            self._windows_read_here -= 1
             self._window = min(self._largest_window, self._window * _GROWTH)
             self._coming.append(self._threads.submit(self._read, window, source))
 

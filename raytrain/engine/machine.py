@@ -53,8 +53,10 @@ def chosen_precision(setting: str, device: torch.device) -> str:
 
 
 def compiles(recipe: Recipe, steps: int, device: torch.device) -> bool:
-    if device.type != "cuda" or recipe.gpu.compile is not None:
-        return device.type == "cuda" and bool(recipe.gpu.compile)
+    if device.type != "cuda":
+        return False
+    if recipe.gpu.compile is not None:
+        return recipe.gpu.compile
     has_few_shapes = all(not isinstance(spec.resolution, dict) for spec in recipe.tasks.values())
     return has_few_shapes and steps >= _STEPS_THAT_REPAY_COMPILING * len(set(recipe.input_sizes()))
 
