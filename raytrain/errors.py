@@ -1,14 +1,26 @@
-"""The three ways in which a command ends early, and help with their wording."""
+"""The ways in which a command ends early, and help with their wording."""
 
 import difflib
 import importlib.util
 import re
 from collections.abc import Iterable, Sequence
 
+_AZURE_URI = re.compile(r"(abfss?://[^/\s:@]*)(?::[^\s@]*(?=@))?([^\s?]*)(?:\?([^\s'\"]*))?")
+_AZURE_OPTIONS = re.compile(
+    r"(?:\w+_storage_authority|credential_kind|client_id|tenant_id|enable_tls|background_writes)="
+)
+
 
 def redact(text: str) -> str:
-    """Remove the user and password from every URI in `text`."""
-    return re.sub(r"(?<=://)(?:[^/\s:@]*:[^\s@]*|[^/\s@]*)@", "", text)
+    """Remove the user, password and signature from every URI in `text`."""
+    text = _AZURE_URI.sub(_without_azure_secrets, text)
+    return re.sub(r"(?<=://)(?<!abfs://)(?<!abfss://)(?:[^/\s:@]*:[^\s@]*|[^/\s@]*)@", "", text)
+
+
+def _without_azure_secrets(uri: re.Match[str]) -> str:
+    """What stands before its @ is a container or an account, and any option but these few is part of a secret."""
+    options = "&".join(filter(_AZURE_OPTIONS.match, (uri[3] or "").split("&")))
+    return f"{uri[1]}{uri[2]}{'?' * bool(options)}{options}"
 
 
 class InputError(Exception):
@@ -20,6 +32,10 @@ class InputError(Exception):
 
 class TrainingError(Exception):
     """Training could not go on."""
+
+
+class StorageError(TrainingError):
+    """Object storage kept failing. It is no `OSError`, which would count against the file that was being read."""
 
 
 class Stopped(KeyboardInterrupt):

@@ -2,21 +2,22 @@
 
 import contextlib
 import errno
-import functools
 import json
+import mmap
 import os
 import posixpath
 import re
+import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 from pyarrow import fs
 
 from raytrain.errors import InputError, redact, refuse_newer
+from raytrain.object_store import ObjectStore, store_at
 
 Location = str | os.PathLike[str]
 PARTIAL = ".partial"
@@ -24,6 +25,8 @@ MOST_TEXT_BYTES, MOST_SAMPLE_BYTES = 4 << 30, 1 << 30
 # Where `ray job submit --working-dir` unpacks its copy. The path is new for each cluster and each change of the files.
 JOB_FOLDER = re.compile(r"/[^\s'\",\[\]{}]*/working_dir_files/[^/\s'\",\[\]{}]+")
 _URI = re.compile(r"(?P<head>\w+://(?:[^/:@]*:[^@]*@)?)(?P<path>[^?]*)(?P<query>\?.*)?")
+_DISK = fs.LocalFileSystem()
+_REMOTE_POLL_SECONDS = 10.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,8 +61,12 @@ class Place:
         return self.at(posixpath.dirname(self.path))
 
     @property
-    def filesystem(self) -> Any:
-        return _filesystem(self.head and f"{self.head}{self.path.partition('/')[0]}{self.query}")
+    def _store(self) -> ObjectStore:
+        return store_at(self.head, self.path.partition("/")[0], self.query)
+
+    def __setstate__(self, state: dict[str, str]) -> None:
+        ObjectStore.is_worker_process = True  # only a driver sends places, and only to its workers
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return redact(self.uri)
@@ -72,37 +79,36 @@ class Place:
         return Place(path, self.head, self.query)
 
     def is_file(self) -> bool:
-        return bool(self.filesystem.get_file_info(self.path).is_file)
+        return bool(self._info().is_file)
 
     def is_folder(self) -> bool:
-        return bool(self.filesystem.get_file_info(self.path).type == fs.FileType.Directory)
+        return bool(self._info().type == fs.FileType.Directory)
 
     def children(self) -> list["Place"]:
-        return [self.at(path) for path in sorted(info.path for info in self._list(recursive=False))]
+        return [self.at(path) for path in sorted(self._list(recursive=False))]
 
     def folders(self) -> list["Place"]:
         infos = self._list(recursive=False)
-        return [self.at(path) for path in sorted(info.path for info in infos if info.type == fs.FileType.Directory)]
+        return [self.at(path) for path in sorted(infos) if infos[path].type == fs.FileType.Directory]
 
     def files(self) -> list[str]:
         """The path of every file below this folder, sorted. Broken links count, so that they get reported."""
         if self.is_local:
             return sorted(_walk(self.path, {os.path.realpath(self.path)})) if self.is_folder() else []
-        infos = self._list(recursive=True)
-        return sorted(info.path for info in infos if info.type != fs.FileType.Directory)
+        return sorted(path for path, info in self._list(recursive=True).items() if info.type != fs.FileType.Directory)
 
     def versions(self, paths: Sequence[str]) -> list[str | None]:
         """For each path in this file system, text that changes when the file does, or None if it is missing."""
         if self.is_local:
-            infos = self.filesystem.get_file_info(list(paths))
+            infos = _DISK.get_file_info(list(paths))
         else:  # one request per thousand files instead of one per file
             folders = {posixpath.dirname(path) for path in paths}
-            listed = {info.path: info for folder in folders for info in self.at(folder)._list(recursive=False)}
+            listed = {path: info for folder in folders for path, info in self.at(folder)._list(recursive=False).items()}
             infos = [listed.get(path) for path in paths]
         return [f"{info.size}:{info.mtime_ns}" if info and info.is_file else None for info in infos]
 
     def open(self) -> Any:
-        return self.filesystem.open_input_file(self.path)
+        return _DISK.open_input_file(self.path) if self.is_local else self._store.open(self.path)
 
     def read(self, start: int = 0) -> bytes:
         file: Any = open(self.path, "rb", buffering=0) if self.is_local else self.open()  # noqa: SIM115
@@ -142,6 +148,9 @@ class Place:
         return text
 
     def write(self, content: bytes) -> None:
+        if not self.is_local:
+            self._store.upload(self.path, content)
+            return
         with self.writing() as file:
             file.write(content)
 
@@ -149,8 +158,11 @@ class Place:
     def writing(self, durable: bool = True) -> Iterator[Any]:
         """Replace the file. A reader finds the old content or the new, never a part; if `durable`, so does a crash."""
         if not self.is_local:
-            with self.filesystem.open_output_stream(self.path, compression=None) as stream:
-                yield stream
+            with tempfile.TemporaryFile() as spool, open(spool.fileno(), "wb", closefd=False) as file:
+                yield file
+                file.close()
+                is_empty = os.fstat(spool.fileno()).st_size == 0
+                self._store.upload(self.path, b"" if is_empty else mmap.mmap(spool.fileno(), 0))
             return
         partial = Path(f"{self.path}.{uuid.uuid4().hex[:8]}{PARTIAL}")
         partial.parent.mkdir(parents=True, exist_ok=True)
@@ -166,10 +178,23 @@ class Place:
 
     def remove(self) -> None:
         with contextlib.suppress(FileNotFoundError):
-            (self.filesystem.delete_dir if self.is_folder() else self.filesystem.delete_file)(self.path)
+            if self.is_local:
+                (_DISK.delete_dir if self.is_folder() else _DISK.delete_file)(self.path)
+            else:
+                self._store.remove(self.path, self.is_folder())
 
-    def _list(self, recursive: bool) -> list[Any]:
-        return list(self.filesystem.get_file_info(fs.FileSelector(self.path, True, recursive)))
+    def poll_seconds(self, on_disk: float) -> float:
+        """How long to wait between looks at this file: every request to object storage is paid for."""
+        return on_disk if self.is_local else _REMOTE_POLL_SECONDS
+
+    def _info(self) -> Any:
+        return _DISK.get_file_info(self.path) if self.is_local else self._store.info(self.path)
+
+    def _list(self, recursive: bool) -> dict[str, Any]:
+        """By path."""
+        if self.is_local:
+            return {info.path: info for info in _DISK.get_file_info(fs.FileSelector(self.path, True, recursive))}
+        return self._store.listing(self.path, recursive)
 
 
 def _walk(folder: str, above: set[str]) -> Iterator[str]:
@@ -188,16 +213,6 @@ def _walk(folder: str, above: set[str]) -> Iterator[str]:
 def refuse_larger(size: int, most_bytes: int) -> None:
     if size > most_bytes:
         raise OSError(errno.EFBIG, f"it has {size:,} bytes, and the limit is {most_bytes >> 30} GB")
-
-
-@functools.cache
-def _filesystem(bucket_uri: str) -> Any:
-    if not bucket_uri:
-        return fs.LocalFileSystem()
-    try:
-        return fs.FileSystem.from_uri(bucket_uri)[0]
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"cannot open {bucket_uri}: {error}") from None
 
 
 @contextlib.contextmanager

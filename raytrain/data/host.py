@@ -1,4 +1,4 @@
-"""The cores and memory of the machine that a process runs on."""
+"""The cores, memory and environment of the machine that a process runs on."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,7 @@ import functools
 import gc
 import os
 import platform
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,8 +14,31 @@ T = TypeVar("T")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 
+@functools.cache
 def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within this process's affinity and its container's CPU quota."""
+    import joblib
+
+    return int(joblib.cpu_count())
+
+
+@contextlib.contextmanager
+def default_environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Variables that hold while inside, unless the user has set them."""
+    with environment({name: value for name, value in settings.items() if name not in os.environ}):
+        yield
+
+
+@contextlib.contextmanager
+def environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @functools.cache

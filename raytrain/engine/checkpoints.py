@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 MANIFEST, WEIGHTS, TRAINING = "checkpoint.json", "weights.safetensors", "training.safetensors"
 Tensors = dict[str, "Tensor"]
+_NAME = r"step-(\d{8,})"
 
 
 class Damaged(Exception):
@@ -80,7 +81,11 @@ class Checkpoints:
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        return [step for step in self._begun() if (self.place(step) / MANIFEST).is_file()]
+        """Of the checkpoints that were written to their end."""
+        if self.folder.is_local:  # a listing of all files would race with pruning
+            return [step for step in self._begun() if (self.place(step) / MANIFEST).is_file()]
+        names = (re.fullmatch(rf"{_NAME}/{MANIFEST}", self.folder.relative(path)) for path in self.folder.files())
+        return sorted(int(name[1]) for name in names if name)
 
     def latest(self, say: Callable[[str], None] = lambda _: None, verify: bool = True) -> Checkpoint | None:
         """The newest checkpoint that is whole."""
@@ -130,7 +135,7 @@ class Checkpoints:
                 self.place(step).remove()
 
     def _begun(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d{8,})", folder.name) for folder in self.folder.folders())
+        names = (re.fullmatch(_NAME, folder.name) for folder in self.folder.folders())
         return sorted(int(name[1]) for name in names if name)
 
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+
+from raytrain.object_store import best_effort
 
 
 @contextlib.contextmanager
@@ -13,7 +16,7 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
 
     def repeat() -> None:
         while True:
-            with contextlib.suppress(OSError):
+            with best_effort():
                 action()
             if done.wait(seconds):
                 return
@@ -25,6 +28,20 @@ def repeating(action: Callable[[], object], seconds: float) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+
+
+def throttled(check: Callable[[], bool], seconds: float) -> Callable[[], bool]:
+    """A check that is made at most once in `seconds`, and is false in between."""
+    due = 0.0
+
+    def limited() -> bool:
+        nonlocal due
+        if time.monotonic() < due:
+            return False
+        due = time.monotonic() + seconds
+        return check()
+
+    return limited
 
 
 def in_background(action: Callable[[], object]) -> Future[object]:

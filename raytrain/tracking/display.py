@@ -16,6 +16,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from raytrain.object_store import best_effort
 from raytrain.storage import Place
 from raytrain.tracking.background import repeating
 from raytrain.tracking.metrics_file import MetricsTail, Row
@@ -46,8 +47,8 @@ class Display:
         self.console.print(table(columns, rows))
 
     @contextlib.contextmanager
-    def live(self, draw: Callable[[], RenderableType]) -> Iterator[None]:
-        """Call `draw` a few times a second, and once at the end. A terminal shows what it returns."""
+    def live(self, draw: Callable[[], RenderableType], seconds: float = _POLL_SECONDS) -> Iterator[None]:
+        """Call `draw` every `seconds`, and once at the end. A terminal shows what it returns."""
         live = Live(
             console=self.console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
         )
@@ -57,10 +58,10 @@ class Display:
 
         with live if self.console.is_terminal else contextlib.nullcontext():
             try:
-                with repeating(refresh, _POLL_SECONDS):
+                with repeating(refresh, seconds):
                     yield
             finally:
-                with contextlib.suppress(OSError):
+                with best_effort():
                     refresh()
 
     def progress(
@@ -81,7 +82,7 @@ class Display:
                     self.say(f"step {row['step']} validation  {scores}")
             return progress.panel()
 
-        return self.live(draw)
+        return self.live(draw, run.place.poll_seconds(_POLL_SECONDS))
 
     def metrics(self, last: Mapping[str, float], best: Mapping[str, float], best_step: int | None) -> None:
         rows = [

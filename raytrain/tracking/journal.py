@@ -8,18 +8,25 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from raytrain.engine.checkpoints import Checkpoint, Snapshot
 from raytrain.engine.viewing import View
 from raytrain.errors import TrainingError
+from raytrain.object_store import best_effort
 from raytrain.recipe.schema import Recipe
 from raytrain.storage import PARTIAL
 from raytrain.tasks.reporting import png
-from raytrain.tracking.background import repeating
+from raytrain.tracking.background import repeating, throttled
 from raytrain.tracking.control import Control
 from raytrain.tracking.metrics_file import MetricsWriter
 from raytrain.tracking.run_folder import RunFolder, write_json
 
+_POLL_SECONDS = 0.1
+
 
 class FolderJournal:
-    def __init__(self, run: RunFolder, turn: str, recipe: Recipe) -> None:
+    def __init__(self, run: RunFolder, turn: str, recipe: Recipe, is_recalled: Callable[[], bool] = bool) -> None:
+        """`is_recalled` is a quicker way than the folder by which the driver can ask this team to return."""
         self.run, self.turn, self.recipe, self.control = run, turn, recipe, Control(run)
+        self._is_recalled = is_recalled
+        self._folder_says_return = throttled(lambda: self.control.should_return(turn), run.place.poll_seconds(0))
+        self._is_upload_due = throttled(lambda: True, run.place.poll_seconds(0))
         self.stop_requested = False
         self._writer = ThreadPoolExecutor(1, "journal")
         self._pending: deque[Future[None]] = deque()
@@ -28,7 +35,7 @@ class FolderJournal:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator["FolderJournal"]:
-        with self._writer, repeating(self._poll, 0.1 if self.run.place.is_local else 0.5):
+        with self._writer, repeating(self._poll, _POLL_SECONDS):
             yield self
 
     def rewind(self) -> Checkpoint | None:
@@ -54,8 +61,12 @@ class FolderJournal:
                         file.write(png(picture))
                 write_json(self.run.details_file(task), view.details)
             self._metrics.append(row)
+            if not self.run.place.is_local and self._is_upload_due():
+                with best_effort():  # the rows stay in memory, and the next checkpoint waits for them
+                    self._refuse_if_replaced()
+                    self._metrics.make_durable()
 
-        self._submit(write)
+        self._submit(write, writes_at_once=self.run.place.is_local or bool(views))
 
     def save(self, take: Callable[[], Snapshot]) -> None:
         if self._saving:  # storage slower than the cadence slows training, instead of filling the memory
@@ -78,17 +89,18 @@ class FolderJournal:
         while self._pending:
             self._pending.popleft().result()
 
-    def _submit(self, write: Callable[[], None]) -> Future[None]:
+    def _submit(self, write: Callable[[], None], writes_at_once: bool = True) -> Future[None]:
         self._raise_failures()
-        self._pending.append(self._writer.submit(self._write, write))
+        self._pending.append(self._writer.submit(self._write, write, writes_at_once))
         return self._pending[-1]
 
-    def _write(self, write: Callable[[], None]) -> None:
+    def _write(self, write: Callable[[], None], writes_at_once: bool) -> None:
         if self._failed:  # a checkpoint after a lost row would make the gap permanent
             return
         self._failed = True
         try:
-            self._refuse_if_replaced()
+            if writes_at_once:
+                self._refuse_if_replaced()
             write()
         except OSError as error:
             raise TrainingError(
@@ -102,7 +114,7 @@ class FolderJournal:
             self._pending.popleft().result()
 
     def _poll(self) -> None:
-        self.stop_requested = self.control.should_return(self.turn)
+        self.stop_requested = self.stop_requested or self._is_recalled() or self._folder_says_return()
 
     def _refuse_if_replaced(self) -> None:
         if not self.control.is_turn_of(self.turn):

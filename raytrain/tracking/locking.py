@@ -9,11 +9,13 @@ from pathlib import Path
 import filelock
 
 from raytrain.errors import InputError
+from raytrain.object_store import best_effort
 from raytrain.storage import Place
 from raytrain.tracking.background import repeating
 
-_BEAT_SECONDS = 1.5
-_BEATS_TO_EXPIRE = 4
+_BEAT_SECONDS = 8.0
+_BEATS_TO_EXPIRE = 2
+_LOOKS_PER_BEAT = 10
 
 
 @contextlib.contextmanager
@@ -38,8 +40,8 @@ def _file_lock(file: Place) -> filelock.BaseFileLock:
 def _lease(file: Place) -> Iterator[None]:
     """Object storage has no locks. The holder keeps rewriting a file; one that stays still was left by a kill."""
     found, own = file.read_if_there(), uuid.uuid4().hex.encode()
-    for _ in range(_BEATS_TO_EXPIRE if found else 0):
-        time.sleep(_BEAT_SECONDS)
+    for _ in range(_BEATS_TO_EXPIRE * _LOOKS_PER_BEAT if found else 0):
+        time.sleep(_BEAT_SECONDS / _LOOKS_PER_BEAT)
         if file.read_if_there() not in (found, b""):
             raise TimeoutError
 
@@ -51,13 +53,13 @@ def _lease(file: Place) -> Iterator[None]:
             file.write(own + f" {time.time()}".encode())
 
     file.write(own)
-    time.sleep(_BEAT_SECONDS / 2)  # of two that start together, the later write stands
+    time.sleep(_BEAT_SECONDS / _LOOKS_PER_BEAT)  # of two that start together, the later write stands
     if not is_own():
         raise TimeoutError
     try:
         with repeating(beat, _BEAT_SECONDS):
             yield
     finally:
-        with contextlib.suppress(OSError):
+        with best_effort():
             if is_own():
                 file.remove()

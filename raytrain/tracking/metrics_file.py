@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections.abc import Mapping
 
 from raytrain.storage import Place
@@ -22,9 +21,8 @@ class MetricsWriter:
             if row and row["step"] <= last_step:
                 break
             end = start
-        # An object cannot be appended to, so its content is kept here and uploaded whole now and then.
+        # An object cannot be appended to, so its content is kept here, and `make_durable` uploads it whole.
         self._content = bytearray(b"" if file.is_local else content[:end])
-        self._upload_after = 0.0
         if file.is_local:
             with open(file.path, "ab") as opened:
                 opened.truncate(end)
@@ -36,32 +34,32 @@ class MetricsWriter:
         if self.file.is_local:
             with open(self.file.path, "ab") as opened:
                 opened.write(line)
-            return
-        self._content += line
-        if time.monotonic() >= self._upload_after:
-            self.make_durable()
+        else:
+            self._content += line
 
     def make_durable(self) -> None:
         if self.file.is_local:
             with open(self.file.path, "ab") as opened:
                 os.fsync(opened.fileno())
-            return
-        started = time.monotonic()
-        self.file.write(bytes(self._content))
-        self._upload_after = started + max(1.0, 20 * (time.monotonic() - started))
+        else:
+            self.file.write(bytes(self._content))
 
 
 class MetricsTail:
-    """Returns each step's row once, in order, even though a restart cuts the file back and writes steps again."""
+    """Returns each step's row once, in order, even though a restart cuts the file back and writes steps again.
 
-    def __init__(self, file: Place, after_step: int = 0) -> None:
-        self.file, self.last_step = file, after_step
+    With `repeats`, it returns all rows anew after such a cut.
+    """
+
+    def __init__(self, file: Place, after_step: int = 0, repeats: bool = False) -> None:
+        self.file, self.last_step, self.repeats = file, after_step, repeats
         self._start, self._last_line = 0, b""
 
     def new_rows(self) -> list[Row]:
         content = self.file.read_if_there(self._start)
         if not content.startswith(self._last_line):
             self._start, self._last_line, content = 0, b"", self.file.read_if_there()
+            self.last_step = 0 if self.repeats else self.last_step
         lines = content[: content.rfind(b"\n") + 1].splitlines(keepends=True)
         if lines:
             self._start, self._last_line = self._start + sum(map(len, lines[:-1])), lines[-1]
