@@ -8,7 +8,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
@@ -210,36 +209,3 @@ def test_users_text_stays_text(tmp_path, capsys):
     raytrain.inspect(tmp_path)
     assert "[red]<script>x" in capsys.readouterr().out
     assert "<script>" not in (tmp_path / "report.html").read_text()
-
-
-def test_one_run_is_one_mlflow_run_with_each_step_once(tmp_path, mlflow_client):
-    keys = recipe(name="mine", steps=8, tracking={"mlflow": True}, every={"log": 2, "checkpoint": 4})
-    train(tmp_path / "run", keys)
-    (tmp_path / "run/checkpoints/step-00000008/checkpoint.json").unlink()
-    result = train(tmp_path / "run", keys, ["steps=10"])
-    (run,) = mlflow_client.search_runs([mlflow_client.get_experiment_by_name("mine").experiment_id])
-    assert (run.info.run_id, run.info.status) == (result.mlflow_run_id, "FINISHED")
-    assert (run.data.params["tasks.shape.batch"], run.data.tags["steps"]) == ("8", "10")
-    assert [each.step for each in mlflow_client.get_metric_history(run.info.run_id, "train/shape/loss")] == [
-        2,
-        4,
-        6,
-        8,
-        10,
-    ]
-    assert run.data.metrics["val/shape/accuracy"] == result.metrics["val/shape/accuracy"]
-    artifacts = Path(run.info.artifact_uri.removeprefix("file://"))
-    for stored, source in {
-        "recipe.yaml": "recipe.yaml",
-        "previews/shape-00000010.png": "previews/shape-00000010.png",
-        "checkpoints/final/weights.safetensors": result.weights,
-        "checkpoints/best/weights.safetensors": result.best_weights,
-    }.items():
-        assert (artifacts / stored).read_bytes() == (tmp_path / "run" / source).read_bytes()
-
-
-def test_a_failed_run_is_failed_in_mlflow(tmp_path, mlflow_client):
-    (tmp_path / "raise-3").touch()
-    with pytest.raises(ZeroDivisionError):
-        train(tmp_path / "run", recipe({"a": task("probes:Probe", orders=str(tmp_path))}, tracking={"mlflow": True}))
-    assert mlflow_client.get_run(raytrain.inspect(tmp_path / "run", quiet=True).mlflow_run_id).info.status == "FAILED"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from raytrain.engine.checkpoints import Checkpoint
 from raytrain.errors import InputError
-from raytrain.tracking.mlflow_store import Remote
+from raytrain.tracking.mlflow_run import Remote, patient_with_uploads
 
 MODEL_NAME = "model"
 
@@ -30,7 +30,7 @@ def log_model(remote: Remote, checkpoint: Checkpoint) -> None:
     logged = client.create_logged_model(run.info.experiment_id, MODEL_NAME, remote.id)
     ids = {"model_uuid": logged.model_id, "model_id": logged.model_id, "run_id": remote.id}
     try:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, patient_with_uploads():
             about = Model(artifact_path=logged.artifact_location, **ids)
             pyfunc.save(trained, network, Path(folder, MODEL_NAME), about)
             client.log_model_artifacts(logged.model_id, str(Path(folder, MODEL_NAME)))

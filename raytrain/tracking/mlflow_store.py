@@ -1,31 +1,46 @@
-"""A connection to one MLflow experiment."""
+"""A connection to an MLflow store, and the experiment that new runs go to."""
 
 import contextlib
+import functools
+import itertools
 import logging
 import os
-import re
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from raytrain.errors import redact
-from raytrain.storage import Place
+from raytrain.data.host import default_environment
+from raytrain.errors import InputError, redact
+from raytrain.recipe.schema import Recipe
+from raytrain.tracking.mlflow_run import KEY_TAG, PARENT_TAG, REQUEST_SECONDS, TIMEOUT_VARIABLE, Remote
 
+# MLflow takes these from the environment alone. By default one call to an absent server blocks for minutes.
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
-    # By default one call to an absent server blocks for minutes.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "5",
+    TIMEOUT_VARIABLE: REQUEST_SECONDS,
 }
+_databases_made: Counter[Path] = Counter()
+
+
+@contextlib.contextmanager
+def settings() -> Iterator[None]:
+    """Use MLflow inside. A notebook's own calls find it as it was afterwards."""
+    logger = logging.getLogger("mlflow")
+    level = logger.level or logging.INFO  # as MLflow sets it when it is imported
+    try:
+        with default_environment(_SETTINGS):
+            logger.setLevel(os.environ["MLFLOW_LOGGING_LEVEL"].upper())
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def connect(uri: str) -> Any:
-    for name, value in _SETTINGS.items():
-        os.environ.setdefault(name, value)
     import mlflow
 
     logging.getLogger("alembic").setLevel(logging.ERROR)
@@ -33,76 +48,76 @@ def connect(uri: str) -> Any:
 
 
 class Store:
-    def __init__(self, uri: str, experiment: str) -> None:
-        self.uri = redact(uri)
-        database = Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:///") else None
-        if database:
-            database.parent.mkdir(parents=True, exist_ok=True)
-        # MLflow takes no lock while it creates a database's tables.
-        with FileLock(database.with_name(f".{database.name}.lock")) if database else contextlib.nullcontext():
-            self.client = connect(uri)
-            found = self.client.get_experiment_by_name(experiment)
-            if found and found.lifecycle_stage == "deleted":
-                self.client.restore_experiment(found.experiment_id)
-            artifacts = (database.parent / "mlflow-artifacts").as_uri() if database else None
-            self.experiment_id = found.experiment_id if found else self.client.create_experiment(experiment, artifacts)
+    def __init__(self, uri: str, recipe: Recipe, say: Callable[[str], None]) -> None:
+        self.uri, self.recipe, self.say = redact(uri), recipe, say
+        self.database = Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:///") else None
+        with self._locked():
+            self.client = connect(_as_new_connection(self.database) if self.database else uri)
 
-    def run(self, known_id: str | None, key: str, name: str, tags: Mapping[str, str]) -> "Remote":
-        """The run of this id or key, made if need be. Searching by key survives a crash just after it was made."""
-        if known_id:
-            return Remote(self.client, self.client.get_run(known_id))
-        found = self.client.search_runs([self.experiment_id], f"tags.`raytrain.id` = '{key}'", max_results=1)
-        tags = {**tags, "raytrain.id": key}
-        return Remote(
-            self.client, found[0] if found else self.client.create_run(self.experiment_id, tags=tags, run_name=name)
-        )
+    def existing_run(self, run_id: str) -> Remote | None:
+        """None if the run, or the store that held it, was deleted."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            run = self.client.get_run(run_id)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return self._remote(run) if run.info.lifecycle_stage == "active" else None
+
+    def run(self, key: str, name: str, parent_id: str | None, nested: bool = False) -> Remote:
+        """The run of this key, made if need be. Searching by key survives a crash just after it was made.
+
+        The run that `MLFLOW_RUN_ID` names serves the first key that asks. Others, and `nested` ones, are its children.
+        """
+        if parent_id is None and (given := os.environ.get("MLFLOW_RUN_ID")):
+            if (remote := self.existing_run(given)) is None:
+                raise InputError(f"MLFLOW_RUN_ID: there is no run {given}")
+            if not nested and remote.tags.get(KEY_TAG, key) == key:
+                remote.describe({}, {KEY_TAG: key})
+                return remote
+            parent_id = given
+        experiment_id = self.client.get_run(parent_id).info.experiment_id if parent_id else self._experiment_id
+        found = self.client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{key}'", max_results=1)
+        tags: Mapping[str, str] = {KEY_TAG: key} | ({PARENT_TAG: parent_id} if parent_id else {})
+        return self._remote(found[0] if found else self.client.create_run(experiment_id, tags=tags, run_name=name))
+
+    def _remote(self, run: Any) -> Remote:
+        return Remote(self.client, run, self.database)
+
+    @functools.cached_property
+    def _experiment_id(self) -> str:
+        given_id = None if self.recipe.tracking.experiment else os.environ.get("MLFLOW_EXPERIMENT_ID")
+        given_name = self.recipe.tracking.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        name = given_name or self.recipe.name
+        if self.uri.startswith("databricks") and not name.startswith("/"):  # there it is a path in the workspace
+            name = f"/Shared/{name}"
+        # MLflow keeps a deleted experiment's name taken.
+        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+        with self._locked():
+            for candidate in names:
+                found = (
+                    self.client.get_experiment(given_id) if given_id else self.client.get_experiment_by_name(candidate)
+                )
+                if found is None or found.lifecycle_stage == "active":
+                    break
+                if given_id or given_name:
+                    raise InputError(f"The experiment '{found.name}' was deleted; restore it, or name another")
+            if candidate != name:
+                self.say(f"The MLflow experiment '{name}' was deleted, so this run goes to '{candidate}'.")
+            artifacts = (self.database.parent / "mlflow-artifacts").as_uri() if self.database else None
+            return str(found.experiment_id if found else self.client.create_experiment(candidate, artifacts))
+
+    def _locked(self) -> contextlib.AbstractContextManager[Any]:
+        """MLflow takes no lock while it creates a database's tables."""
+        if self.database is None:
+            return contextlib.nullcontext()
+        self.database.parent.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.database.with_name(f".{self.database.name}.lock"))
 
 
-class Remote:
-    """One MLflow run. What it already holds is never sent again."""
-
-    def __init__(self, client: Any, run: Any) -> None:
-        self.client, self.id, self.status = client, str(run.info.run_id), run.info.status
-        self.started: float = run.info.start_time / 1000
-        self._params = set(run.data.params)
-        self._last_steps = {metric.key: metric.step for metric in run.data.to_proto().metrics}
-
-    def describe(self, params: Mapping[str, object], tags: Mapping[str, object]) -> None:
-        """A parameter can never change in MLflow, so whatever may change is a tag."""
-        from mlflow.entities import Param, RunTag
-
-        new = [Param(_key(key), redact(str(value))) for key, value in params.items() if _key(key) not in self._params]
-        self.client.log_batch(
-            self.id, params=new, tags=[RunTag(_key(key), redact(str(each))) for key, each in tags.items()]
-        )
-        self._params |= {param.key for param in new}
-
-    def log(self, points: Iterable[tuple[str, float, float, int]]) -> None:
-        """Each point is a name, a value, a time in seconds and a step. Steps rise."""
-        from mlflow.entities import Metric
-
-        metrics = [Metric(_key(name), value, int(1000 * when), step) for name, value, when, step in points]
-        if new := [metric for metric in metrics if metric.step > self._last_steps.get(metric.key, -1)]:
-            self.client.log_batch(self.id, new)
-            self._last_steps |= {metric.key: metric.step for metric in new}
-
-    def artifacts(self, folder: str) -> set[str]:
-        return {Path(each.path).name for each in self.client.list_artifacts(self.id, folder)}
-
-    def upload(self, file: Place, folder: str | None = None) -> None:
-        if file.is_local:
-            self.client.log_artifact(self.id, file.path, folder)
-            return
-        with tempfile.TemporaryDirectory() as temporary:
-            Path(temporary, file.name).write_bytes(file.read())
-            self.client.log_artifact(self.id, os.path.join(temporary, file.name), folder)
-
-    def set_status(self, status: str) -> None:
-        if status != self.status:
-            (self.client.update_run if status == "RUNNING" else self.client.set_terminated)(self.id, status)
-            self.status = status
-
-
-def _key(name: str) -> str:
-    """MLflow allows few characters in a key."""
-    return re.sub(r"[^\w\-./ ]", "_", name)[:250]
+def _as_new_connection(database: Path) -> str:
+    """MLflow keeps a URI's connection for good, even to a deleted file. Another spelling of the path gets a new one."""
+    _databases_made[database] += not (database.is_file() and database.stat().st_size)
+    return f"sqlite:///{database.parent}/{'./' * _databases_made[database]}{database.name}"

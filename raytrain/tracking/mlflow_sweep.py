@@ -19,12 +19,10 @@ class SweepMirror:
         self.best: Trial | None = None
 
     def connect(self, store: Store) -> None:
-        self._store, self._parent = (
-            store,
-            linked_run(store, self.folder.place, self.ledger.id, self.folder.place.name, {}),
-        )
+        self._store = store
+        self._parent = linked_run(store, self.folder.place, self.ledger.id, self.folder.place.name)
         searched = flatten(self.sweep.model_dump(include={"space", "metric", "search", "scheduler"}, exclude_none=True))
-        self._parent.describe(searched, {"trials": self.sweep.trial_count, "folder": self.folder})
+        self._parent.describe(searched, {"trials": self.sweep.trial_count})
         self._parent.set_status("RUNNING")
         self._children: dict[int, RunCopier] = {}
         self._sent: dict[int, object] = {}
@@ -36,12 +34,13 @@ class SweepMirror:
         self._send_trials(ending=True)
         if self.best and self.status == "FINISHED":
             best = self._children[self.best.id]
-            best.send_checkpoints()
             self._parent.log([("best_score", self.best.score or 0, time.time(), len(self.ledger.trials))])
             self._parent.describe({}, {"best_trial": self.best.id, "best_run_id": best.remote.id})
             for file in (self.folder.best_file, self.folder.report_file):
                 self._parent.upload(file)
         self._parent.set_status(self.status)
+        if self.best and self.status == "FINISHED":  # last, so that a refused upload leaves nothing RUNNING
+            self._children[self.best.id].send_checkpoints()
 
     def _send_trials(self, ending: bool) -> None:
         for trial in list(self.ledger.trials):
@@ -61,8 +60,6 @@ class SweepMirror:
     def _child(self, trial: Trial) -> RunCopier:
         if trial.id not in self._children:
             run, key = self.folder.trial(trial.id), f"{self.ledger.id}-{trial.id}"
-            remote = linked_run(
-                self._store, run.place, key, f"trial {trial.id}", {"mlflow.parentRunId": self._parent.id}
-            )
+            remote = linked_run(self._store, run.place, key, f"trial {trial.id}", self._parent.id)
             self._children[trial.id] = RunCopier(run, remote)
         return self._children[trial.id]

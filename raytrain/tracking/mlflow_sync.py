@@ -6,15 +6,18 @@ What MLflow already holds decides what is sent, so a run that was cut off or out
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from raytrain.engine.checkpoints import MANIFEST, WEIGHTS
-from raytrain.errors import redact
+from raytrain.errors import InputError, redact
+from raytrain.object_store import best_effort
+from raytrain.plan.seeds import key_of
 from raytrain.recipe.changes import is_free
 from raytrain.recipe.fields import flatten
 from raytrain.recipe.schema import Recipe
@@ -22,7 +25,8 @@ from raytrain.storage import Place
 from raytrain.tracking.background import repeating
 from raytrain.tracking.metrics_file import MetricsTail
 from raytrain.tracking.mlflow_model import log_model
-from raytrain.tracking.mlflow_store import Remote, Store
+from raytrain.tracking.mlflow_run import REQUEST_SECONDS, Remote, patient_with_uploads
+from raytrain.tracking.mlflow_store import Store, settings
 from raytrain.tracking.run_folder import RunFolder, write_json
 
 LINK = "mlflow.json"
@@ -41,11 +45,26 @@ def read_link(folder: Place) -> Link:
     return Link(**json.loads((folder / LINK).read())) if (folder / LINK).is_file() else Link()
 
 
-def linked_run(store: Store, folder: Place, key: str, name: str, tags: Mapping[str, str]) -> Remote:
-    link = read_link(folder)
-    remote = store.run(link.run_id if link.uri == store.uri else None, key, name, tags)
+def linked_run(store: Store, folder: Place, key: str, name: str, parent_id: str | None = None) -> Remote:
+    """A folder keeps its MLflow run when it moves. A copy gets one of its own."""
+    link, is_stage = read_link(folder), (folder.parent / "stages.json").is_file()
+    remote = store.existing_run(link.run_id) if link.run_id and link.uri == store.uri else None
+    remote = remote or store.run(key, name, parent_id, is_stage)
+    if _belongs_elsewhere(remote, folder):
+        remote = store.run(f"{key}-{key_of(str(folder)):016x}", name, parent_id, is_stage)
+    remote.describe({}, {"folder": folder})
     write_json(folder / LINK, dataclasses.asdict(Link(store.uri, remote.id)))
     return remote
+
+
+def _belongs_elsewhere(remote: Remote, folder: Place) -> bool:
+    home = Place.parse(remote.tags.get("folder", folder.uri))
+    with best_effort(), contextlib.suppress(InputError):  # a folder that cannot be reached from here has moved
+        is_same = home.path == folder.path or (
+            home.is_local and folder.is_local and os.path.samefile(home.path, folder.path)
+        )
+        return not is_same and read_link(home).run_id == remote.id
+    return False
 
 
 def tracking_uri(folder: Place) -> str:
@@ -72,14 +91,15 @@ def following(mirror: Mirror, folder: Place, recipe: Recipe, say: Callable[[str]
         yield
         return
     uri = tracking_uri(folder)
-    experiment = recipe.tracking.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or recipe.name
     connected = warned = False
+    timed_out_at = -math.inf
 
     def attempt(action: Callable[[], None]) -> None:
-        nonlocal connected, warned
+        nonlocal connected, warned, timed_out_at
+        started = time.monotonic()
         try:
             if not connected:
-                mirror.connect(Store(uri, experiment))
+                mirror.connect(Store(uri, recipe, say))
             action()
             connected = True
         except Exception as error:  # whatever goes wrong there, training goes on
@@ -87,14 +107,18 @@ def following(mirror: Mirror, folder: Place, recipe: Recipe, say: Callable[[str]
                 reason = str(error).partition("\n")[0][:200]
                 say(redact(f"MLflow at {uri} cannot be written to; training goes on. {reason}"))
             connected, warned = False, True
+            if time.monotonic() - started >= float(REQUEST_SECONDS):
+                timed_out_at = time.monotonic()
 
-    try:
-        with repeating(lambda: attempt(mirror.send), _SYNC_SECONDS):
-            yield
-    finally:
-        attempt(mirror.finish)
-        if not connected:
-            say(f"MLflow is not up to date. It catches up when {folder} is next resumed, even if it has finished.")
+    with settings():
+        try:
+            with repeating(lambda: attempt(mirror.send), folder.poll_seconds(_SYNC_SECONDS)):
+                yield
+        finally:
+            if time.monotonic() - timed_out_at > _SYNC_SECONDS:  # a silent server is not waited for twice
+                attempt(mirror.finish)
+            if not connected:
+                say(f"MLflow is not up to date. It catches up when {folder} is next resumed, even if it has finished.")
 
 
 class RunCopier:
@@ -102,18 +126,28 @@ class RunCopier:
 
     def __init__(self, run: RunFolder, remote: Remote) -> None:
         self.run, self.remote = run, remote
-        self._tail = MetricsTail(run.metrics_file)
+        self._tail = MetricsTail(run.metrics_file, repeats=True)
         self._previews = remote.artifacts("previews")
         self._is_described = False
 
     def send(self) -> None:
         rows = self._tail.new_rows()
         if not self._is_described and self.run.recipe_file.is_file():
-            keys = flatten(self.run.recipe_keys()) | {"folder": self.run}
-            tags = {key: value for key, value in keys.items() if is_free(key) or key == "folder"}
+            keys = flatten(self.run.recipe_keys())
+            tags = {key: value for key, value in keys.items() if is_free(key)}
             self.remote.describe({key: value for key, value in keys.items() if key not in tags}, tags)
             self.remote.upload(self.run.recipe_file)
             self._is_described = True
+        # A step that took another time was trained again after a crash, and on a GPU it gives other values.
+        trained_again = [
+            row for row in rows if self.remote.value_at("seconds", int(row["step"])) not in (None, row["seconds"])
+        ]
+        self.remote.correct(
+            (name, value, int(row["step"]))
+            for row in trained_again
+            for name, value in row.items()
+            if name not in ("step", "seconds") and not name.startswith("speed/")
+        )
         # Times count from the run's start, so that MLflow merges a request that arrived late with its repeat.
         self.remote.log(
             (name, value, self.remote.started + row["seconds"], int(row["step"]))
@@ -133,8 +167,9 @@ class RunCopier:
             ("final", self.run.checkpoints.latest(verify=False)),
         ):
             if checkpoint:
-                for name in (WEIGHTS, MANIFEST):
-                    self.remote.upload(checkpoint.folder / name, f"checkpoints/{role}")
+                with patient_with_uploads():
+                    for name in (WEIGHTS, MANIFEST):
+                        self.remote.upload(checkpoint.folder / name, f"checkpoints/{role}")
 
 
 class RunMirror:
@@ -146,7 +181,7 @@ class RunMirror:
 
     def connect(self, store: Store) -> None:
         self._copier = RunCopier(
-            self.run, linked_run(store, self.run.place, self.run.identity().id, self.run.place.name, {})
+            self.run, linked_run(store, self.run.place, self.run.identity().id, self.run.place.name)
         )
         self._copier.remote.set_status("RUNNING")
 
@@ -157,11 +192,12 @@ class RunMirror:
 
     def finish(self) -> None:
         self._copier.send()
-        if self.status == "FINISHED":
-            self._copier.send_checkpoints()
-        self._copier.remote.set_status("KILLED" if self.is_stopping and self.status == "FAILED" else self.status)
-        if self.status == "FINISHED" and (last := self.run.checkpoints.latest(verify=False)):
-            log_model(self._copier.remote, last)
+        try:
+            if self.status == "FINISHED" and (last := self.run.checkpoints.latest(verify=False)):
+                self._copier.send_checkpoints()
+                log_model(self._copier.remote, last)
+        finally:  # a refused upload does not leave the run RUNNING
+            self._copier.remote.set_status("KILLED" if self.is_stopping and self.status == "FAILED" else self.status)
 
 
 class ScoresMirror:
@@ -176,7 +212,7 @@ class ScoresMirror:
 
     def send(self) -> None:
         if self._remote is None and (link := read_link(self.run.place)).run_id:  # training makes the run
-            self._remote = self._store.run(link.run_id, "", "", {})
+            self._remote = self._store.existing_run(link.run_id)
         if self._remote:
             self._remote.log(
                 (name.replace("val/", "eval/", 1), value, time.time(), int(row["step"]))
