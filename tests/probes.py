@@ -58,3 +58,19 @@ def _is_last_worker():
     return (
         not torch.distributed.is_initialized() or torch.distributed.get_rank() == torch.distributed.get_world_size() - 1
     )
+
+
+class Moody(Classification):
+    """Its terms, their order and their counts depend on the samples that a forward pass happens to hold."""
+
+    readings = ("share",)
+
+    def counts(self, batch):
+        return {f"of_{label}": (batch["label"] == label).float() for label in dict.fromkeys(batch["label"].tolist())}
+
+    def losses(self, outputs, batch):
+        losses = torch.nn.functional.cross_entropy(outputs["logits"], batch["label"], reduction="none")
+        terms = {name: losses * is_of for name, is_of in self.counts(batch).items()}
+        if not losses.requires_grad:
+            return super().losses(outputs, batch)
+        return terms | ({"share": terms["of_0"] * 0 + 1} if "of_0" in terms else {})

@@ -1,14 +1,16 @@
 """The GPU's own path. What can be shown without one runs everywhere."""
 
+import cpu_graphs
 import pytest
 import torch
-from helpers import differing, largest_difference, recipe, rows, save_image, task, train, trainer_of, weights
+from helpers import differing, recipe, rows, save_image, task, train, trainer_of, weights
 
 import raytrain
 from raytrain import registry
 from raytrain.engine import resident
 from raytrain.engine.balancers import METHODS
 from raytrain.engine.model import CPU
+from raytrain.engine.replay import Replayer
 
 CUDA = torch.device("cuda", 0)
 DEVICES = [CPU, pytest.param(CUDA, marks=pytest.mark.cuda)]
@@ -34,15 +36,37 @@ CASES["turns"] = recipe(PAIR, optimizer=SGD, selection="round_robin", ema=0.9)
 CASES |= {kind: recipe(optimizer=SGD, precision=kind) for kind in ("bfloat16", "float16")}
 
 
-def trained(keys, overrides, device):
+def trained(keys, overrides, device, emulates_graphs=False):
     with trainer_of(keys, {"steps": STEPS, **overrides}, device) as trainer:
-        first = {name: each.clone() for name, each in trainer.model.weights().items()}
+        if emulates_graphs:
+            trainer.step.replayer = Replayer(trainer.step.chance, trainer.team)
         for step in range(STEPS):
+            if step == STEPS // 2:  # by now the steps are replayed
+                first = {name: each.clone() for name, each in trainer.model.weights().items()}
             trainer.step(step)
             if step == STEPS // 2:
                 trainer.meters.pop_means()
                 trainer.validator(trainer.team)
         return trainer, first
+
+
+def error_of_the_change(first, expected, found, model):
+    """1 for steps that update nothing. Only parameters count: batch-norm statistics move far more than they do."""
+    names = [name for part in model.trainable.values() for name in part]
+    change, error = (torch.cat([(each[n] - expected[n]).flatten() for n in names]).norm() for each in (first, found))
+    return (error / change).item()
+
+
+def test_the_comparison_of_replayed_steps_notices_a_graph_that_updates_nothing(monkeypatch):
+    cpu_graphs.install(monkeypatch.setattr)
+    launched, first = trained(CASES["classification"], {}, CPU)
+    errors = []
+    for replay in (cpu_graphs.Graph.replay, lambda graph: None):
+        monkeypatch.setattr(cpu_graphs.Graph, "replay", replay)
+        replayed, _ = trained(CASES["classification"], {}, CPU, emulates_graphs=True)
+        errors.append(error_of_the_change(first, launched.model.weights(), replayed.model.weights(), launched.model))
+    assert errors[0] == 0
+    assert errors[1] > 0.9
 
 
 @pytest.mark.cuda
@@ -52,7 +76,7 @@ def test_replayed_steps_equal_launched_ones(case):
         (launched, first), (replayed, _) = (trained(CASES[case], {"gpu.graphs": on}, CUDA) for on in (False, True))
     assert replayed.step.replayer.recordings
     expected, found = launched.model.weights(), replayed.model.weights()
-    assert largest_difference(found, expected) < 0.02 * largest_difference(first, expected)
+    assert error_of_the_change(first, expected, found, launched.model) < 0.05
     assert replayed.meters.pop_means() == pytest.approx(launched.meters.pop_means(), rel=0.02, abs=0.02)
 
 

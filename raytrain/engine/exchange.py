@@ -63,13 +63,18 @@ class Exchange:
             self._awaited = {each for part in parts for each in self.parameters[part]}
             self._send_ready()
 
+    def send_rest(self) -> None:
+        """After an overlapped backward pass: workers whose losses reached other parameters are level again."""
+        if self._awaited is not None:
+            self._awaited = set()
+            self._send_ready()
+
     def add_up(self, figures: Sequence[Tensor], for_encoder: Sequence[Tensor]) -> None:
         """Make the step's gradients, the small tensors `figures` and the gradients that are held apart global."""
         if self.team.size > 1:
-            self._awaited = set()
-            self._send_ready()
             joined = torch.cat([each.flatten() for each in figures])
-            self.team.finish([*self._sending, *self.team.begin_adding([joined, *for_encoder])])
+            self.team.add_up([*(message.sums for message in self._unsent), joined, *for_encoder])
+            self.team.finish(self._sending)
             self._awaited, self._sending = None, []
             for each, piece in zip(figures, joined.split([each.numel() for each in figures]), strict=True):
                 each.copy_(piece.view_as(each))

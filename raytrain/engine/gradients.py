@@ -1,5 +1,6 @@
 """One task's forward and backward passes over this worker's share of a batch."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class Shares:
         return [*self.losses.values(), *self.readings.values(), *self.statistics, self.by_slot]
 
     def total(self) -> Tensor:
-        return torch.stack(list(self.losses.values())).sum()
+        return torch.stack(list(self.losses.values())).sum() if self.losses else self.by_slot.new_zeros(()).double()
 
     def add(self, task: Task, term: str, value: Tensor) -> None:
         figures = self.readings if term in task.readings else self.losses
@@ -91,6 +92,17 @@ class Backpropagation:
                         (factor * objective).backward()
         return shares
 
+    def align(self, shares: Shares) -> None:
+        """Workers add their figures up by place. A task with Python logic may give a term for some batches only."""
+        if not self.task.is_replayable():
+            figures = self._with_all_names(shares.losses | shares.readings)
+            shares.losses = {term: value for term, value in figures.items() if term not in self.task.readings}
+            shares.readings = {term: value for term, value in figures.items() if term in self.task.readings}
+
+    def _with_all_names(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        blank = functools.partial(torch.zeros, (), dtype=torch.float64, device=self.team.device)
+        return {name: own[name] if name in own else blank() for name in self.team.united(own)}
+
     def _own_losses(self, outputs: Outputs, group: Batch, index: int, counts: Batch, shares: Shares) -> Tensor:
         terms, objective = self.task.losses(outputs, group), torch.zeros((), device=self.team.device)
         if "importance" in group:  # only skipping remembers each sample's loss
@@ -115,6 +127,8 @@ class Backpropagation:
         for group in groups:
             for term, values in self.task.counts(group).items():
                 counts[term] = counts.get(term, 0) + _weighted(values, group).double().sum()
+        if not self.task.is_replayable():
+            counts = self._with_all_names(counts)
         self.team.add_up(list(counts.values()))
         return {term: torch.where(count > 0, count, 1).float() for term, count in counts.items()}
 

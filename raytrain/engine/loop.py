@@ -13,7 +13,7 @@ from raytrain.engine.checkpoints import TRAINING, WEIGHTS, Checkpoint, Snapshot,
 from raytrain.engine.clock import Clock, Tracer
 from raytrain.engine.features import compute_features
 from raytrain.engine.job import Job
-from raytrain.engine.machine import chosen_precision, compiles
+from raytrain.engine.machine import chosen_precision, common_precision, compiles
 from raytrain.engine.meters import Meters
 from raytrain.engine.model import Model
 from raytrain.engine.resident import resident_tasks, uploaded_whole
@@ -59,7 +59,7 @@ class Trainer:
         ahead = self._batches_ahead()
         resident = resident_tasks(job, team, ahead)
         self.streams = self._open_streams(source, ahead, resident)  # first, so that they read while the model is built
-        self.precision = team.from_leader(chosen_precision(job.recipe.precision, team.device))
+        self.precision = common_precision(team.united([chosen_precision(job.recipe.precision, team.device)]))
         self.model = Model(job.recipe, job.tasks, team.device, self.precision)
         if compiles(job.recipe, job.steps, team.device):
             self.model.compile_encoder()

@@ -1,7 +1,7 @@
 """Settings that make this machine fast: threads, the allocator and the number format."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -50,6 +50,11 @@ def chosen_precision(setting: str, device: torch.device) -> str:
         return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
     abilities = torch.cpu.get_capabilities()
     return "bfloat16" if abilities.get("avx512_bf16") or abilities.get("amx_bf16") else "float32"
+
+
+def common_precision(chosen: Collection[str]) -> str:
+    """One that unlike workers can all use."""
+    return next(precision for precision in ("float32", "float16", "bfloat16") if precision in chosen)
 
 
 def compiles(recipe: Recipe, steps: int, device: torch.device) -> bool:

@@ -98,6 +98,11 @@ class Model:
             (self._statistics[part], self._owner[task] if part == "encoder" else part) for part in self.parts_of([task])
         ]
 
+    def trains_batch_norm(self, task: str) -> bool:
+        """Whether a sample's outputs depend on the others in its forward pass."""
+        layers = (layer for part in self.parts_of([task]) for layer in self.parts[part].modules())
+        return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer not in self._frozen for layer in layers)
+
     def changing(self, tasks: Collection[str]) -> list[Tensor]:
         """Every tensor that a step of these tasks may change, once."""
         kept = dict.fromkeys(pair for task in tasks for pair in self.statistics_of(task))

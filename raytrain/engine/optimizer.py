@@ -62,7 +62,7 @@ class Optimizer:
         """Update, unless a gradient or one of `figures` is not finite."""
         rule = self._rule
         found = {"train/weight_loss": self._penalize()} if self._penalized else {}
-        norm = torch.nn.utils.get_total_norm(gradients, foreach=True).to(self.loss_scale) / self.loss_scale
+        norm = torch.nn.utils.get_total_norm(gradients).to(self.loss_scale) / self.loss_scale
         accepted = torch.cat([norm.view(1), *(each.flatten() for each in figures)]).isfinite().all()
         clip, refused = rule.spec.clip, (~accepted).float()
         if clip and rule.spec.clip_each:

@@ -19,11 +19,12 @@ from raytrain.engine.warm_start import warm_start
 from raytrain.errors import InputError, suggest
 from raytrain.plan.order import described
 from raytrain.plan.selection import Selection
-from raytrain.plan.sharding import group_count, refuse_unshared
+from raytrain.plan.sharding import group_count, refuse_unshared, sharing_counts
 from raytrain.recipe.fields import passes_in
 from raytrain.recipe.schema import Recipe
 from raytrain.tasks.base import Task
 
+LEAST_FOR_BATCH_NORM = 16
 _RATES = {"adamw": 3e-3, "adam": 3e-3, "sgd": 0.05, "rmsprop": 5e-4}
 _WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 1e-4}
 
@@ -63,6 +64,15 @@ def _refuse_untrained(tasks: Mapping[str, Task]) -> None:
                 f"tasks.{name}: this trains through {' and '.join(needed)} without changing them, so an earlier stage "
                 "must have trained them. Train the stages in order, or name weights with warm_start"
             )
+
+
+def harmless_counts(job: Job, model: Model) -> list[int]:
+    """The worker counts that share every batch, and leave each worker's batch norm enough samples."""
+    normalized = [
+        spec.batch for name, spec in job.recipe.tasks.items() if not spec.micro_batch and model.trains_batch_norm(name)
+    ]
+    most = min((max(1, batch // LEAST_FOR_BATCH_NORM) for batch in normalized), default=math.inf)
+    return [count for count in sharing_counts(job.recipe) if count <= most]
 
 
 def refuse_unfit(job: Job, model: Model, workers: int) -> None:

@@ -1,4 +1,8 @@
-"""Runs a whole update as one CUDA graph. A GPU finishes a step's kernels sooner than Python can launch them."""
+"""Runs an update as CUDA graphs. A GPU finishes a step's kernels sooner than Python can launch them.
+
+On one worker a step is one graph. On several it is cut at each collective, which is issued between two graphs as it
+is without them. So that works with any backend, and workers need not agree on when they record.
+"""
 
 import contextlib
 import warnings
@@ -10,6 +14,7 @@ import torch
 
 from raytrain.data.device import Batch
 from raytrain.engine.machine import seed_device
+from raytrain.engine.team import Collective, Team
 from raytrain.errors import TrainingError
 from raytrain.plan.seeds import key_of
 
@@ -55,15 +60,16 @@ class Chance:
 
 @dataclass(frozen=True)
 class _Recording:
-    graph: torch.cuda.CUDAGraph
+    launches: list[Callable[[], None]]
+    """Graphs and collectives, in turn."""
     inputs: Batches
     outputs: Batch
     generators: dict[torch.Generator, tuple[str, int]]
 
 
 class Replayer:
-    def __init__(self, chance: Chance) -> None:
-        self.chance = chance
+    def __init__(self, chance: Chance, team: Team) -> None:
+        self.chance, self.team = chance, team
         self.recordings: dict[Hashable, _Recording] = {}
         self._runs: Counter[Hashable] = Counter()
         self._passes: dict[Hashable, list[tuple[str, int]]] = {}
@@ -81,7 +87,8 @@ class Replayer:
                 recording.inputs[task][name].copy_(values)
         for generator, of_pass in recording.generators.items():
             generator.manual_seed(self.chance.key(*of_pass))
-        recording.graph.replay()
+        for launch in recording.launches:
+            launch()
         return recording.outputs
 
     def _rehearse(self, kind: Hashable, update: Callable[[Batches], Batch], batches: Batches) -> Batch:
@@ -90,7 +97,7 @@ class Replayer:
         self._runs[kind] += 1
         if self._runs[kind] != _RUNS_BEFORE_RECORDING:
             return update(batches)
-        with _waits_noted() as noted:
+        with _waits_noted() as noted, self._issuing(_unwatched):
             outputs = update(batches)
         if not any("called a synchronizing" in str(each.message) for each in noted):  # else it cannot be a graph
             self._passes[kind] = self.chance.passes
@@ -100,26 +107,60 @@ class Replayer:
         self, update: Callable[[Batches], Batch], batches: Batches, passes: list[tuple[str, int]]
     ) -> _Recording:
         inputs = {task: {name: each.clone() for name, each in batch.items()} for task, batch in batches.items()}
-        graph, generators = torch.cuda.CUDAGraph(), {torch.Generator(self.chance.device): each for each in passes}
-        if torch.__version__ < "2.14":  # later releases find the generators by themselves, and warn of this call
-            for generator in generators:
-                graph.register_generator_state(generator)
-        recorder = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
+        generators = {torch.Generator(self.chance.device): of_pass for of_pass in passes}
+        launches: list[Callable[[], None]] = []
+        capture = contextlib.ExitStack()
+
+        def begin_graph() -> None:
+            graph = torch.cuda.CUDAGraph()
+            if torch.__version__ < "2.14":  # later releases find the generators by themselves, and warn of this call
+                for generator in generators:
+                    graph.register_generator_state(generator)
+            capture.enter_context(torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"))
+            launches.append(graph.replay)
+
+        def cut_at(collective: Collective) -> None:
+            capture.close()
+            launches.append(collective)
+            begin_graph()
+
         try:
-            with recorder, self.chance.drawn_from(list(generators)):
-                return _Recording(graph, inputs, update(inputs), generators)
+            with capture:
+                begin_graph()
+                with self.chance.drawn_from(list(generators)), self._issuing(cut_at):
+                    return _Recording(launches, inputs, update(inputs), generators)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise TrainingError(f"a step cannot be a CUDA graph; set gpu.graphs=false. The cause: {error}") from error
 
+    @contextlib.contextmanager
+    def _issuing(self, issue: Callable[[Collective], None]) -> Iterator[None]:
+        before, self.team.issue = self.team.issue, issue
+        try:
+            yield
+        finally:
+            self.team.issue = before
+
 
 @contextlib.contextmanager
 def _waits_noted() -> Iterator[list[warnings.WarningMessage]]:
+    mode = max(1, torch.cuda.get_sync_debug_mode())
+    with warnings.catch_warnings(record=True, action="always") as noted, _sync_debug_mode(mode):
+        yield noted if noted is not None else []
+
+
+def _unwatched(collective: Collective) -> None:
+    """gloo waits for the device, but outside the graphs."""
+    with _sync_debug_mode(0):
+        collective()
+
+
+@contextlib.contextmanager
+def _sync_debug_mode(mode: int) -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True, action="always") as noted:
-        torch.cuda.set_sync_debug_mode(max(1, before))
-        try:
-            yield noted if noted is not None else []
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

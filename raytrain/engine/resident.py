@@ -20,13 +20,14 @@ def budget(job: Job, device: torch.device) -> float:
     if device.type != "cuda":
         return 0
     given = job.recipe.gpu.cache_gb
-    return _SHARE_OF_MEMORY * torch.cuda.mem_get_info(device)[0] if given is None else given * 2**30
+    own_memory = torch.cuda.mem_get_info(device)[0] * (job.recipe.cluster.gpus_per_worker or 1)
+    return _SHARE_OF_MEMORY * own_memory if given is None else given * 2**30
 
 
 def resident_tasks(job: Job, team: Team, batches_ahead: Mapping[str, int]) -> list[str]:
     """The smallest first. Every worker holds every row, which pays only if it would read as many anyway."""
     sizes = {name: len(each.train) * each.train.sample_bytes for name, each in job.data.items()}
-    room, chosen = budget(job, team.device), []
+    (room,), chosen = team.least(budget(job, team.device)), []  # mined batches hold pixels on all workers or none
     for name in sorted(sizes.keys() - set(job.reusing_features), key=lambda name: (sizes[name], name)):
         taken = batches_ahead[name] * job.recipe.tasks[name].batch / team.size
         if sizes[name] <= room and taken >= job.data[name].pass_length:

@@ -46,8 +46,8 @@ class Step:
         self.optimizer = Optimizer(recipe, model, job.steps)
         self.average = Average(model, job.tasks, recipe.ema)
         self.weights = {name: torch.ones((), dtype=torch.float64, device=team.device) for name in job.tasks}
-        has_graphs = team.device.type == "cuda" and team.size == 1 and recipe.gpu.graphs and not recipe.profile
-        self.replayer = Replayer(self.chance) if has_graphs and self.balancer.method.replayable else None
+        has_graphs = team.device.type == "cuda" and recipe.gpu.graphs and not recipe.profile
+        self.replayer = Replayer(self.chance, team) if has_graphs and self.balancer.method.replayable else None
 
     def __call__(self, step: int) -> list[str]:
         """Make the update that follows `step` finished ones, and return its tasks. Nothing here waits for a GPU."""
@@ -61,12 +61,11 @@ class Step:
             in_joint = self.recipe.selection.joint_weights.get(name, 1.0) if objective == JOINT else 1.0
             self.weights[name].fill_(in_joint * value_at(self.recipe.tasks[name].weight, step))
 
-        update = functools.partial(self._update, step)
         if self.replayer and all(self.model.tasks[name].is_replayable() for name in tasks):
             resolutions = [value_at(self.recipe.tasks[name].resolution, step) for name in tasks]
-            outcome = self.replayer((decay, *resolutions), update, batches)
+            outcome = self.replayer((decay, *resolutions), functools.partial(self._update, step, False), batches)
         else:
-            outcome = update(batches)
+            outcome = self._update(step, True, batches)
 
         with self.clock("update"):
             for name in tasks:
@@ -75,8 +74,11 @@ class Step:
             self.average.update(tasks, step)
         return tasks
 
-    def _update(self, step: int, batches: Batches) -> Batch:
-        """The device's part. It returns each task's losses by slot, and whether the step was accepted."""
+    def _update(self, step: int, overlaps: bool, batches: Batches) -> Batch:
+        """The device's part. It returns each task's losses by slot, and whether the step was accepted.
+
+        With `overlaps` the all-reduce begins during the backward pass, which a CUDA graph cannot be cut in.
+        """
         tasks = list(batches)
         parts = self.model.parts_of(tasks)
         with self.clock("update"):
@@ -88,12 +90,15 @@ class Step:
                 pieces = self.backpropagate[name].split(batch)
                 groups[name] = [self.inputs[name].augmented(each, step) for each in pieces]
             factor = self.weights[name].float() * self.balancer.weight(name) * self.optimizer.loss_scale
-            before_last = self.exchange.send_as_ready if name == tasks[-1] else None
+            before_last = self.exchange.send_as_ready if overlaps and name == tasks[-1] else None
             shares[name] = self.backpropagate[name](groups[name], factor, before_last)
             apart += self.balancer.set_aside(name)
 
-        figures = [tensor for each in shares.values() for tensor in each.tensors()]
         with self.clock("exchange"):
+            self.exchange.send_rest()
+            for name in tasks:
+                self.backpropagate[name].align(shares[name])
+            figures = [tensor for each in shares.values() for tensor in each.tensors()]
             self.exchange.add_up(figures, apart)
 
         with self.clock("update"):

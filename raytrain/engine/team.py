@@ -1,7 +1,10 @@
 """The workers of a run, as the loop sees them. With one worker nothing is exchanged."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import operator
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,6 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 T = TypeVar("T")
+Collective = Callable[[], None]
 
 
 class PeerLost(Exception):
@@ -25,7 +29,7 @@ def _collective() -> Iterator[None]:
         raise PeerLost(str(error)) from None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Team:
     device: torch.device
     rank: int = 0
@@ -33,6 +37,8 @@ class Team:
     device_group: Any = None
     host_group: Any = None
     """A gloo group, so that agreeing on something never waits for a GPU."""
+    issue: Callable[[Collective], None] = operator.call
+    """Is handed each collective on the device. The recording of a step keeps them, to issue between its graphs."""
 
     @property
     def is_leader(self) -> bool:
@@ -40,8 +46,8 @@ class Team:
 
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over all workers."""
-        if self.size > 1:
-            self.finish(self.begin_adding(tensors))
+        if self.size > 1 and tensors:
+            self.issue(lambda: self.finish(self.begin_adding(tensors)))
 
     @_collective()
     def begin_adding(self, tensors: Sequence[Tensor]) -> list[Any]:
@@ -52,22 +58,40 @@ class Team:
         for work in begun:
             work.wait()
 
-    @_collective()
     def interleave(self, own: Tensor) -> Tensor:
         """All workers' equal shares of a batch, in slot order."""
         if self.size == 1:
             return own
         shares = [torch.empty_like(own, memory_format=torch.contiguous_format) for _ in range(self.size)]
-        distributed.all_gather(shares, own.contiguous(), group=self.device_group)
+        self.issue(functools.partial(self._all_gather, shares, own.contiguous()))
         return interleaved(shares)
 
     @_collective()
+    def _all_gather(self, shares: list[Tensor], own: Tensor) -> None:
+        distributed.all_gather(shares, own, group=self.device_group)
+
+    @_collective()
+    def least(self, *values: float) -> list[float]:
+        """For each value, the smallest that any worker gave."""
+        given = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            distributed.all_reduce(given, distributed.ReduceOp.MIN, self.host_group)
+        return given.tolist()
+
+    @_collective()
+    def united(self, own: Iterable[str]) -> list[str]:
+        """The names that any worker has, in one order. While all have the same, only a checksum travels."""
+        names = list(own)
+        checksum = zlib.crc32(repr(names).encode())
+        if self.least(checksum, -checksum) == [checksum, -checksum]:
+            return names
+        of_workers: list[Any] = [None] * self.size
+        distributed.all_gather_object(of_workers, names, group=self.host_group)
+        return list(dict.fromkeys(name for theirs in of_workers for name in theirs))
+
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any worker raised it."""
-        votes = torch.tensor(flags, dtype=torch.int32)
-        if self.size > 1:
-            distributed.all_reduce(votes, group=self.host_group)
-        return [bool(vote) for vote in votes.tolist()]
+        return [not is_down for is_down in self.least(*(not flag for flag in flags))]
 
     @_collective()
     def collect(self, value: T) -> list[T]:

@@ -181,7 +181,7 @@ class Task:
     def losses(self, outputs: Outputs, batch: Batch) -> Mapping[str, Tensor]:
         """Named loss terms, one value per sample. Each is summed over the global batch and divided by its count.
 
-        Give the same names for every batch, with zeros if need be: the workers add them up by their place.
+        A term that is left out for some batches counts as 0 there.
         """
         raise NotImplementedError
 
