@@ -13,8 +13,10 @@ from pathlib import Path
 import yaml
 
 from benchmarks.harness import write_pictures
-from drills.rig import BIN, BRIDGE, HEAD, Node, Rig, cluster, is_listening, isolate, wait_until
+from drills.bucket import Bucket
+from drills.rig import BRIDGE, HEAD, Node, Rig, cluster, isolate, wait_until
 from raytrain.formats.shapes import Shapes
+from raytrain.storage import Place
 
 S3 = {
     "AWS_ENDPOINT_URL": f"http://{BRIDGE}:9000",
@@ -68,8 +70,6 @@ class Job:
 
 
 def through_failures(rig: Rig, project: Path, folder: Path) -> None:
-    from raytrain.storage import Place
-
     head, out = rig.nodes[0], Place.parse(BUCKET.format("run"))
     arguments = ("train", "recipe.yaml", "--workers", "1:2", "--out", out.uri)
 
@@ -165,16 +165,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         rig = stack.enter_context(cluster(folder, [1, 1, 1], {"MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db"}))
-        server = subprocess.Popen(
-            [BIN / "moto_server", "-H", BRIDGE, "-p", "9000"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        stack.callback(server.kill)
-        import boto3
-
-        from raytrain.storage import Place
-
-        wait_until(lambda: is_listening(BRIDGE, 9000), pause=0.1)
-        boto3.client("s3").create_bucket(Bucket="drill")
+        stack.callback(Bucket("drill", BRIDGE, 9000).stop)
         write_pictures(folder / "pictures", Shapes(format="shapes", samples=60).read().train)
         for file in folder.glob("pictures/*/*"):
             Place.parse(BUCKET.format(file.relative_to(folder))).write(file.read_bytes())

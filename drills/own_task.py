@@ -1,4 +1,4 @@
-"""A task type in a user's own module. It lets a drill see when validation is under way."""
+"""Task types in a user's own module. They let a drill see validation, and slow training down."""
 
 import time
 from pathlib import Path
@@ -23,3 +23,17 @@ class Watched(Classification):
         if self.spec.mark:
             Path(self.spec.mark).touch()
         return super().tally(outputs, batch)
+
+
+class HeldSpec(ClassificationSpec):
+    hold: str = ""
+
+
+class Held(Classification):
+    """Each forward pass of training takes a second while the file `hold` exists."""
+
+    Spec = HeldSpec
+
+    def losses(self, outputs, batch):
+        time.sleep(outputs["logits"].requires_grad and Path(self.spec.hold).exists())
+        return super().losses(outputs, batch)

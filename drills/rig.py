@@ -33,15 +33,19 @@ def wait_until(condition: Callable[[], object], seconds: float = 240, pause: flo
     return found
 
 
-def is_listening(host: str, port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((host, port)) == 0
-
-
 def isolate() -> None:
-    """Start this program again in a network namespace of its own."""
+    """Start this program again in a network namespace of its own. Whatever it starts ends with it."""
     if not os.environ.get("DRILL_ISOLATED"):
-        command = ["unshare", "--net", sys.executable, *sys.orig_argv[1:]]
+        namespaces = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        command = [
+            *namespaces,
+            "sh",
+            "-c",
+            '"$@"; exit $?',
+            "sh",
+            sys.executable,
+            *sys.orig_argv[1:],
+        ]  # sh reaps orphans
         os.execvpe(command[0], command, os.environ | {"DRILL_ISOLATED": "1", "PYTHONUNBUFFERED": "1"})
     assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
     shell("ip link set lo up")
@@ -50,13 +54,12 @@ def isolate() -> None:
 class Node:
     def __init__(self, number: int, cpus: int, variables: dict[str, str]) -> None:
         self.address, self.link = f"10.77.0.{10 + number}", f"node{number}"
-        self.variables = variables | {
-            "GLOO_SOCKET_IFNAME": "eth0",
-            "RAY_TMPDIR": "/mnt",
-            "RAYTRAIN_CACHE": "/mnt/cache",
-        }
-        own_disk = "mount -t tmpfs none /mnt && echo ready && exec sleep infinity"
-        self.holder = subprocess.Popen(["unshare", "--net", "--mount", "sh", "-c", own_disk], stdout=subprocess.PIPE)
+        self.variables = variables | {"RAY_TMPDIR": "/mnt", "RAYTRAIN_CACHE": "/mnt/cache"}
+        # As on stock Ubuntu, the host's name resolves to an address that no other node can reach.
+        hosts = "printf '127.0.0.1 localhost\\n127.0.1.1 %s\\n' $(hostname) > /mnt/hosts"
+        own_disk = f"mount -t tmpfs none /mnt && {hosts} && mount --bind /mnt/hosts /etc/hosts"
+        holding = ["unshare", "--net", "--mount", "sh", "-c", f"{own_disk} && echo ready && exec sleep infinity"]
+        self.holder = subprocess.Popen(holding, stdout=subprocess.PIPE)
         self.holder.stdout.readline()
         self.namespace = os.readlink(f"/proc/{self.holder.pid}/ns/net")
         shell(f"ip link add {self.link} type veth peer name eth0 netns {self.holder.pid}")
@@ -98,14 +101,18 @@ class Node:
         subprocess.run(["ip", "link", "delete", self.link], capture_output=True)
 
 
+def ray_environment(folder: Path) -> dict[str, str]:
+    """With token authentication, and without the look-up of the cloud provider."""
+    (folder / "home").mkdir()
+    (folder / "home/ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_"))}
+    security = {"HOME": str(folder / "home"), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+    return inherited | security | {"MLFLOW_DISABLE_TELEMETRY": "true", "PATH": f"{BIN}:{os.environ['PATH']}"}
+
+
 class Rig:
     def __init__(self, folder: Path, variables: dict[str, str]) -> None:
-        (folder / "home").mkdir()
-        (folder / "home/ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # stops the look-up
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "GLOO_"))}
-        security = {"HOME": str(folder / "home"), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
-        self.variables = inherited | security | {"MLFLOW_DISABLE_TELEMETRY": "true"} | variables
-        self.variables["PATH"] = f"{BIN}:{os.environ['PATH']}"
+        self.variables = ray_environment(folder) | variables
         self.nodes: list[Node] = []
         self._added = 0
 

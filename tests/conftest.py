@@ -7,7 +7,10 @@ import pytest
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"
-for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+for name in (
+    "RAY_ADDRESS",
+    *(f"MLFLOW_{key}" for key in ("TRACKING_URI", "EXPERIMENT_NAME", "EXPERIMENT_ID", "RUN_ID")),
+):
     os.environ.pop(name, None)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
@@ -54,6 +57,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def cluster(own_cache, tmp_path_factory):
     """One Ray cluster for the whole session. Its CPUs hold four workers and their decoding."""
+    pytest.importorskip("ray")
     from raytrain.cluster.session import ray_session
 
     with (tmp_path_factory.mktemp("ray") / "ray.log").open("w") as log, ray_session(None, 5, log):

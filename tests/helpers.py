@@ -113,9 +113,9 @@ def image_folder(root, labels=("cat", "dog"), each=6):
     return {"format": "image_folder", "root": str(root)}
 
 
-def start(*arguments, **options):
+def start(*arguments, program=("-m", "raytrain"), **options):
     """The command line in a process of its own."""
-    command = [sys.executable, "-m", "raytrain", *map(str, arguments)]
+    command = [sys.executable, *program, *map(str, arguments)]
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, start_new_session=True, **streams, **options)
 

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import ipaddress
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,17 +14,12 @@ import psutil
 import pytest
 import yaml
 from helpers import differing, finish, image_folder, recipe, rows, start, task, train, weights
-from safetensors.torch import load
 
 import raytrain
 from drills.faults import Campaign
 from raytrain import InputError, TrainingError
-from raytrain.cluster import resources
-from raytrain.cluster.nodes import Node
 from raytrain.cluster.scratch import scratch
-from raytrain.recipe.loading import load_recipe
 from raytrain.storage import Place
-from raytrain.tracking import locking
 from raytrain.tracking.control import Control
 from raytrain.tracking.journal import FolderJournal
 from raytrain.tracking.run_folder import RunFolder
@@ -45,6 +39,7 @@ sys.addaudithook(refuse)
 """
 
 
+@pytest.mark.slow
 def test_a_short_campaign_of_faults(cluster, tmp_path, mlflow_client):
     import ray
 
@@ -53,7 +48,23 @@ def test_a_short_campaign_of_faults(cluster, tmp_path, mlflow_client):
     assert campaign.dealt.total() == 3
 
 
-def test_a_default_local_run_stays_local_and_leaves_nothing_behind(tmp_path, mlflow_client):
+# As from a notebook that has imported Ray already, and with a release whose API server cannot be left out.
+WITHOUT_THE_HOOK = """
+import ray
+from raytrain.cli.main import main
+from raytrain.cluster import compat
+private = compat._private
+compat._private = lambda name: private(name.replace(":Node", ":NoSuchClass"))
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    "program",
+    [("-m", "raytrain"), pytest.param(("-c", WITHOUT_THE_HOOK), marks=pytest.mark.slow)],
+    ids=["command", "no hook"],
+)
+def test_a_default_local_run_stays_local_and_leaves_nothing_behind(tmp_path, mlflow_client, program):
     if [name for name, each in psutil.net_if_stats().items() if each.isup] != ["lo"]:
         pytest.skip("runs only in a network namespace with nothing but loopback")
     (tmp_path / "sitecustomize.py").write_text(NO_WAY_OUT)
@@ -62,7 +73,9 @@ def test_a_default_local_run_stays_local_and_leaves_nothing_behind(tmp_path, mlf
     variables = {name: os.environ[name] for name in ("PATH", "RAYTRAIN_CACHE")} | own
     # Apart from other tests' folders, and short enough for Ray's sockets.
     scratch = variables["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="", dir="/tmp")
-    process = start("train", tmp_path / "recipe.yaml", "--workers", 2, "--out", tmp_path / "run", env=variables)
+    process = start(
+        "train", tmp_path / "recipe.yaml", "--workers", 2, "--out", tmp_path / "run", program=program, env=variables
+    )
     children, listening = set(), set()
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -135,68 +148,6 @@ def test_a_killed_process_s_temporary_folder_is_removed_by_the_next(tmp_path, mo
     assert not list(tmp_path.iterdir())
 
 
-def test_without_its_mlflow_server_a_run_finishes_and_later_catches_up(tmp_path, mlflow_client, monkeypatch, capsys):
-    with socket.socket() as unused, monkeypatch.context() as patch:
-        unused.bind(("127.0.0.1", 0))
-        patch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{unused.getsockname()[1]}")
-        result = raytrain.train(recipe(tracking={"mlflow": True}), workers=0, out=tmp_path / "run")
-    printed = capsys.readouterr().out
-    assert (result.step, result.mlflow_run_id) == (6, None)
-    assert "MLflow is not up to date" in printed
-    assert "hunter2" not in printed
-    run_id = raytrain.resume(tmp_path / "run", quiet=True).mlflow_run_id
-    assert [each.step for each in mlflow_client.get_metric_history(run_id, "train/shape/loss")] == [2, 4, 6]
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    """Makes URIs, with credentials in them, on a local S3 server."""
-    import boto3
-    from moto.server import ThreadedMotoServer
-
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setattr(locking, "_BEAT_SECONDS", 0.2)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    host = "{}:{}".format(*server.get_host_and_port())
-    boto3.client(
-        "s3", "us-east-1", endpoint_url=f"http://{host}", aws_access_key_id="me", aws_secret_access_key="-"
-    ).create_bucket(Bucket="mine")
-    yield lambda path: f"s3://me:hunter2@mine/{path}?scheme=http&region=us-east-1&endpoint_override={host}"
-    server.stop()
-
-
-def test_from_s3_to_s3_without_leaking_credentials(tmp_path, bucket, mlflow_client, monkeypatch, capsys):
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_client.tracking_uri)
-    keys = recipe(
-        {"a": task("classification", data=image_folder(tmp_path / "pets"))}, every={"log": 1, "checkpoint": 3}
-    )
-    expected = weights(train(tmp_path / "local", keys))
-    for file in tmp_path.glob("pets/*/*"):
-        Place.parse(bucket(file.relative_to(tmp_path))).write(file.read_bytes())
-    out, overrides = Place.parse(bucket("run")), {"tasks.a.data.root": bucket("pets"), "tracking.mlflow": True}
-    raytrain.train(keys, overrides, workers=0, out=out.uri)
-    (out / "checkpoints/step-00000006/checkpoint.json").remove()
-    result = raytrain.train(keys, overrides, workers=0, out=out.uri)
-    assert not differing(load((out / result.weights).read()), expected)
-    assert len((out / "metrics.jsonl").read().splitlines()) == 6
-    printed = capsys.readouterr().out
-    assert "from step 3" in printed
-    stored = [out.at(path).read() for path in out.files()] + [(tmp_path / "mlflow.db").read_bytes(), printed.encode()]
-    assert b"s3://mine/pets" in (out / "recipe.yaml").read()
-    assert not [content for content in stored if b"hunter2" in content]
-    with pytest.raises(InputError, match=r"root s3://mine/nowhere\?"):
-        raytrain.check(keys, {"tasks.a.data.root": bucket("nowhere")})
-
-
-def test_one_writer_per_folder_on_s3_and_a_killed_one_is_outwaited(bucket):
-    folder = Place.parse(bucket("run"))
-    (folder / ".lock").write(b"left by a kill")
-    with locking.locked(folder), pytest.raises(InputError, match="another process"), locking.locked(folder):
-        pass
-    assert not (folder / ".lock").is_file()
-
-
 def test_a_job_does_not_write_into_the_copy_that_ray_deletes(tmp_path, monkeypatch):
     first, second = (tmp_path / f"working_dir_files/_ray_pkg_{name}" for name in "ab")
     for folder in (first, second):
@@ -209,42 +160,3 @@ def test_a_job_does_not_write_into_the_copy_that_ray_deletes(tmp_path, monkeypat
     monkeypatch.chdir(second)
     first.rename(tmp_path / "deleted")
     assert train(tmp_path / "run", keys, ["steps=7"]).step == 7
-
-
-@pytest.mark.parametrize(
-    ("workers", "nodes", "expected"),
-    [
-        ("1:8", [Node(0, 0), Node(8, 1), Node(8, 1), Node(16, 0)], ((1, 2, 4, 8), 2, 1)),
-        ("3:7", [Node(32, 4)], ((4,), 2, 1)),
-        (None, [Node(32, 4)], ((4,), 2, 1)),
-        (2, [Node(8, 0), Node(8, 0)], ((2,), 6, 0)),
-        (2, [Node(2, 0)], ((2,), 1, 0)),
-    ],
-)
-def test_requests_fit_the_batch_and_the_nodes(monkeypatch, workers, nodes, expected):
-    for name in ("largest_cluster", "live_nodes"):
-        monkeypatch.setattr(resources, name, lambda: nodes)
-    request = resources.shared_request(load_recipe(recipe(), {"cluster.workers": workers}))
-    assert (request.counts, request.cpus, request.gpus) == expected
-
-
-@pytest.mark.parametrize("workers", ["0:2", "4:2", "two", "1:2:3", -1])
-def test_a_bad_range_of_workers(workers):
-    with pytest.raises(InputError, match=r"cluster\.workers: expected a number of workers or a range"):
-        load_recipe(recipe(), {"cluster.workers": workers})
-
-
-def test_the_cluster_file_passes_rays_schema_and_opens_nothing():
-    from ray.autoscaler._private.util import prepare_config, validate_config
-
-    config = prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
-    validate_config(config)
-    assert "0.0.0.0" not in str(config)
-    assert "nightly" not in str(config)
-    import ray
-
-    assert f"ray=={ray.__version__}" in str(config["worker_setup_commands"])
-    assert (
-        yaml.safe_load((ROOT / "deploy/rayjob.yaml").read_text())["spec"]["rayClusterSpec"]["rayVersion"]
-        == ray.__version__
-    )

@@ -13,6 +13,7 @@ from raytrain.engine import datasets, preparing
 from raytrain.engine.job import Job
 from raytrain.engine.model import Model
 from raytrain.errors import Stopped
+from raytrain.object_store import best_effort
 from raytrain.plan.sharding import usable_counts
 from raytrain.recipe.schema import Recipe
 from raytrain.tracking import records
@@ -44,20 +45,22 @@ class Driver:
     def train(self) -> Result:
         run, say = self.run, self.display.say
         with self.signals.caught(), contextlib.ExitStack() as stack:
-            request = self._request_before_ray()
+            self._refuse_impossible_workers()
             run.refuse_foreign_files()
             if claimed := run.exists():  # a new folder is made only once the recipe has passed its checks
                 stack.enter_context(locked(run.place))
             checkpoint = run.checkpoints.latest(say) if claimed else None
             data = datasets.prepare_data(self.recipe, say, self.known)
             job, model = preparing.prepare_job(self.recipe, data, say, resuming=checkpoint is not None)
+            defaults = preparing.harmless_counts(job, model)
+            request = resources.private_request(job.recipe, defaults=defaults) if self._is_private else None
             preparing.refuse_unfit(job, model, request.most if request else self._counts()[-1])
             if not claimed:
                 stack.enter_context(locked(run.place))
             records.claim(run, job, checkpoint)
 
             finished = checkpoint is not None and checkpoint.state.is_finished(job.steps, job.recipe.validation)
-            work = None if finished else self._get_workers(job, model, request, stack)
+            work = None if finished else self._get_workers(job, model, request, defaults, stack)
             mirror = RunMirror(run)
             with following(mirror, run.place, job.recipe, say):
                 if work:
@@ -75,21 +78,28 @@ class Driver:
         self._summarise(result)
         return result
 
-    def _request_before_ray(self) -> resources.Request | None:
-        """What can be known of the workers without a cluster: all of it, if the cluster will be a private one."""
-        spec = self.recipe.cluster
-        if spec.workers == 0:
-            own_device(spec.gpus_per_worker)
-        private = spec.workers != 0 and not (self.address or session.is_connected())
-        request = resources.private_request(self.recipe) if private else None
+    @property
+    def _is_private(self) -> bool:
+        return self.recipe.cluster.workers != 0 and not (self.address or session.is_connected())
+
+    def _refuse_impossible_workers(self) -> None:
+        """As far as that can be known without the data or a cluster."""
+        if self.recipe.cluster.workers == 0:
+            own_device(self.recipe.cluster.gpus_per_worker)
+        if self._is_private:
+            resources.private_request(self.recipe)
         self._counts()
-        return request
 
     def _counts(self) -> list[int]:
         return usable_counts(self.recipe, *self.recipe.cluster.worker_range())
 
     def _get_workers(
-        self, job: Job, model: Model, request: resources.Request | None, stack: contextlib.ExitStack
+        self,
+        job: Job,
+        model: Model,
+        request: resources.Request | None,
+        defaults: list[int],
+        stack: contextlib.ExitStack,
     ) -> Callable[[], None]:
         run, workers = self.run, job.recipe.cluster.workers
         for name, each in job.data.items():
@@ -100,25 +110,34 @@ class Driver:
         if request or workers == 0:
             datasets.fill_caches(job.data)
         if workers == 0:
-            return functools.partial(train_here, job, run)
+            return functools.partial(train_here, job, run, self.control)
         stack.enter_context(session.logged_session(self.address, request.private_cpus if request else 0, run.ray_log))
         if request is None:
-            request = resources.shared_request(job.recipe)
+            request = resources.shared_request(job.recipe, self.display.say, defaults=defaults)
             if request.most != self._counts()[-1]:  # the count that was tried before Ray could be asked
                 preparing.refuse_unfit(job, model, request.most)
-            if len(nodes.largest_cluster()) == 1:  # with several nodes, each fills its own cache as it reads
+            if len(nodes.live_nodes()) == 1:  # with several nodes, each fills its own cache as it reads
                 datasets.fill_caches(job.data)
+        if workers is None and request.gpus:
+            self._explain_idle_gpus(request)
         self.display.say(f"Ray's output: {run.ray_log}")
         with quick_imports():
             from raytrain.cluster.supervisor import Supervisor
 
-        return Supervisor(job, run, request, self.display.say).train
+        return Supervisor(job, run, self.control, request, self.display.say).train
+
+    def _explain_idle_gpus(self, request: resources.Request) -> None:
+        if (places := nodes.capacity(nodes.live_nodes(), request.worker)) > request.most:
+            self.display.say(
+                f"The GPUs hold {places} workers, but more than {request.most} could not share the batches, or would "
+                f"give batch norm fewer than {preparing.LEAST_FOR_BATCH_NORM} samples. Raise batch, or give --workers."
+            )
 
     def _follow(self, work: Callable[[], None], job: Job, first_step: int, mirror: RunMirror) -> None:
         def request_stop() -> None:
-            self.control.stop()
             mirror.is_stopping = True
             self.display.say("Stopping after this step. Signal again to stop at once.")
+            self.control.stop()
 
         self.display.say(f"Resuming {self.run} from step {first_step}" if first_step else f"Training in {self.run}")
         self.run.result_file.remove()
@@ -127,7 +146,7 @@ class Driver:
             try:
                 work()
             except Exception:
-                with contextlib.suppress(OSError):
+                with best_effort():
                     self.control.clear()  # a watcher sees by this that training has ended
                 raise
 

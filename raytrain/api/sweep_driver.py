@@ -41,7 +41,7 @@ def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | 
         if not population.is_done:
             datasets.fill_caches(job.data)
             stack.enter_context(session.logged_session(address, plan.private_cpus if plan else 0, folder.ray_log))
-            plan = plan or resources.shared_trials(recipe, sweep)
+            plan = plan or resources.shared_trials(recipe, sweep, display.say)
             within_reach(job, folder.ledger_file, display.say, may_ship=False)  # each trial lists the data itself
         mirror = SweepMirror(folder, ledger, sweep)
         with following(mirror, folder.place, recipe, display.say):
@@ -79,9 +79,10 @@ def _run(population: Population, plan: resources.Trials, signals: Signals, displ
         for number in list(population.running):
             Control(population.folder.trial(number)).stop()
 
-    display.say(f"{sweep.trial_count} trials, {plan.concurrency} at a time, in {population.folder}")
+    at_a_time = plan.concurrency if plan.request.private else f"up to {plan.concurrency}"
+    display.say(f"{sweep.trial_count} trials, {at_a_time} at a time, in {population.folder}")
     with signals.caught(request_stop), sweep_report.live_table(display, population.trials, sweep):
-        run_trials(population, plan.request, plan.concurrency)
+        run_trials(population, plan)
 
 
 def _definition(sweep: Sweep, recipe: Recipe, factors: dict[str, float]) -> dict[str, object]:

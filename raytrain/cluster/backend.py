@@ -1,31 +1,34 @@
 """How Ray Train's workers find each other. Ray's own backend would make the controller import torch, for nothing."""
 
+import os
+import socket
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import ray
-from ray._common.network_utils import build_address
-from ray.train._internal.utils import get_address_and_port
+import ray.train
 from ray.train.backend import Backend, BackendConfig
 
 from raytrain.data.host import quick_imports
+from raytrain.errors import InputError
 
 
 @dataclass
 class Meeting(BackendConfig):
-    backend: str = "gloo"
+    gpus: float = 0
+    """Per worker."""
     file: str | None = None
     """On one machine the workers meet through a file: torch's TCP store would listen on every interface."""
 
     @property
-    def backend_cls(self) -> type:
-        return _Joining
+    def backend(self) -> str:
+        """NCCL refuses two ranks on one GPU. gloo carries CUDA tensors too, through the host."""
+        return "nccl" if self.gpus == 1 else "gloo"
 
     @property
-    def train_func_context(self) -> Any:
-        from ray.train.torch.config import TorchConfigContextManager
-
-        return TorchConfigContextManager
+    def backend_cls(self) -> type:
+        return _Joining
 
 
 class _Joining(Backend):
@@ -34,16 +37,44 @@ class _Joining(Backend):
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, backend_config: Meeting) -> None:
-        url, size = f"file://{backend_config.file}", len(worker_group)
-        if backend_config.file is None:
-            url = f"tcp://{build_address(*worker_group.execute_single(0, get_address_and_port))}"
-        backend = backend_config.backend
-        ray.get([worker_group.execute_single_async(rank, _join, backend, rank, size, url) for rank in range(size)])
+        if blind := [address for address in worker_group.execute(_lacking_cuda, backend_config.gpus) if address]:
+            raise InputError(
+                f"the node {blind[0]} declares a GPU, but torch finds none there. Install NVIDIA's driver and a CUDA "
+                "build of torch, or set cluster.gpus_per_worker=0"
+            )
+        url = f"file://{backend_config.file}" if backend_config.file else worker_group.execute_single(0, _free_address)
+        worker_group.execute(_join, backend_config, url)
 
 
-def _join(backend: str, rank: int, size: int, url: str) -> None:
+def interface_of(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if address in (entry.address for entry in entries)), None)
+
+
+def _lacking_cuda(gpus: float) -> str | None:
     with quick_imports():
-        from ray.train.torch import config
+        import torch
 
-    config._set_torch_distributed_env_vars()
-    config._setup_torch_process_group(backend, rank, size, url)
+    return str(ray.util.get_node_ip_address()) if gpus and not torch.cuda.is_available() else None
+
+
+def _free_address() -> str:
+    host = ray.util.get_node_ip_address()
+    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as server:
+        return f"tcp://{f'[{host}]' if ':' in host else host}:{server.getsockname()[1]}"
+
+
+def _join(meeting: Meeting, url: str) -> None:
+    import torch
+    from ray.train.torch import get_device
+
+    # gloo would go by the host's name, which stock Ubuntu resolves to 127.0.1.1.
+    if interface := interface_of(ray.util.get_node_ip_address()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # a worker whose peer is gone ends, and is replaced
+    if meeting.gpus:
+        torch.cuda.set_device(get_device())
+    context = ray.train.get_context()
+    torch.distributed.init_process_group(
+        meeting.backend, url, rank=context.get_world_rank(), world_size=context.get_world_size()
+    )

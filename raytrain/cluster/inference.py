@@ -1,11 +1,12 @@
 """Evaluation on Ray actors, and prediction through Ray Data."""
 
 import contextlib
+import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
-import torch
 
 from raytrain.cluster import nodes, resources, session
 from raytrain.cluster.reach import refuse_unseen
@@ -26,6 +27,7 @@ from raytrain.storage import Place
 
 _IMAGES_PER_BLOCK = 1024
 _CORES_PER_WORKER = 4
+_ANY_COUNT = range(1, 10_000)
 
 
 def is_on_cluster(address: str | None) -> bool:
@@ -35,22 +37,24 @@ def is_on_cluster(address: str | None) -> bool:
 @contextlib.contextmanager
 def connected(recipe: Recipe, workers: int | None, address: str | None) -> Iterator[resources.Request]:
     """With no count given: a worker per GPU, or else per node of a cluster, or per four cores of this machine."""
-    private, counts = not is_on_cluster(address), [workers] if workers else None
-    request = (
-        resources.private_request(
-            recipe, counts or [torch.cuda.device_count() or max(1, core_count() // _CORES_PER_WORKER)]
-        )
-        if private
-        else None
-    )
+    recipe = recipe.model_copy(update={"cluster": recipe.cluster.model_copy(update={"workers": None})})
+    counts, say = [workers] if workers else [], functools.partial(print, file=sys.stderr, flush=True)
+    request = None
+    if not is_on_cluster(address):
+        request = resources.private_request(recipe, counts, _ANY_COUNT)
+        if not (counts or request.gpus):
+            request = resources.private_request(recipe, [max(1, core_count() // _CORES_PER_WORKER)])
     with (
         scratch() as folder,
         session.logged_session(
             session.cluster_address(address), request.private_cpus if request else 0, Place.parse(folder / "ray.log")
         ),
     ):
-        live = [node for node in nodes.live_nodes() if node.cpus]
-        yield request or resources.shared_request(recipe, counts or [int(sum(node.gpus for node in live)) or len(live)])
+        request = request or resources.shared_request(recipe, say, counts, _ANY_COUNT)
+        if not (counts or request.gpus or request.private):
+            recipe.cluster.gpus_per_worker = 0
+            request = resources.shared_request(recipe, say, [sum(node.cpus > 0 for node in nodes.live_nodes())])
+        yield request
 
 
 class _Examining:

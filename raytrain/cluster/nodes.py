@@ -4,10 +4,25 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from raytrain.cluster import compat
 from raytrain.storage import Place
 
-_UNLIMITED = 10_000
 _ANSWER_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class WorkerSize:
+    cpus: float
+    gpus: float
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        return {"CPU": self.cpus} | ({"GPU": self.gpus} if self.gpus else {})
+
+    def times(self, count: int) -> str:
+        """In words."""
+        parts = " and ".join(f"{amount:g} {name}{'s' * (amount > 1)}" for name, amount in self.bundle.items())
+        return f"{count} worker{'s' * (count > 1)} with {parts}{' each' * (count > 1)}"
 
 
 @dataclass(frozen=True)
@@ -17,50 +32,45 @@ class Node:
     id: str = ""
     address: str = ""
 
-    def places(self, cpus_each: float, gpus_each: int) -> int:
-        """How many workers it holds."""
-        return int(min(self.cpus // cpus_each, self.gpus if gpus_each else math.inf))
+    def places(self, worker: WorkerSize) -> int:
+        """How many workers it holds. None has parts of two GPUs."""
+        return int(min(self.cpus // worker.cpus, self.gpus * int(1 / worker.gpus) if worker.gpus else math.inf))
 
 
-def capacity(nodes: Sequence[Node], cpus_each: float, gpus_each: int) -> int:
-    return sum(node.places(cpus_each, gpus_each) for node in nodes)
+def capacity(nodes: Sequence[Node], worker: WorkerSize) -> int:
+    return sum(node.places(worker) for node in nodes)
 
 
-def draining() -> set[str]:
-    from ray._private.state import state
-
-    return set(state.get_draining_nodes())
-
-
-def live_nodes(free_only: bool = False) -> list[Node]:
-    """The nodes that are up and not about to go, with all their resources or those that nothing holds."""
+def live_nodes() -> list[Node]:
+    """The nodes that are up and not about to go."""
     import ray
-    from ray._private.state import available_resources_per_node
 
-    leaving, free = draining(), available_resources_per_node() if free_only else None
-    nodes = []
-    for node in ray.nodes():
-        if node["Alive"] and node["NodeID"] not in leaving:
-            has = node["Resources"] if free is None else free.get(node["NodeID"], {})
-            nodes.append(Node(has.get("CPU", 0), has.get("GPU", 0), node["NodeID"], node["NodeManagerAddress"]))
-    return nodes
-
-
-def largest_cluster() -> list[Node]:
-    """The nodes that there are, or that the autoscaler may add."""
-    from ray._private.state import state
-
-    config = state.get_cluster_config()
-    possible = [
-        Node(group.resources.get("CPU", 0), group.resources.get("GPU", 0))
-        for group in (config.node_group_configs if config else ())
-        for _ in range(_UNLIMITED if group.max_count < 0 else min(_UNLIMITED, group.max_count))
+    leaving = compat.draining_nodes()
+    return [
+        Node(
+            node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0), node["NodeID"], node["NodeManagerAddress"]
+        )
+        for node in ray.nodes()
+        if node["Alive"] and node["NodeID"] not in leaving
     ]
-    return max(possible, live_nodes(), key=lambda nodes: sum(node.cpus for node in nodes))
 
 
-def can_autoscale() -> bool:
-    return sum(node.cpus for node in largest_cluster()) > sum(node.cpus for node in live_nodes())
+def is_in_use(resource: str) -> bool:
+    import ray
+
+    return bool(ray.available_resources().get(resource, 0) < ray.cluster_resources().get(resource, 0))
+
+
+def placed_groups() -> dict[str, set[str]]:
+    """The nodes of each of this job's placement groups."""
+    import ray
+
+    job_id = ray.get_runtime_context().get_job_id()  # with which its groups' ids end
+    return {
+        group_id: set(group["bundles_to_node_id"].values())
+        for group_id, group in ray.util.placement_group_table().items()
+        if group["state"] == "CREATED" and group_id.endswith(job_id)
+    }
 
 
 def smallest_object_store() -> int:

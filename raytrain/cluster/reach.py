@@ -19,7 +19,7 @@ def within_reach(job: Job, marker: Place, say: Callable[[str], None], may_ship: 
     samples = {name: file for name, each in job.data.items() if (file := each.train.first_file())}
     at_folder, *at_data = nodes.blind_to([marker, *samples.values()])
     if at_folder:
-        raise InputError(f"--out {marker.parent} cannot be seen from {_named(at_folder)}. {_REMEDY}")
+        raise unseen(marker.parent, *(node.address for node in at_folder))
     data = dict(job.data)
     for (name, file), blind in zip(samples.items(), at_data, strict=True):
         if not blind:
@@ -36,6 +36,10 @@ def within_reach(job: Job, marker: Place, say: Callable[[str], None], may_ship: 
     return dataclasses.replace(job, data=data)
 
 
+def unseen(out: Place, *addresses: str) -> InputError:
+    return InputError(f"--out {out} cannot be seen from {_named_addresses(addresses)}. {_REMEDY}")
+
+
 def refuse_unseen(files: Sequence[Place]) -> None:
     for file, blind in zip(files, nodes.blind_to(files), strict=True):
         if blind:
@@ -43,4 +47,8 @@ def refuse_unseen(files: Sequence[Place]) -> None:
 
 
 def _named(blind: Sequence[nodes.Node]) -> str:
-    return f"the node{'s' * (len(blind) > 1)} {some([node.address for node in blind])}"
+    return _named_addresses([node.address for node in blind])
+
+
+def _named_addresses(addresses: Sequence[str]) -> str:
+    return f"the node{'s' * (len(addresses) > 1)} {some(addresses)}"

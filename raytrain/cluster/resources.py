@@ -1,18 +1,21 @@
 """How many workers run, and with what. A request that could never be scheduled is refused: Ray would wait for ever."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from raytrain.cluster.nodes import Node, capacity, largest_cluster, live_nodes
+from raytrain.cluster import compat
+from raytrain.cluster.nodes import Node, WorkerSize, capacity, live_nodes
+from raytrain.cluster.room import NoRoom, largest_within, wait_for_room
 from raytrain.data.host import core_count
-from raytrain.errors import InputError
+from raytrain.errors import InputError, TrainingError
 from raytrain.plan.sharding import usable_counts
-from raytrain.recipe.schema import Recipe
+from raytrain.recipe.schema import Cluster, Recipe
 from raytrain.recipe.sweep import Sweep
 
+Say = Callable[[str], None]
 _LOCAL_WORKERS_PER_CORE = 4
 _CPUS_PER_GPU_WORKER = 2
 _SHARE_NOT_LEFT_FOR_DECODING = 0.75
@@ -24,7 +27,7 @@ class Request:
     """The numbers of workers that may run, rising."""
     cpus: int
     """Reserved per worker."""
-    gpus: int
+    gpus: float
     threads: int
     private: bool
     """Whether the cluster is one that this process starts."""
@@ -32,6 +35,10 @@ class Request:
     @property
     def most(self) -> int:
         return self.counts[-1]
+
+    @property
+    def worker(self) -> WorkerSize:
+        return WorkerSize(self.cpus, self.gpus)
 
     @property
     def private_cpus(self) -> int:
@@ -44,70 +51,117 @@ class Trials:
     request: Request
     """Of each trial."""
     concurrency: int
+    """On a shared cluster the most, of which as many run as its nodes hold."""
 
     @property
     def private_cpus(self) -> int:
         decoders = core_count() if self.request.most > 1 else 0  # a one-worker trial reads its data itself
         return self.concurrency * self.request.most + decoders
 
+    def held_by(self, nodes: Sequence[Node]) -> int:
+        """Tune does not count a trial's workers, so this does."""
+        request = self.request
+        for_ray_data = request.most > 1 and not (request.private or request.gpus)
+        return min(self.concurrency, max(0, capacity(nodes, request.worker) - for_ray_data) // request.most)
 
-def private_request(recipe: Recipe, counts: list[int] | None = None) -> Request:
-    """On this machine. Workers may outnumber the cores, which is how a cluster's run is tried on a laptop."""
+
+def private_request(recipe: Recipe, counts: Sequence[int] = (), defaults: Sequence[int] = (1,)) -> Request:
+    """On this machine. Workers may outnumber the cores, which is how a cluster's run is tried on a laptop.
+
+    `counts` take the place of the recipe's. Where neither gives any, GPUs get the most of `defaults` that they hold.
+    """
     spec, cores, present = recipe.cluster, core_count(), torch.cuda.device_count()
-    gpus, least, most = _wishes(recipe, counts, present, present)
-    limit = present if gpus else _LOCAL_WORKERS_PER_CORE * cores
-    _refuse_above(limit, least, f"this machine, with {cores} cores and {present} GPUs,")
-    counts = counts or usable_counts(recipe, least, min(most, limit))
-    workers = max((count for count in counts if count <= (present if gpus else cores)), default=counts[0])
+    gpus = min(1, present) if spec.gpus_per_worker is None else spec.gpus_per_worker
+    limit = present * int(1 / gpus) if gpus else _LOCAL_WORKERS_PER_CORE * cores
+    where = f"this machine, with {cores} cores and {present} GPUs,"
+    _refuse_above(limit, counts[0] if counts else spec.worker_range()[0], where)
+    counts = counts or _recipes_counts(recipe) or [largest_within(defaults, limit if gpus else 1)]
+    _refuse_above(limit, counts[0], where)
+    workers = largest_within(counts, limit if gpus else cores)
     return Request((workers,), 1, gpus, spec.cpus_per_worker or max(1, cores // workers), private=True)
 
 
-def shared_request(recipe: Recipe, counts: list[int] | None = None) -> Request:
-    """On the cluster that Ray is connected to."""
-    spec, nodes, now = recipe.cluster, largest_cluster(), live_nodes()
-    cpus, present = sum(node.cpus for node in nodes), int(sum(node.gpus for node in nodes))
-    gpus, least, most = _wishes(recipe, counts, present, int(sum(node.gpus for node in now)))
-    limit = capacity(nodes, spec.cpus_per_worker or 1, gpus)
-    _refuse_above(limit, least, f"the cluster, with at most {cpus:g} CPUs and {present} GPUs,")
-    counts = counts or usable_counts(recipe, least, most)  # nodes may yet be added by hand
-    _refuse_above(limit, counts[0], f"the cluster, with at most {cpus:g} CPUs and {present} GPUs,")
-    workers = max(count for count in counts if count <= limit)
-    wanted = (
-        _CPUS_PER_GPU_WORKER
-        if gpus
-        else int(_SHARE_NOT_LEFT_FOR_DECODING * sum(node.cpus for node in now) / counts[-1])
+def shared_request(recipe: Recipe, say: Say, counts: Sequence[int] = (), defaults: Sequence[int] = (1,)) -> Request:
+    """On the cluster that Ray is connected to. Returns once that has nodes for the fewest workers, since only they
+    tell how large a worker can be."""
+    spec, counts = recipe.cluster, counts or _recipes_counts(recipe)
+    gpus = _gpus_per_worker(spec, counts, say)
+    smallest = WorkerSize(spec.cpus_per_worker or 1, gpus)
+    if not _has_nodes_for(smallest, counts or [1], spec, say):
+        nodes = live_nodes()
+        cpus, present = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
+        if compat.autoscaler().is_absent:
+            where = f"the cluster, with {cpus:g} CPUs and {present:g} GPUs and no autoscaler,"
+            _refuse_above(capacity(nodes, smallest), min(counts or [1]), where)
+        raise InputError(
+            f"{smallest.times(min(counts or [1]))} can never be scheduled: the cluster's autoscaler has no such nodes, "
+            "or too few. Lower --workers or the keys under `cluster`, or raise the autoscaler's max_workers"
+        )
+    nodes = live_nodes()
+    limit = capacity(nodes, smallest)
+    counts = counts or [largest_within(defaults, limit if gpus else 1)]
+    shared = _SHARE_NOT_LEFT_FOR_DECODING * sum(node.cpus for node in nodes) / counts[-1]
+    sizes = range(max(1, _CPUS_PER_GPU_WORKER if gpus else int(shared)), 0, -1)
+    cpus_each = spec.cpus_per_worker or next(
+        size for size in sizes if capacity(nodes, WorkerSize(size, gpus)) >= min(limit, counts[-1])
     )
-    fitting = (count for count in range(max(1, wanted), 0, -1) if capacity(nodes, count, gpus) >= workers)
-    each = spec.cpus_per_worker or next(fitting)
-    return Request(tuple(counts), each, gpus, each, private=False)
+    return Request(tuple(counts), cpus_each, gpus, cpus_each, private=False)
 
 
 def private_trials(recipe: Recipe, sweep: Sweep) -> Trials:
-    return _trials(recipe, sweep, private_request, [Node(core_count(), torch.cuda.device_count())])
+    gpus = private_request(recipe, [sweep.workers]).gpus
+    machine = Node(core_count(), torch.cuda.device_count())
+    places = capacity([machine], WorkerSize(recipe.cluster.cpus_per_worker or 1, gpus))
+    concurrency = max(1, min(places // sweep.workers, _most_trials(sweep)))
+    together = private_request(recipe, [concurrency * sweep.workers])
+    return Trials(dataclasses.replace(together, counts=(sweep.workers,)), concurrency)
 
 
-def shared_trials(recipe: Recipe, sweep: Sweep) -> Trials:
-    return _trials(recipe, sweep, shared_request, largest_cluster())
+def shared_trials(recipe: Recipe, sweep: Sweep, say: Say) -> Trials:
+    most = _most_trials(sweep)
+    together = shared_request(recipe, say, [sweep.workers * trials for trials in doublings(most)])
+    return Trials(dataclasses.replace(together, counts=(sweep.workers,)), most)
 
 
-def _trials(
-    recipe: Recipe, sweep: Sweep, request_for: Callable[[Recipe, list[int]], Request], nodes: list[Node]
-) -> Trials:
-    """Tune does not count a trial's workers, so all the trials that run at once are requested as one team."""
-    one = request_for(recipe, [sweep.workers])
-    places = capacity(nodes, recipe.cluster.cpus_per_worker or 1, one.gpus)
-    if sweep.workers > 1 and not (one.private or one.gpus):
-        places -= 1  # for Ray Data
-    concurrency = max(1, min(places // sweep.workers, sweep.trial_count, sweep.concurrency or places))
-    together = request_for(recipe, [concurrency * sweep.workers])
-    return Trials(dataclasses.replace(together, counts=one.counts), concurrency)
+def doublings(most: int) -> list[int]:
+    """1, 2, 4... and `most`: few groups, which can still fill a cluster of any size."""
+    return sorted({most, *(1 << power for power in range(most.bit_length()))})
 
 
-def _wishes(recipe: Recipe, counts: list[int] | None, possible_gpus: int, live_gpus: int) -> tuple[int, int, int]:
-    """GPUs per worker, and the fewest and most workers."""
-    spec = recipe.cluster
-    gpus = min(1, possible_gpus) if spec.gpus_per_worker is None else spec.gpus_per_worker
-    return gpus, *((counts[0], counts[-1]) if counts else spec.worker_range(default=max(1, gpus * live_gpus)))
+def _most_trials(sweep: Sweep) -> int:
+    return min(sweep.trial_count, sweep.concurrency or sweep.trial_count)
+
+
+def _recipes_counts(recipe: Recipe) -> list[int]:
+    return usable_counts(recipe, *recipe.cluster.worker_range()) if recipe.cluster.workers else []
+
+
+def _gpus_per_worker(spec: Cluster, counts: Sequence[int], say: Say) -> float:
+    """A cluster's GPU nodes may all be off. Only asking for one tells whether it has any."""
+    if spec.gpus_per_worker is not None:
+        return spec.gpus_per_worker
+    if any(node.gpus for node in live_nodes()) or _has_nodes_for(WorkerSize(1, 1), sorted({1, *counts}), spec, say):
+        return 1
+    if not compat.autoscaler().is_absent:
+        say("The cluster has no GPU, and its autoscaler cannot add one, so the workers use CPUs.")
+    return 0
+
+
+def _has_nodes_for(worker: WorkerSize, counts: Sequence[int], spec: Cluster, say: Say) -> bool:
+    """Waits for nodes that can still come."""
+    if capacity(live_nodes(), worker) >= counts[0]:
+        return True
+    if compat.autoscaler().is_absent:
+        return False
+    try:
+        return bool(wait_for_room(worker, counts, spec.wait_seconds, say))
+    except NoRoom as lack:
+        if lack.is_hopeless:
+            return False
+        raise TrainingError(
+            f"after {lack.waited:.0f} s the cluster has no nodes for {worker.times(counts[0])}. "
+            "See `ray status`, or raise cluster.wait_seconds"
+        ) from None
 
 
 def _refuse_above(limit: int, workers: int, where: str) -> None:

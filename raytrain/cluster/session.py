@@ -2,18 +2,18 @@
 
 import contextlib
 import os
-import signal
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
-from unittest import mock
 
+from raytrain.cluster import compat
 from raytrain.cluster.chatter import descriptors_diverted, diverted
 from raytrain.cluster.scratch import scratch
+from raytrain.data.host import default_environment
 from raytrain.errors import InputError
+from raytrain.object_store import best_effort
 from raytrain.storage import Place
 
 # Ray reads most of these when it is imported. A value that the user has set wins.
@@ -28,7 +28,6 @@ _SETTINGS = {
 }
 _LOCAL_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, this is what makes Ray bind to 127.0.0.1
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "NCCL_SOCKET_IFNAME": "lo",
     "RAY_TRAIN_METRICS_ENABLED": "0",
 }
@@ -49,13 +48,13 @@ def ray_session(address: str | None, local_cpus: int, log: TextIO) -> Iterator[N
     """Ray is connected inside, and its start prints to `log`. A connection that the caller made is left open."""
     private = not (is_connected() or address)
     settings = _SETTINGS | (_LOCAL_SETTINGS if private else {})
-    with _defaults_in_environment(settings), contextlib.ExitStack() as stack:
+    with default_environment(settings), contextlib.ExitStack() as stack:
         import ray
 
         if not ray.is_initialized():
             folder = stack.enter_context(scratch()) if private else None
             stack.callback(ray.shutdown)
-            with descriptors_diverted(log), _sigterm_handler_kept():
+            with descriptors_diverted(log), compat.sigterm_handler_kept():
                 _start_private(local_cpus, folder) if folder else _join(str(address))
         yield
 
@@ -78,17 +77,15 @@ def _appending(file: Place) -> Iterator[TextIO]:
             yield log
         finally:
             log.seek(0)
-            with contextlib.suppress(OSError):
+            with best_effort():
                 file.write(file.read_if_there() + log.read().encode())
 
 
 def _start_private(cpus: int, folder: Path) -> None:
     import ray
-    from ray._private.node import Node
 
-    # Ray starts its API server even with the dashboard off, and that server asks cloud metadata addresses where it is.
-    with mock.patch.object(Node, "start_api_server"):
-        ray.init(address="local", num_cpus=cpus, include_dashboard=False, _temp_dir=str(folder))
+    with compat.kept_local() as options:
+        ray.init(address="local", num_cpus=cpus, include_dashboard=False, _temp_dir=str(folder), **options)
 
 
 def _join(address: str) -> None:
@@ -98,24 +95,3 @@ def _join(address: str) -> None:
         ray.init(address=address)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"cannot join the Ray cluster at {address}: {error}") from None
-
-
-@contextlib.contextmanager
-def _sigterm_handler_kept() -> Iterator[None]:
-    """`ray.init` would replace it by a plain exit."""
-    before = signal.getsignal(signal.SIGTERM)
-    with mock.patch("ray._private.utils.set_sigterm_handler"):
-        yield
-    if threading.current_thread() is threading.main_thread():  # Ray's compiled code installs one too
-        signal.signal(signal.SIGTERM, before)
-
-
-@contextlib.contextmanager
-def _defaults_in_environment(settings: dict[str, str]) -> Iterator[None]:
-    added = {name: value for name, value in settings.items() if name not in os.environ}
-    os.environ.update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            os.environ.pop(name, None)

@@ -6,50 +6,48 @@ knows nothing of the worker counts that can share a batch.
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence, Set
 from concurrent import futures
 
 import ray
 import ray.train
 import torch
-from ray.autoscaler.sdk import request_resources
 
-from raytrain.cluster import nodes
+from raytrain.cluster import compat, nodes
 from raytrain.cluster.reach import within_reach
 from raytrain.cluster.resources import Request
+from raytrain.cluster.room import SECONDS_FOR_MORE_NODES, Demand, NoRoom, largest_within, steps_between, wait_for_room
 from raytrain.cluster.torch_trainer import Assignment, fit
 from raytrain.data.feed import WINDOWS_AHEAD
 from raytrain.data.ray_source import RaySource
 from raytrain.engine.job import Job
 from raytrain.engine.machine import is_exact
 from raytrain.errors import InputError, TrainingError
-from raytrain.tracking.background import in_background
+from raytrain.tracking.background import in_background, throttled
 from raytrain.tracking.control import Control
 from raytrain.tracking.run_folder import RunFolder
 
-_POLL_SECONDS = 0.5
-_SECONDS_BEFORE_WAITING_IS_TOLD = 3
+_POLL_SECONDS = 0.25
 _SECONDS_FOR_A_NODE_TO_RETURN = 20  # where no autoscaler could bring one
-_POLLS_BEFORE_GROWING = 10
 _STORE_SHARE_FOR_WINDOWS = 0.4
 
 
 class Supervisor:
     def __init__(
-        self, job: Job, run: RunFolder, request: Request, say: Callable[[str], None], until: int | None = None
+        self,
+        job: Job,
+        run: RunFolder,
+        control: Control,
+        request: Request,
+        say: Callable[[str], None],
+        until: int | None = None,
     ) -> None:
-        self.job, self.run, self.request, self.say, self.until = job, run, request, say, until
-        self.control = Control(run)
-        self._drains_seen: set[str] = set()
+        self.job, self.run, self.control, self.request, self.say, self.until = job, run, control, request, say, until
+        self._drains_seen: frozenset[str] = frozenset()
         self._is_drained = False
-        self._polls_with_room = 0
 
     def train(self) -> None:
         """Returns when the run is finished, has reached `until`, or was told to stop."""
-        with _asking_autoscaler(self.request):
-            self._take_turns()
-
-    def _take_turns(self) -> None:
         restarts = 0
         while not self._is_over() and (workers := self._wait_for_room()):
             saved = self.run.checkpoints.steps()
@@ -57,7 +55,8 @@ class Supervisor:
             try:
                 self._take_turn(workers)
             except (ray.train.TrainingFailedError, ray.exceptions.RayActorError) as error:
-                for failure in getattr(error, "worker_failures", {}).values():
+                of_workers = getattr(error, "worker_failures", {}).values()
+                for failure in (*of_workers, getattr(error, "controller_failure", None)):
                     if isinstance(failure, InputError | TrainingError):
                         raise failure from None
                 print(error)  # into Ray's log
@@ -88,40 +87,34 @@ class Supervisor:
         source = RaySource(cpus_per_task=int(spare_cpus >= 1), window_bytes=int(window))
         assignment = Assignment(ray.put(job), job.recipe.python_path, self.run, turn, request, source, self.until)
         exact = is_exact(job.recipe, torch.device("cuda" if request.gpus else "cpu"))
+        earlier_groups = nodes.placed_groups().keys()
         training = in_background(lambda: fit(assignment, workers, exact))
-        larger = next((count for count in request.counts if count > workers), None)
-        while futures.wait([training], _POLL_SECONDS).not_done:
-            if self._must_leave() or (larger and self._can_grow(workers, larger)):
-                self.control.pause(turn)
-                break
-        training.result()
+        try:
+            with contextlib.closing(Demand(request.worker)) as demand:
+                growth = _Growth(demand, request.counts, workers, earlier_groups)
+                while futures.wait([training], _POLL_SECONDS).not_done:
+                    if self.control.stopping.is_set() or self._must_leave() or self._can_grow(growth):
+                        compat.set_flag(turn)
+                        self.control.pause(turn)
+                        break
+                training.result()
+        finally:
+            compat.clear_flag(turn)
 
-    def _can_grow(self, workers: int, larger: int) -> bool:
-        """The room must last, since this team's own places also look free until it has taken them."""
-        is_room = (
-            self._room(nodes.live_nodes()) >= larger
-            and self._room(nodes.live_nodes(free_only=True)) >= larger - workers
-        )
-        self._polls_with_room = self._polls_with_room + 1 if is_room else 0
-        if self._polls_with_room < _POLLS_BEFORE_GROWING:
-            return False
-        self._polls_with_room = 0
-        self.say("There is room for more workers. Saving and growing.")
-        return True
-
-    def _room(self, among: list[nodes.Node]) -> int:
-        return nodes.capacity(among, self.request.cpus, self.request.gpus)
+    def _can_grow(self, growth: "_Growth") -> bool:
+        if can_grow := growth.has_room():
+            self.say("There is room for more workers. Saving and growing.")
+        return can_grow
 
     def _must_leave(self) -> bool:
-        drains = nodes.draining() - self._drains_seen
+        drains = compat.draining_nodes() - self._drains_seen
         if not drains:
             return False
         self._drains_seen |= drains
-        groups = [group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED"]
         if nodes.own_node_id() in drains:
             self.say("The driver's node is being drained. Saving and stopping.")
             self.control.stop()
-        elif any(node in drains for group in groups for node in group["bundles_to_node_id"].values()):
+        elif any(drains & group_nodes for group_nodes in nodes.placed_groups().values()):
             self.say("A worker's node is being drained. Saving and moving off it.")
             self._is_drained = True
             return True
@@ -129,35 +122,37 @@ class Supervisor:
 
     def _wait_for_room(self) -> int:
         """The most workers that there is room for, once there is any; 0 if the run is to stop instead."""
-        counts, started, told = self.request.counts, time.monotonic(), False
-        while (room := self._room(nodes.live_nodes(free_only=True))) < counts[0]:
-            waited, could_come = time.monotonic() - started, self._room(nodes.largest_cluster()) >= counts[0]
-            if waited > _SECONDS_BEFORE_WAITING_IS_TOLD and not told:
-                told = True
-                self.say(f"Waiting for room for {counts[0]} workers; the cluster has it for {room}.")
-            is_hopeless = waited > (
-                self.job.recipe.cluster.wait_seconds if could_come else _SECONDS_FOR_A_NODE_TO_RETURN
-            )
-            if self.control.is_stopped() or (is_hopeless and self._is_drained):
+        worker, counts, seconds = self.request.worker, self.request.counts, self.job.recipe.cluster.wait_seconds
+        folder_says_stop = throttled(self.control.is_stopped, self.run.place.poll_seconds(0))
+
+        def is_stopped() -> bool:
+            return self.control.stopping.is_set() or folder_says_stop()
+
+        try:
+            return wait_for_room(worker, counts, seconds, self.say, _SECONDS_FOR_A_NODE_TO_RETURN, is_stopped)
+        except NoRoom as lack:
+            if self._is_drained:
                 return 0
-            if is_hopeless:
-                raise TrainingError(
-                    f"after {waited:.0f} s the cluster has room for {room} of {counts[0]} workers. "
-                    f"Add nodes, or continue with fewer: raytrain resume {self.run} --workers 1:{counts[-1]}"
-                )
-            time.sleep(_POLL_SECONDS)
-        return max(count for count in counts if count <= room)
+            raise TrainingError(
+                f"after {lack.waited:.0f} s the cluster has no room for {worker.times(counts[0])}. "
+                f"Add nodes, or continue with fewer: raytrain resume {self.run} --workers 1:{counts[-1]}"
+            ) from None
 
 
-@contextlib.contextmanager
-def _asking_autoscaler(request: Request) -> Iterator[None]:
-    """Ask for a cluster that holds the most workers that the run can use."""
-    wanted = min(request.most, nodes.capacity(nodes.largest_cluster(), request.cpus, request.gpus))
-    if not nodes.can_autoscale():
-        yield
-        return
-    request_resources(bundles=[{"CPU": request.cpus, "GPU": request.gpus}] * wanted)
-    try:
-        yield
-    finally:
-        request_resources(bundles=[])
+class _Growth:
+    """Keeps asking for the larger worker counts while a smaller one trains."""
+
+    def __init__(self, demand: Demand, counts: Sequence[int], workers: int, earlier_groups: Set[str]) -> None:
+        self.demand, self.counts, self.workers, self.earlier_groups = demand, counts, workers, earlier_groups
+        self._unasked = steps_between(counts, workers)
+        self._best, self._best_since = workers, 0.0
+
+    def has_room(self) -> bool:
+        # Before Ray Train has placed these workers, further groups would take their places.
+        if self._unasked and nodes.placed_groups().keys() - self.earlier_groups:
+            self.demand.ask(self._unasked)
+            self._unasked = []
+        if (best := largest_within(self.counts, self.workers + self.demand.held())) != self._best:
+            self._best, self._best_since = best, time.monotonic()
+        has_settled = best == self.counts[-1] or time.monotonic() - self._best_since > SECONDS_FOR_MORE_NODES
+        return best > self.workers and has_settled

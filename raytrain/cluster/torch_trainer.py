@@ -4,16 +4,18 @@ Checkpoints and metrics go straight to the run folder and not through `ray.train
 for the controller's next poll, and whose index of checkpoints is not written atomically.
 """
 
+import functools
 import traceback
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 import ray.train
 import ray.train.torch
+import torch
 from ray.exceptions import RayError, RayTaskError
 from torch import distributed
 
+from raytrain.cluster import compat
 from raytrain.cluster.backend import Meeting
 from raytrain.cluster.resources import Request
 from raytrain.cluster.scratch import scratch
@@ -51,10 +53,14 @@ class Assignment:
         extend_import_path(self.python_path)  # before the job, which may hold the user's classes
         request, context = self.request, ray.train.get_context()
         host_group = distributed.new_group(backend="gloo") if request.gpus else None
-        team = Team(ray.train.torch.get_device(), context.get_world_rank(), context.get_world_size(), None, host_group)
+        device = ray.train.torch.get_device()
+        if request.gpus:
+            torch.cuda.set_device(device)  # which holds per thread
+        team = Team(device, context.get_world_rank(), context.get_world_size(), None, host_group)
         threads = min(request.threads, max(1, core_count() // context.get_local_world_size()))
         source = self.source.shared_by(context.get_local_world_size())
-        with opened_trainer(ray.get(self.job), self.run, self.turn, team, source, threads) as trainer:
+        is_recalled = functools.partial(compat.is_flag_set, self.turn)
+        with opened_trainer(ray.get(self.job), self.run, self.turn, team, source, threads, is_recalled) as trainer:
             trainer.run(self.until)
 
 
@@ -65,11 +71,11 @@ def fit(assignment: Assignment, workers: int, exact: bool) -> None:
     variables = {"OMP_WAIT_POLICY": "PASSIVE"} if exact and workers > 1 else {}
     with scratch() as folder:
         meeting_file = str(folder / "meeting") if request.private else None
-        _Trainer(
+        compat.lean_torch_trainer()(
             assignment.work,
-            torch_config=Meeting("nccl" if request.gpus else "gloo", meeting_file),
+            torch_config=Meeting(request.gpus, meeting_file),
             scaling_config=ray.train.ScalingConfig(
-                num_workers=workers, use_gpu=bool(request.gpus), resources_per_worker={"CPU": request.cpus}
+                num_workers=workers, use_gpu=bool(request.gpus), resources_per_worker=request.worker.bundle
             ),
             run_config=ray.train.RunConfig(
                 name=f"raytrain-{assignment.turn[:8]}",
@@ -78,12 +84,3 @@ def fit(assignment: Assignment, workers: int, exact: bool) -> None:
                 worker_runtime_env={"env_vars": variables},
             ),
         ).fit()
-
-
-class _Trainer(ray.train.torch.TorchTrainer):
-    def _create_default_callbacks(self) -> list[Any]:
-        # Each of these starts a process. Workers build their own datasets, and without a dashboard to ask, the
-        # cleaner only delays the end by 12 s.
-        has_dashboard = ray._private.worker.global_worker.node.webui_url
-        unused = {"DatasetsCallback", *([] if has_dashboard else ["PlacementGroupCleanerCallback"])}
-        return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unused]

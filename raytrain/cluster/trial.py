@@ -7,9 +7,11 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
+import ray
 from ray import tune
 
 from raytrain.cluster.population import Leg
+from raytrain.cluster.reach import unseen
 from raytrain.cluster.resources import Request
 from raytrain.cluster.worker import opened_trainer, own_device
 from raytrain.data.feed import read_here
@@ -65,6 +67,8 @@ class TrialActor(tune.Trainable):
 
     def _reports(self, leg: Leg) -> Generator[dict[str, Any], None, None]:
         setting, run = self.setting, self.setting.folder.trial(leg.trial)
+        if not setting.folder.ledger_file.is_file():  # this node joined after the driver had asked them all
+            raise unseen(setting.folder.place, ray.util.get_node_ip_address())
         job = self._prepared(leg, run)
         tail = MetricsTail(run.metrics_file)
         figures: dict[str, float] = {}
@@ -114,13 +118,14 @@ class TrialActor(tune.Trainable):
         """Trains on while Tune decides, and stops its workers itself, so that none is left behind."""
         from raytrain.cluster.supervisor import Supervisor
 
-        training = in_background(Supervisor(job, run, self.setting.request, print, until).train)
+        control = Control(run)
+        training = in_background(Supervisor(job, run, control, self.setting.request, print, until).train)
         try:
-            while futures.wait([training], _POLL_SECONDS).not_done:
+            while futures.wait([training], run.place.poll_seconds(_POLL_SECONDS)).not_done:
                 yield
             yield
             training.result()
         finally:
             if not training.done():
-                Control(run).stop()
+                control.stop()
                 futures.wait([training])

@@ -1,6 +1,8 @@
 """Runs a population's legs as Ray Tune trials."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,30 +10,38 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
+from raytrain.cluster import compat, nodes
 from raytrain.cluster.population import Population
-from raytrain.cluster.resources import Request
+from raytrain.cluster.resources import Trials, doublings
+from raytrain.cluster.room import Demand, steps_between
 from raytrain.cluster.scratch import scratch
 from raytrain.cluster.trial import Setting, TrialActor
-from raytrain.tracking.background import in_background
+from raytrain.data.host import default_environment
+from raytrain.tracking.background import in_background, repeating
 from raytrain.tracking.control import Control
+from raytrain.tracking.sweep_folder import ENDED
 
 _ASHA_KEEPS_ONE_IN = 2
 _NO_LAST_STEP = 2**40
+_SECONDS_BETWEEN_COUNTS = 2.0
 
 
-def run_trials(population: Population, request: Request, concurrency: int) -> None:
-    recipe = population.recipe
+def run_trials(population: Population, plan: Trials) -> None:
+    recipe, request = population.recipe, plan.request
     setting = Setting(recipe.as_dict(), population.folder, population.scorer, request)
     # With workers of its own a trial's actor only waits, but Tune refuses to reserve nothing at all.
-    own = {"CPU": request.cpus, "GPU": request.gpus} if request.most == 1 else {"memory": 1 << 20}
+    own = request.worker.bundle if request.most == 1 else {"memory": 1 << 20}
     trainable = tune.with_resources(
         tune.with_parameters(TrialActor, setting=setting), tune.PlacementGroupFactory([own])
     )
-    with scratch() as unused_storage:
+    places = _Places(population, plan)
+    # With a searcher of ours, Tune would start one trial at a time.
+    pending = default_environment({"TUNE_MAX_PENDING_TRIALS_PG": str(plan.concurrency)})
+    with scratch() as unused_storage, pending, places.watched():
         tuner = tune.Tuner(
             trainable,
             tune_config=tune.TuneConfig(
-                search_alg=_Legs(population, concurrency),
+                search_alg=_Legs(population, places),
                 scheduler=_asha(population) if population.sweep.scheduler == "asha" else None,
                 num_samples=-1,
                 reuse_actors=True,
@@ -48,6 +58,39 @@ def run_trials(population: Population, request: Request, concurrency: int) -> No
         in_background(tuner.fit).result()  # on the main thread, Tune would take over SIGINT
 
 
+class _Places:
+    """How many trials the cluster holds now. It asks for nodes for the rest, since a trial that is suggested before
+    it can start would learn nothing from those that end meanwhile."""
+
+    def __init__(self, population: Population, plan: Trials) -> None:
+        self.population, self.plan, self.count = population, plan, plan.concurrency
+        self._demand, self._asked = Demand(plan.request.worker), 0
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        if self.plan.request.private:
+            yield
+            return
+        self._count_nodes()
+        with contextlib.closing(self._demand), repeating(self._update, _SECONDS_BETWEEN_COUNTS):
+            yield
+
+    def _count_nodes(self) -> None:
+        self.count = max(1, self.plan.held_by(nodes.live_nodes()))
+
+    def _update(self) -> None:
+        self._count_nodes()
+        population = self.population
+        unfinished = population.sweep.trial_count - sum(trial.status in ENDED for trial in list(population.trials))
+        lacking = max(0, min(self.plan.concurrency, unfinished) - self.count)
+        if self._asked and (self._demand.held() or lacking != self._asked):
+            self._demand.close()  # what it held is left to the trials until the next look
+            self._asked = 0
+        elif lacking and not self._asked and not compat.autoscaler().is_absent:
+            self._demand.ask(self.plan.request.most * trials for trials in steps_between(doublings(lacking)))
+            self._asked = lacking
+
+
 class _Unsaved:
     """Tune pickles what it is given into snapshots that nothing here reads: the ledger is the sweep's state."""
 
@@ -56,13 +99,13 @@ class _Unsaved:
 
 
 class _Legs(_Unsaved, Searcher):
-    def __init__(self, population: Population, concurrency: int) -> None:
+    def __init__(self, population: Population, places: _Places) -> None:
         super().__init__(metric="merit", mode="max")
-        self.population, self.concurrency = population, concurrency
+        self.population, self.places = population, places
 
     def suggest(self, trial_id: str) -> Any:
         population = self.population
-        if len(population.running) >= self.concurrency:
+        if len(population.running) >= self.places.count:
             return None
         if leg := population.next_leg():
             Control(population.folder.trial(leg.trial)).clear()

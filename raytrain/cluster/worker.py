@@ -1,7 +1,7 @@
 """The loop on one worker: in a TorchTrainer, or in the calling process."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -19,9 +19,15 @@ from raytrain.tracking.run_folder import RunFolder
 
 @contextlib.contextmanager
 def opened_trainer(
-    job: Job, run: RunFolder, turn: str, team: Team, source: Source, threads: int | None
+    job: Job,
+    run: RunFolder,
+    turn: str,
+    team: Team,
+    source: Source,
+    threads: int | None,
+    is_recalled: Callable[[], bool] = bool,
 ) -> Iterator[Trainer]:
-    journal = FolderJournal(run, turn, job.recipe) if team.is_leader else None
+    journal = FolderJournal(run, turn, job.recipe, is_recalled) if team.is_leader else None
     with (
         tuned(team.device, thread_count(job.recipe, team.device, threads)),
         journal.opened() if journal else contextlib.nullcontext(),
@@ -30,7 +36,7 @@ def opened_trainer(
         yield trainer
 
 
-def own_device(gpus: int | None) -> torch.device:
+def own_device(gpus: float | None) -> torch.device:
     if gpus and not torch.cuda.is_available():
         raise InputError("cluster.gpus_per_worker asks for a GPU, but this machine has none")
     return (
@@ -40,9 +46,7 @@ def own_device(gpus: int | None) -> torch.device:
     )
 
 
-def train_here(job: Job, run: RunFolder) -> None:
-    spec = job.recipe.cluster
-    with opened_trainer(
-        job, run, Control(run).new_turn(), Team(own_device(spec.gpus_per_worker)), read_here, None
-    ) as trainer:
+def train_here(job: Job, run: RunFolder, control: Control) -> None:
+    team = Team(own_device(job.recipe.cluster.gpus_per_worker))
+    with opened_trainer(job, run, control.new_turn(), team, read_here, None, control.stopping.is_set) as trainer:
         trainer.run()

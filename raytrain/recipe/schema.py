@@ -12,6 +12,7 @@ from raytrain.recipe.fields import (
     Amount,
     Cadence,
     Count,
+    Fraction,
     Location,
     OneOrMore,
     Positive,
@@ -122,12 +123,13 @@ class Tracking(Section):
     mlflow: bool = True
     """Record the run in the store that `MLFLOW_TRACKING_URI` names, or else in `mlflow.db` beside the run folder."""
     experiment: str | None = None
-    """The MLflow experiment: by default `MLFLOW_EXPERIMENT_NAME`, or else the recipe's name."""
+    """The MLflow experiment: by default `MLFLOW_EXPERIMENT_ID` or `MLFLOW_EXPERIMENT_NAME`, or else the recipe's
+    name."""
 
 
 class Gpu(Section):
     graphs: bool = True
-    """With one worker, record each kind of step once as a CUDA graph, and replay it."""
+    """Record each kind of step once as CUDA graphs, and replay them."""
     compile: bool | None = None
     """Train the encoder through `torch.compile`: by default in runs of 20,000 steps or more per input size."""
     cache_gb: Amount | None = None
@@ -147,8 +149,8 @@ def _worker_range(given: Any) -> Any:
 class Cluster(Section):
     workers: Annotated[int | tuple[int, int], BeforeValidator(_worker_range)] | None = None
     """As `--workers`, which wins: a number, or `MIN:MAX` to train with what the cluster has room for."""
-    gpus_per_worker: Literal[0, 1] | None = None
-    """By default 1 where there are GPUs."""
+    gpus_per_worker: Fraction | None = None
+    """By default 1 where there are GPUs, or an autoscaler can add them. With 0.5, two workers share each GPU."""
     cpus_per_worker: Count | None = None
     """By default the cores are divided among the workers."""
     max_restarts: Annotated[int, Field(ge=0)] = 3
