@@ -1,5 +1,5 @@
 # A KubeRay job: a head, GPU workers that train, and CPU workers that decode. It has not been launched on a cluster.
-# The image needs raytrain with ray 2.61.0, and your recipe. The secret holds your bucket's keys and a RAY_AUTH_TOKEN.
+# Build the image with deploy/Dockerfile. The secret `raytrain` holds your bucket's keys; KubeRay makes the token.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -9,19 +9,12 @@ spec:
   entrypoint: python -m raytrain train /app/recipe.yaml --workers 1:8 --out s3://my-bucket/runs/first
   backoffLimit: 3
   shutdownAfterJobFinishes: true
-  submitterPodTemplate:
-    spec:
-      restartPolicy: Never
-      containers:
-        - name: submitter
-          image: &image my-registry/raytrain:0.1.0
-          envFrom: &secrets
-            - secretRef: {name: raytrain}
   rayClusterSpec:
     rayVersion: 2.61.0
+    # Only this gives the token to the operator, the submitter, the autoscaler and the workers' init containers.
+    authOptions: {mode: token}
     enableInTreeAutoscaling: true
-    autoscalerOptions:
-      envFrom: *secrets
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 300}
     headGroupSpec:
       serviceType: ClusterIP
       rayStartParams: {num-cpus: "0", disable-usage-stats: "true"}
@@ -29,19 +22,23 @@ spec:
         spec:
           containers:
             - name: head
-              image: *image
-              envFrom: *secrets
+              image: &image my-registry/raytrain:0.1.0
+              envFrom: &secrets
+                - secretRef: {name: raytrain}
               env:
                 - {name: RAY_JOB_STOP_WAIT_TIME_S, value: "120"}
               resources:
                 limits: {cpu: "4", memory: 16Gi}
     workerGroupSpecs:
       - groupName: gpu
+        replicas: 0
         minReplicas: 0
         maxReplicas: 8
         rayStartParams: {}
         template:
           spec:
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: worker
                 image: *image
@@ -49,6 +46,7 @@ spec:
                 resources:
                   limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
       - groupName: cpu
+        replicas: 0
         minReplicas: 0
         maxReplicas: 4
         rayStartParams: {}
