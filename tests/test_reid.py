@@ -222,3 +222,13 @@ def test_mot_boxes_are_cut_from_their_frames(tmp_path):
     file.write_text("1,1,1,1,8,16\n3,1,1,1,8,16")
     with pytest.raises(InputError, match=r"gt\.txt, line 2: img1/ has no frame 3"):
         Mot(**data).read()
+
+
+def test_single_shot_scores_allocate_no_more_than_their_entries_need():
+    """Fresh memory for each chunk of pairs fragments the heap, which then grows with their square."""
+    labels = torch.arange(16_000) // 2
+    features = torch.nn.functional.normalize(torch.randn(8000, 8, generator=torch.Generator().manual_seed(0)))[labels]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        scores = ranking.single_shot_scores(ranking.Entries(features, labels, torch.arange(16_000)), 1)
+    assert scores["cmc1"] == 1
+    assert sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) < 32 << 20

@@ -45,7 +45,8 @@ def ranking_scores(
     labels, by_label = gallery.labels.sort(stable=True)
     firsts, ends = (torch.searchsorted(labels, queries.labels.contiguous(), right=right) for right in (False, True))
     size, threads = max(1, _CELLS_PER_CHUNK // len(gallery)), torch.get_num_threads()
-    buffer, chunks = asking.new_empty(size, len(gallery)), []
+    buffer = asking.new_empty(size, len(gallery))
+    figures = torch.full((len(queries), 3), torch.nan, dtype=torch.float64)
     with ThreadPoolExecutor(threads) as pool:
         for rows in (ends > firsts).nonzero()[:, 0].split(size):
             values = similarity(rows) if similarity else torch.mm(asking[rows], known.T, out=buffer[: len(rows)])
@@ -55,8 +56,8 @@ def ranking_scores(
             good = (places < ends[rows, None]) & (gallery.cameras[own] != queries.cameras[rows, None])
             of_good = torch.where(good, values.gather(1, own), -torch.inf).sort(descending=True).values
             list(pool.map(np.ndarray.sort, np.array_split(values.scatter_(1, own, -torch.inf).numpy(), threads)))
-            chunks.append(_precisions(len(gallery) - torch.searchsorted(values, of_good), good.sum(1, keepdim=True)))
-    first, plain, trapezoid = torch.cat(chunks).unbind(1)
+            figures[rows] = _precisions(len(gallery) - torch.searchsorted(values, of_good), good.sum(1, keepdim=True))
+    first, plain, trapezoid = figures[~figures[:, 1].isnan()].unbind(1)
     return {
         **{f"rank{k}": (first <= k).double().mean().item() for k in RANKS},
         "map": plain.mean().item(),
@@ -66,13 +67,13 @@ def ranking_scores(
 
 
 def _precisions(wrong_before: Tensor, found: Tensor) -> Tensor:
-    """Per query with a good entry: that entry's best position, the plain AP and the trapezoid AP."""
+    """Per query: the best position of a good entry, the plain AP and the trapezoid AP. Without one, the APs are NaN."""
     hits = torch.arange(1, wrong_before.shape[1] + 1).double()
     position = hits + wrong_before
     precision = hits / position
     before = torch.where(position == 1, 1, (hits - 1) / (position - 1))
     plain, trapezoid = ((each * (hits <= found)).sum(1) / found[:, 0] for each in (precision, (precision + before) / 2))
-    return torch.stack([position[:, 0], plain, trapezoid], 1)[found[:, 0] > 0]
+    return torch.stack([position[:, 0], plain, trapezoid], 1)
 
 
 def single_shot_scores(entries: Entries, galleries: int) -> dict[str, float]:
@@ -83,7 +84,10 @@ def single_shot_scores(entries: Entries, galleries: int) -> dict[str, float]:
     views = [list(seen[label].values()) for label in sorted(seen)]
     views = [own if len(own) > 1 else [[row] for row in own[0]] for own in views]
     views = [own for own in views if len(own) > 1]
-    positions = []
+    size = max(1, _CELLS_PER_CHUNK // len(views))
+    # Allocated once: small results between large temporaries fragment the heap, which then grows with all pairs.
+    buffer = entries.features.new_empty(min(size, len(views)), len(views))
+    positions = torch.empty(galleries, len(views))
     for number in range(galleries):
         pairs = []
         draws = np.random.RandomState(_FIRST_GALLERY_SEED + number).rand(len(views), 4).tolist()
@@ -92,10 +96,10 @@ def single_shot_scores(entries: Entries, galleries: int) -> dict[str, float]:
             two = (own[one], own[(one + 1 + int(second * (len(own) - 1))) % len(own)])
             pairs.append([rows[int(draw * len(rows))] for rows, draw in zip(two, within, strict=True)])
         probes, gallery = entries.features[torch.tensor(pairs)].nan_to_num(0).unbind(1)
-        for rows in torch.arange(len(pairs)).split(max(1, _CELLS_PER_CHUNK // len(pairs))):
-            cosines = probes[rows] @ gallery.T
-            positions.append((cosines >= cosines.gather(1, rows[:, None])).sum(1))
-    return {f"cmc{k}": (torch.cat(positions) <= k).double().mean().item() for k in RANKS}
+        for rows in torch.arange(len(pairs)).split(size):
+            cosines = torch.mm(probes[rows], gallery.T, out=buffer[: len(rows)])
+            positions[number, rows] = cosines.ge_(cosines.gather(1, rows[:, None])).sum(1)
+    return {f"cmc{k}": (positions <= k).double().mean().item() for k in RANKS}
 
 
 def suggested_threshold(queries: Entries, gallery: Entries) -> dict[str, float]:

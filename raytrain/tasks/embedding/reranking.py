@@ -14,12 +14,13 @@ _CELLS_PER_CHUNK = 1 << 22
 def reranked(queries: Tensor, gallery: Tensor) -> Callable[[Tensor], Tensor]:
     """A function from query indices to their rows of negated distances."""
     features = torch.cat([queries, gallery]).nan_to_num(0)
-    nearest, farthest = [], []
-    for rows in features.split(max(1, _CELLS_PER_CHUNK // len(features))):
-        cosines = rows @ features.T
-        nearest.append(cosines.topk(min(_NEIGHBOURS + 1, len(features))).indices)
-        farthest.append((1 - cosines.amin(1)).clamp(min=1e-9))
-    neighbours, spans = torch.cat(nearest).numpy(), torch.cat(farthest)
+    # Filled in place, since a list of small results between the large chunks would fragment the heap.
+    neighbours = np.empty((len(features), min(_NEIGHBOURS + 1, len(features))), np.int64)
+    spans = features.new_empty(len(features))
+    for rows in torch.arange(len(features)).split(max(1, _CELLS_PER_CHUNK // len(features))):
+        cosines = features[rows] @ features.T
+        neighbours[rows.numpy()] = cosines.topk(neighbours.shape[1]).indices.numpy()
+        spans[rows] = (1 - cosines.amin(1)).clamp(min=1e-9)
     profiles = _profiles(features, neighbours, spans)
     of_gallery = profiles[len(queries) :].tocsc()
 
