@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from raytrain.data.decoders import Pixels
 from raytrain.plan.seeds import Indices
 
-VERSION = 1
+VERSION = 2  # raise it when a built-in decoder's pixels change
 _STAMP_BYTES = 8
 _KEEP_FREE = 1 << 30
 
@@ -50,16 +50,16 @@ class Cache:
         return cache_folder() / f"v{VERSION}-{self.key:016x}-{self.capacity}.pixels"
 
     def holds(self, rows: Indices, stamps: NDArray[np.int64]) -> NDArray[np.bool_]:
-        mapping = self._map()
-        if mapping is None:
-            return np.zeros(len(rows), bool)
-        stored = np.frombuffer(mapping, np.int64, self.capacity)
-        return np.asarray((rows < self.capacity) & (stamps != 0) & (stored.take(rows, mode="clip") == stamps))
+        return self._held(self._map(), rows, stamps)
 
-    def get(self, rows: Indices) -> Pixels:
-        """The pixels of `rows`, of which only those that the cache `holds` mean anything."""
-        stored = np.frombuffer(_mapped[self.path], np.uint8, offset=self.capacity * _STAMP_BYTES)
-        return stored.reshape(-1, *self.shape).take(rows, axis=0, mode="clip")
+    def get(self, rows: Indices, stamps: NDArray[np.int64]) -> tuple[NDArray[np.bool_], Pixels | None]:
+        """Which rows the cache holds and, if any, an array for all rows in which those have their pixels."""
+        mapping = self._map()  # one mapping for both, since it outlives its file's eviction
+        held = self._held(mapping, rows, stamps)
+        if mapping is None or not held.any():
+            return held, None
+        stored = np.frombuffer(mapping, np.uint8, offset=self.capacity * _STAMP_BYTES)
+        return held, stored.reshape(-1, *self.shape).take(rows, axis=0, mode="clip")
 
     def put(self, rows: Indices, stamps: NDArray[np.int64], pixels: Pixels) -> None:
         fitting = np.flatnonzero(rows < self.capacity)
@@ -74,6 +74,12 @@ class Cache:
             os.fsync(file.fileno())  # after a power cut, no stamp may vouch for pixels that were lost
             for index in fitting:
                 os.pwrite(file.fileno(), stamps[index].tobytes(), int(rows[index]) * _STAMP_BYTES)
+
+    def _held(self, mapping: mmap.mmap | None, rows: Indices, stamps: NDArray[np.int64]) -> NDArray[np.bool_]:
+        if mapping is None:
+            return np.zeros(len(rows), bool)
+        stored = np.frombuffer(mapping, np.int64, self.capacity)
+        return np.asarray((rows < self.capacity) & (stamps != 0) & (stored.take(rows, mode="clip") == stamps))
 
     def _map(self) -> mmap.mmap | None:
         path = self.path

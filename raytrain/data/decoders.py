@@ -19,7 +19,7 @@ UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBom
 
 
 class Decoder(Protocol):
-    """Its `repr` names its cache, so the `repr` must hold whatever changes the pixels.
+    """Gives whole numbers from 0 to 255. Its `repr` and its code name its cache.
 
     If it has `context`, the names of other columns, it is also given the row's values of those.
     """

@@ -21,6 +21,25 @@ Faults = dict[int, str]
 """Row, to what is wrong with its file."""
 
 
+class _NotBytes(ValueError):
+    """A decoder's mistake. Skipping unreadable files does not cover it."""
+
+
+class _LosslessBytes(np.ndarray):
+    """Refuses the values that assigning to a uint8 array would wrap or truncate."""
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        values = np.asarray(values)
+        if values.dtype != np.uint8:
+            is_byte = (values >= 0) & (values <= 255) & (np.floor(values) == values)
+            if not is_byte.all():
+                raise _NotBytes(
+                    f"its decoder gave {values[~is_byte][0]:g}, but pixels are whole numbers from 0 to 255. "
+                    "Scale and round them to uint8, or return the floats' bytes with .view(np.uint8)"
+                )
+        super().__setitem__(index, values)
+
+
 @dataclass(frozen=True)
 class Reader:
     """A request is a table with `row`, each file column, and that column's stamps."""
@@ -44,11 +63,9 @@ class Reader:
         return faults
 
     def _read_column(self, request: pa.Table, column: str, faults: Faults) -> Pixels:
-        cache, rows = self.caches[column], request["row"].to_numpy()
-        held = cache.holds(rows, request[stamp_column(column)].to_numpy())
-        if not held.any():
+        held, pixels = self.caches[column].get(request["row"].to_numpy(), request[stamp_column(column)].to_numpy())
+        if pixels is None:
             return self._decode(request, column, faults)
-        pixels = cache.get(rows)
         if not held.all():
             pixels[~held] = self._decode(request.filter(~held), column, faults)
         return pixels
@@ -59,6 +76,7 @@ class Reader:
         rows, first, places = np.unique(request["row"].to_numpy(), return_index=True, return_inverse=True)
         stamps = request[stamp_column(column)].to_numpy()[first]
         pixels = np.empty((len(rows), *decode.shape), np.uint8)
+        checked = pixels.view(_LosslessBytes)
         references, *columns = (request[name].take(first).to_pylist() for name in (column, *context_of(decode)))
         contexts, start = list(zip(*columns, strict=True)) or [()] * len(rows), 0
         for reference, same in itertools.groupby(references):
@@ -66,13 +84,14 @@ class Reader:
             try:
                 if isinstance(decode, PartsDecoder):
                     with samples.opened(self.root, reference) as file:
-                        decode.parts(file, contexts[own], pixels[own])
+                        decode.parts(file, contexts[own], checked[own])
                 else:
                     content = samples.load(self.root, reference)
-                    pixels[own] = [decode(content, *context) for context in contexts[own]]
+                    for index in range(own.start, own.stop):
+                        checked[index] = decode(content, *contexts[index])
             except UNREADABLE as error:
                 name = self.root / reference if isinstance(reference, str) else f"{column} of sample {rows[own.start]}"
-                if isinstance(error, NoSuchClass):
+                if isinstance(error, NoSuchClass | _NotBytes):
                     raise InputError(f"{name}: {error}") from None
                 faults |= dict.fromkeys(rows[own].tolist(), f"{name}: {getattr(error, 'strerror', None) or error}")
                 stamps[own] = 0

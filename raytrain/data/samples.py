@@ -7,7 +7,9 @@ file, or the bytes themselves.
 import functools
 import io
 import math
+import os
 import re
+import stat
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -87,16 +89,39 @@ def file_of(root: Place, reference: Reference) -> Place | None:
     return root / (part["path"] if part else reference)
 
 
-def stamps_of(root: Place, references: Sequence[Reference]) -> NDArray[np.int64]:
-    """Per file, a number that changes with its content; 0 for a missing one."""
+def stamps_of(root: Place, references: Sequence[Reference]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Per file, two numbers that change with its content, and are 0 for a missing one.
+
+    The first is of its size and time, which a copy can keep. The second, for the cache, also changes when another file
+    of that size and time takes its place.
+    """
     _row_group.cache_clear()
     _picture.cache_clear()
     if references and isinstance(references[0], bytes):
-        return np.array([key_of(len(each), zlib.crc32(each)) for each in references], np.int64)  # type: ignore[arg-type]
+        stamps = np.array([key_of(len(each), zlib.crc32(each)) for each in references], np.int64)  # type: ignore[arg-type]
+        return stamps, stamps
     paths = {each: file.path for each in dict.fromkeys(references) if (file := file_of(root, each))}
     distinct = list(set(paths.values()))
-    stamps = {path: key_of(each) if each else 0 for path, each in zip(distinct, root.versions(distinct), strict=True)}
-    return np.array([stamps[paths[each]] for each in references], np.int64)
+    if root.is_local:
+        by_path = {path: _local_stamps(path) for path in distinct}
+    else:  # an object that is moved gets a new time
+        versions = zip(distinct, root.versions(distinct), strict=True)
+        by_path = {path: (key_of(version) if version else 0,) * 2 for path, version in versions}
+    pairs = np.array([by_path[paths[reference]] for reference in references], np.int64).reshape(-1, 2)
+    return pairs[:, 0].copy(), pairs[:, 1].copy()
+
+
+def _local_stamps(path: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except PermissionError:
+        raise
+    except (OSError, ValueError):
+        return 0, 0
+    if not stat.S_ISREG(status.st_mode):
+        return 0, 0
+    stamp = key_of(f"{status.st_size}:{status.st_mtime_ns}")
+    return stamp, hash((stamp, status.st_ino, status.st_ctime_ns))  # the hash of integers is the same in every process
 
 
 def fingerprint(table: pa.Table) -> int:

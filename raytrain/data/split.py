@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from raytrain.data import samples
 from raytrain.data.cache import Cache
+from raytrain.data.decoder_key import decoder_key
 from raytrain.data.decoders import Decoder, context_of
 from raytrain.data.host import core_count, on_all_cores
 from raytrain.data.reader import Block, Faults, Reader, stamp_column
@@ -48,10 +49,14 @@ class Split:
         """Whether this machine's cache is known to hold every row."""
         self.sample_bytes = sum(math.prod(decoder.shape) for decoder in decoders.values())
         checked = self.table.slice(0, max(self.capacity, _ROWS_CHECKED_AHEAD))
-        self.stamps = {column: samples.stamps_of(root, checked[column].to_pylist()) for column in decoders}
+        self.stamps, self._cache_stamps = {}, {}
+        for column in decoders:
+            self.stamps[column], self._cache_stamps[column] = samples.stamps_of(root, checked[column].to_pylist())
         caches = {
             column: Cache(
-                key_of(decoder, str(root), samples.fingerprint(checked.select([column, *context_of(decoder)]))),
+                key_of(
+                    decoder_key(decoder), str(root), samples.fingerprint(checked.select([column, *context_of(decoder)]))
+                ),
                 self.capacity,
                 decoder.shape,
                 budget,
@@ -73,11 +78,11 @@ class Split:
     def request(self, rows: Indices) -> pa.Table:
         """What a reader on any machine needs to produce the pixels of `rows`."""
         columns = {"row": pa.array(rows)}
-        for column, stamps in self.stamps.items():
+        for column in self.stamps:
             columns |= {
                 name: self.table[name].take(rows) for name in (column, *context_of(self.reader.decoders[column]))
             }
-            columns[stamp_column(column)] = stamps.take(rows, mode="clip")
+            columns[stamp_column(column)] = self._cache_stamps[column].take(rows, mode="clip")
         return pa.table(columns)
 
     def targets(self, rows: Indices) -> Block:
