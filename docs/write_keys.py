@@ -9,7 +9,7 @@ from raytrain.formats.base import FolderFormat
 from raytrain.recipe.fields import Section
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.sweep import Range, Sweep
-from raytrain.recipe.task_spec import Augment, DataSpec, TaskSpec
+from raytrain.recipe.task_spec import DataSpec, TaskSpec
 
 PAGE = Path(__file__).with_name("keys.md")
 INTRODUCTION = """# Keys
@@ -67,7 +67,7 @@ def text() -> str:
     parts = [INTRODUCTION, table("Recipe", rows(Recipe)), table("Every task", rows(TaskSpec))]
     for name in registry.TASK_TYPES:
         spec = registry.task_spec_class(name)
-        changed = {key: value for key, value in spec.default_augment if value != getattr(Augment(), key)}
+        changed = spec.default_augment.model_dump(exclude_defaults=True)
         note = f"Its augmentation is `{json.dumps(changed).replace(chr(34), '')}`."
         parts.append(table(f"Task type `{name}`", rows(spec, inherited=TaskSpec), note))
     parts.append(table("Every dataset", rows(DataSpec)))

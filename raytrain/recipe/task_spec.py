@@ -1,8 +1,17 @@
 """The recipe keys that every task has. A task type adds its own in a subclass of `TaskSpec`."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    SerializeAsAny,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from raytrain import registry
 from raytrain.recipe.fields import Amount, Count, Fraction, OneOrTwo, Positive, Schedule, Section, Size, values_of
@@ -36,9 +45,27 @@ def _as_its_format(given: Any) -> Any:
 Data = Annotated[SerializeAsAny[DataSpec], BeforeValidator(_as_its_format)]
 
 
+class AutoFlip(float):
+    """A chance that the data may overrule. It is written as `auto`, so that a stored recipe keeps that meaning."""
+
+
+AUTO_FLIP = AutoFlip(0.5)
+
+
+def _chance_or_auto(given: Any, as_chance: Callable[[Any], float]) -> float:
+    return AUTO_FLIP if given == "auto" or isinstance(given, AutoFlip) else as_chance(given)
+
+
+Flip = Annotated[
+    Fraction,
+    WrapValidator(_chance_or_auto, json_schema_input_type=Fraction | Literal["auto"]),
+    PlainSerializer(lambda chance: "auto" if isinstance(chance, AutoFlip) else chance),
+]
+
+
 class Augment(Section):
-    flip: Fraction = 0.0
-    """The chance of a left-right mirror."""
+    flip: Flip = 0.0
+    """The chance of a left-right mirror. `auto` is 0.5, or 0 if a class is named for a side, such as `turn_left`."""
     upside_down: Fraction = 0.0
     """The chance of a top-bottom mirror."""
     scale: tuple[Positive, Positive] = (1.0, 1.0)
