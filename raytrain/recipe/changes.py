@@ -12,6 +12,14 @@ _FREE = (
     *("name", "every", "keep_checkpoints", "cache_gb", "tracking", "cluster", "python_path", "warm_start"),
     *("steps", "epochs", "validation.patience", "optimizer.max_skipped", "gpu", "profile"),
 )
+# A run goes on across these changes: from an earlier default to the present one, or to a key that states what it did.
+_CONTINUED = {
+    "max_boxes": (100, None),
+    "augment.flip": (0.5, "auto"),
+    "data.ignore": (None, 255),
+    "data.stretch_masks": (None, True),
+    "data.slots": (None, 4),
+}
 
 
 def is_free(key: str) -> bool:
@@ -25,8 +33,15 @@ def fixed_keys(recipe: Recipe) -> dict[str, Any]:
 
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    changed = [key for key in before | after if not _continues(key, before.get(key), after.get(key))]
     return [f"{key} was {before.get(key)} and is now {after.get(key)}" for key in changed]
+
+
+def _continues(key: str, old: Any, new: Any) -> bool:
+    task_key = key.split(".", 2)[-1] if key.startswith("tasks.") else ""
+    if task_key == "positive" and old and new:  # dropping a label that samples have shows in the data's fingerprint
+        return set(new) <= set(old)
+    return bool(old == new or _CONTINUED.get(task_key) == (old, new))
 
 
 def refuse_changes(stored: Recipe, given: Recipe, where: object) -> None:
