@@ -1,7 +1,7 @@
 """The bytes of an image or mask file become a uint8 array of fixed shape."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import IO, Any, Protocol
 
@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 
-from raytrain.errors import some
+from raytrain.errors import InputError, some
 
 IGNORE = 255
 MAX_PIXELS = 80_000_000
+_ASPECT_SLACK = 0.01
 Pixels = NDArray[np.uint8]
 Colour = tuple[int, int, int]
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
@@ -21,7 +22,8 @@ UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBom
 class Decoder(Protocol):
     """Gives whole numbers from 0 to 255. Its `repr` and its code name its cache.
 
-    If it has `context`, the names of other columns, it is also given the row's values of those.
+    If it has `context`, the names of other columns, it is also given the row's values of those. If it has `covers`, the
+    name of a file column, its file must be a picture with the proportions of that column's.
     """
 
     @property
@@ -45,8 +47,16 @@ def context_of(decoder: Decoder) -> tuple[str, ...]:
     return getattr(decoder, "context", ())
 
 
-class NoSuchClass(ValueError):
-    """A readable mask holds a value that is no class. Skipping unreadable files does not cover it."""
+def covered_by(decoder: Decoder) -> str | None:
+    return getattr(decoder, "covers", None)
+
+
+class Refused(ValueError):
+    """A readable file would give wrong values. Skipping unreadable files does not cover it."""
+
+
+class NoSuchClass(Refused):
+    """A mask holds a value that is no class."""
 
 
 @dataclass(frozen=True)
@@ -74,10 +84,19 @@ class MaskCoding:
     meanings: Mapping[int | Colour, int]
     """A value or a colour, to its class index or `IGNORE`."""
     ignore_others: bool = False
+    stretches: bool = False
+    """Whether a mask may have other proportions than its image."""
 
     @property
     def by_colour(self) -> bool:
         return any(isinstance(value, tuple) for value in self.meanings)
+
+    def refuse_unknown(self, found: Set[int | Colour]) -> None:
+        if not self.ignore_others and (unknown := sorted(found - self.meanings.keys())):
+            raise NoSuchClass(
+                f"the mask holds {some(unknown)}, which is no class (known: {some(list(self.meanings), 12)}). "
+                "Fix the mask, or list the value under the data's classes or ignore"
+            )
 
 
 @dataclass(frozen=True)
@@ -89,15 +108,14 @@ class MaskDecoder:
     def shape(self) -> tuple[int, ...]:
         return self.size
 
+    @property
+    def covers(self) -> str | None:
+        return None if self.coding.stretches else "image"
+
     def __call__(self, content: bytes, *context: Any) -> Pixels:
         mask = open_mask(content, self.coding.by_colour)
         found = mask_values(mask)
-        unknown = sorted(found - self.coding.meanings.keys())
-        if unknown and not self.coding.ignore_others:
-            raise NoSuchClass(
-                f"the mask holds {some(unknown)}, which is no class (known: {some(list(self.coding.meanings), 12)}). "
-                "Fix the mask, or list the value under the data's classes or ignore"
-            )
+        self.coding.refuse_unknown(found)
         small = np.asarray(mask.resize(self.size[::-1], Image.Resampling.NEAREST))
         classes = np.full(self.size, IGNORE, np.uint8)
         for value in found & self.coding.meanings.keys():
@@ -159,10 +177,26 @@ def _varies(band: Image.Image) -> bool:
 
 
 def mask_values(mask: Image.Image) -> set[int | Colour]:
+    return set(mask_counts(mask))
+
+
+def mask_counts(mask: Image.Image) -> dict[int | Colour, int]:
     counted = mask.getcolors(4096)
     if counted is None:
         raise NoSuchClass("the mask holds thousands of values; save masks without loss, as PNG")
-    return {value for _, value in counted}  # type: ignore[misc]
+    return {value: count for count, value in counted}  # type: ignore[misc]
+
+
+def refuse_stretched(mask: object, mask_size: tuple[int, int], image_size: tuple[int, int]) -> None:
+    """A resized copy keeps the proportions, up to rounding. Others hint at a crop, padding or a turn."""
+    scales = [mask_side / image_side for mask_side, image_side in zip(mask_size, image_size, strict=True)]
+    rounding = max(1, *scales) * sum(1 / side for side in image_size)
+    if abs(scales[0] - scales[1]) > rounding + _ASPECT_SLACK * max(scales):
+        raise InputError(
+            f"{mask} is {mask_size[1]} wide and {mask_size[0]} high, but upright its image is {image_size[1]} and "
+            f"{image_size[0]}. It may be cropped, padded, or drawn without the image's EXIF rotation; save it at the "
+            "image's size. In a mask_folder, stretch_masks: true under data says that it covers the whole image"
+        )
 
 
 def _open(file: IO[bytes]) -> Image.Image:

@@ -50,6 +50,7 @@ class LaneMaskDecoder:
     size: tuple[int, int]
     slots: int
     context = ("flags",)
+    covers = "image"
 
     @property
     def shape(self) -> tuple[int, ...]:

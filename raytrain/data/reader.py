@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 
 from raytrain.data import samples
 from raytrain.data.cache import Cache
-from raytrain.data.decoders import UNREADABLE, Decoder, NoSuchClass, PartsDecoder, Pixels, context_of
+from raytrain.data.decoders import (
+    UNREADABLE,
+    Decoder,
+    PartsDecoder,
+    Pixels,
+    Refused,
+    context_of,
+    covered_by,
+    refuse_stretched,
+)
 from raytrain.errors import InputError, some
 from raytrain.storage import Place
 
@@ -19,10 +28,6 @@ WINDOW_BYTES = 256 << 20
 Block = dict[str, NDArray[Any]]
 Faults = dict[int, str]
 """Row, to what is wrong with its file."""
-
-
-class _NotBytes(ValueError):
-    """A decoder's mistake. Skipping unreadable files does not cover it."""
 
 
 class _LosslessBytes(np.ndarray):
@@ -33,7 +38,7 @@ class _LosslessBytes(np.ndarray):
         if values.dtype != np.uint8:
             is_byte = (values >= 0) & (values <= 255) & (np.floor(values) == values)
             if not is_byte.all():
-                raise _NotBytes(
+                raise Refused(
                     f"its decoder gave {values[~is_byte][0]:g}, but pixels are whole numbers from 0 to 255. "
                     "Scale and round them to uint8, or return the floats' bytes with .view(np.uint8)"
                 )
@@ -89,14 +94,21 @@ class Reader:
                     content = samples.load(self.root, reference)
                     for index in range(own.start, own.stop):
                         checked[index] = decode(content, *contexts[index])
+                    if (covered := covered_by(decode)) and isinstance(reference, str):
+                        self._compare_sizes(reference, content, request[covered][first[own.start]].as_py())
             except UNREADABLE as error:
                 name = self.root / reference if isinstance(reference, str) else f"{column} of sample {rows[own.start]}"
-                if isinstance(error, NoSuchClass | _NotBytes):
+                if isinstance(error, Refused):
                     raise InputError(f"{name}: {error}") from None
                 faults |= dict.fromkeys(rows[own].tolist(), f"{name}: {getattr(error, 'strerror', None) or error}")
                 stamps[own] = 0
         self.caches[column].put(rows, stamps, pixels)
         return pixels[places]
+
+    def _compare_sizes(self, mask: str, content: bytes, image: samples.Reference) -> None:
+        mask_size, image_size = (samples.picture_size(self.root, reference) for reference in (content, image))
+        if mask_size and image_size:  # an unreadable image is reported with its own column
+            refuse_stretched(self.root / mask, mask_size, image_size)
 
 
 class Source(Protocol):

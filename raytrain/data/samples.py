@@ -20,7 +20,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image
 
-from raytrain.data.decoders import MaskCoding, open_rgb
+from raytrain.data.decoders import UNREADABLE, MaskCoding, open_rgb, upright_size
 from raytrain.data.video import VIDEO_SUFFIXES
 from raytrain.plan.seeds import key_of
 from raytrain.storage import Place
@@ -43,6 +43,8 @@ class Dataset:
     """Where the layout lists its classes: their names in its order, each with the number that it gives them."""
     unreadable: Sequence[str] = ()
     """Files that the format had to open and could not, each with the cause. They are not in the tables."""
+    unfit_keys: Sequence[str] = ()
+    """Errors about keys that do not fit these files. They stop training, but a trained model may be scored here."""
 
 
 def array_column(values: np.ndarray) -> pa.Array:
@@ -80,6 +82,23 @@ def opened(root: Place, reference: Reference) -> IO[bytes]:
     """Only a video may be of any length."""
     is_video = isinstance(reference, str) and reference.lower().endswith(VIDEO_SUFFIXES)
     return (root / str(reference)).open() if is_video else io.BytesIO(load(root, reference))
+
+
+def opened_lazily(root: Place, reference: Reference) -> IO[bytes]:
+    """For reading a header: a whole file is not loaded."""
+    if isinstance(reference, bytes) or reference.endswith("]"):
+        return io.BytesIO(load(root, reference))
+    file = root / reference
+    return open(file.path, "rb") if file.is_local else file.open()
+
+
+def picture_size(root: Place, reference: Reference) -> tuple[int, int] | None:
+    """Height and width, or None for what is no readable picture."""
+    try:
+        with opened_lazily(root, reference) as file:
+            return upright_size(file)
+    except UNREADABLE:
+        return None
 
 
 def file_of(root: Place, reference: Reference) -> Place | None:

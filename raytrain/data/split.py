@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from raytrain.data import samples
 from raytrain.data.cache import Cache
 from raytrain.data.decoder_key import decoder_key
-from raytrain.data.decoders import Decoder, context_of
+from raytrain.data.decoders import Decoder, context_of, covered_by
 from raytrain.data.host import core_count, on_all_cores
 from raytrain.data.reader import Block, Faults, Reader, stamp_column
 from raytrain.plan.seeds import Indices, key_of
@@ -52,6 +52,9 @@ class Split:
         self.stamps, self._cache_stamps = {}, {}
         for column in decoders:
             self.stamps[column], self._cache_stamps[column] = samples.stamps_of(root, checked[column].to_pylist())
+        for column, decoder in decoders.items():
+            if covered := covered_by(decoder):  # a mask is compared with its image again when either changes
+                self._cache_stamps[column] = self._cache_stamps[column] + self._cache_stamps[covered]
         caches = {
             column: Cache(
                 key_of(
@@ -79,9 +82,9 @@ class Split:
         """What a reader on any machine needs to produce the pixels of `rows`."""
         columns = {"row": pa.array(rows)}
         for column in self.stamps:
-            columns |= {
-                name: self.table[name].take(rows) for name in (column, *context_of(self.reader.decoders[column]))
-            }
+            decoder = self.reader.decoders[column]
+            names = (column, *context_of(decoder), covered_by(decoder))
+            columns |= {name: self.table[name].take(rows) for name in names if name and name not in columns}
             columns[stamp_column(column)] = self._cache_stamps[column].take(rows, mode="clip")
         return pa.table(columns)
 

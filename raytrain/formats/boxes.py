@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from raytrain.data.decoders import UNREADABLE, upright_size
 from raytrain.data.objects import Role
+from raytrain.data.samples import picture_size
 from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, path_column
 from raytrain.storage import Place
@@ -85,11 +85,7 @@ class LabelFiles(BoxFormat):
 
 
 def frame_of(image: Place) -> Frame | None:
-    try:
-        with open(image.path, "rb") if image.is_local else image.open() as file:
-            return upright_size(file)
-    except UNREADABLE:
-        return None
+    return picture_size(image.parent, image.name)
 
 
 def object_columns(frames: Sequence[Frame], objects: Sequence[Sequence[Box]]) -> dict[str, pa.Array]:

@@ -1,26 +1,23 @@
 """`images/` and `masks/` with matching names, directly in the root or split into `train` and `val`."""
 
 import itertools
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 import pyarrow as pa
 from pydantic import Field
 
-from raytrain.data.decoders import IGNORE, UNREADABLE, Colour, MaskCoding, NoSuchClass, mask_values, open_mask
-from raytrain.data.host import on_all_cores
-from raytrain.data.samples import Dataset
+from raytrain.data.decoders import IGNORE, Colour, MaskCoding, NoSuchClass, refuse_stretched
+from raytrain.data.samples import Dataset, picture_size
 from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, files_in, lines_of, path_column, stem
-from raytrain.formats.boxes import frame_of
+from raytrain.formats.mask_values import BLACK_AND_WHITE, Counts, count_all, count_enough, refuse_ambiguous, totals
 from raytrain.storage import Place
 
 _IMAGE_NAMES = ("images", "image", "imgs", "img")
 _MASK_NAMES = ("masks", "mask", "labels", "annotations")
 _LARGEST_GAP = 4
-_ASPECT_SLACK = 0.03
 _REMOTE_PAIRS_LOOKED_AT = 100
 
 
@@ -29,6 +26,8 @@ class MaskFolder(FolderFormat):
     """A count, names in order of value, or each name's value or colour. By default `classes.txt`, or the masks'."""
     ignore: int | list[int | Colour] | None = None
     """Values or colours left out of training and scores. By default 255, unless masks hold only 0 and 255."""
+    stretch_masks: bool | None = None
+    """Stretch a mask of other proportions over its image, instead of refusing it."""
 
     def read(self) -> Dataset:
         root = self.folder()
@@ -37,7 +36,10 @@ class MaskFolder(FolderFormat):
             raise self.wrong_layout("images/ and masks/, or the same under train/ and val/")
         tables = [_pairs(root, *folders) for folders in (train, val) if folders]
         masks = [root / path for table in tables for path in table["mask"].to_pylist()]
-        return Dataset(root, tables[0], tables[1] if val else None, self._coding(root, masks))
+        coding = self._coding(root, masks)
+        for table in () if self.stretch_masks else tables:
+            self._refuse_stretched(root, table)
+        return Dataset(root, tables[0], tables[1] if val else None, coding)
 
     def _split_folders(self, root: Place) -> list[tuple[Place, Place] | None]:
         """`train/images`, or `images/train`, or no split."""
@@ -50,56 +52,71 @@ class MaskFolder(FolderFormat):
 
     def _coding(self, root: Place, masks: list[Place]) -> MaskCoding:
         ignored = self.ignore if isinstance(self.ignore, list) else [IGNORE if self.ignore is None else self.ignore]
-        listed = child(root, "classes.txt")
-        classes = self.classes or (listed and [line for _, line in lines_of(listed)])
-        values: dict[str, int | Colour]
-        if isinstance(classes, dict):
-            values = classes
-        elif not classes:
-            values = {str(value): value for value in self._found_classes(masks, ignored)}
+        if values := self._listed_values(root):
+            could_ignore_a_class = self.ignore is None and set(values.values()) <= set(range(IGNORE))
+            counts = count_enough(masks) if could_ignore_a_class else {}
         else:
-            names = [str(index) for index in range(classes)] if isinstance(classes, int) else classes
-            if len(set(names)) < len(names):
-                raise InputError(f"classes: a name is repeated in {some(names, 20)}")
-            values = {name: index for index, name in enumerate(names)}
-            if len(names) == 2 and self._black_and_white(masks):
-                values[names[1]] = 255
+            counts = count_all(masks)
+        found = totals(counts).keys()
+        if self.ignore is None and IGNORE in found and found <= BLACK_AND_WHITE and (values or 0 in found):
+            values = self._black_and_white(root, values)
+        elif not values:
+            values = {str(value): value for value in _found_classes(counts, ignored)}
         if not 2 <= len(values) <= IGNORE:
             raise InputError(f"{root} needs 2 to {IGNORE} classes, not {len(values)}: {some(list(values))}")
         if len({type(value) for value in values.values()}) > 1 or len(set(values.values())) < len(values):
             raise InputError("classes: give each class a value of its own, or each a colour of its own")
         kind = type(next(iter(values.values())))
         meanings: dict[int | Colour, int] = {value: IGNORE for value in ignored if type(value) is kind}
-        return MaskCoding(tuple(values), meanings | {value: index for index, value in enumerate(values.values())})
+        meanings |= {value: index for index, value in enumerate(values.values())}
+        coding = MaskCoding(tuple(values), meanings, stretches=bool(self.stretch_masks))
+        if self.ignore is None:
+            refuse_ambiguous(counts)
+        for mask, pixels in counts.items():
+            try:
+                coding.refuse_unknown(pixels.keys())
+            except NoSuchClass as error:
+                raise InputError(f"{mask}: {error}") from None
+        return coding
 
-    def _found_classes(self, masks: list[Place], ignored: Sequence[int | Colour]) -> list[int | Colour]:
-        found = {
-            value: mask for mask, values in zip(masks, on_all_cores(_values, masks), strict=True) for value in values
-        }
-        if found.keys() == {0, 255} and self.ignore is None:
-            return [0, 255]
-        classes = sorted(found.keys() - set(ignored))
-        # Values that skip many numbers are blur from resizing or JPEG, or a slip, more often than they are classes.
-        for before, value in itertools.pairwise(classes):
-            if value - before > _LARGEST_GAP:  # type: ignore[operator]
-                raise InputError(
-                    f"{found[value]}: the mask holds {value}, which is no class: the other values stop at {before}. "
-                    "Fix the mask, or list the value under the data's classes or ignore"
-                )
-        return classes
+    def _listed_values(self, root: Place) -> Mapping[str, int | Colour]:
+        listed = child(root, "classes.txt")
+        classes = self.classes or (listed and [line for _, line in lines_of(listed)]) or {}
+        if isinstance(classes, dict):
+            return classes
+        names = [str(index) for index in range(classes)] if isinstance(classes, int) else classes
+        if len(set(names)) < len(names):
+            raise InputError(f"classes: a name is repeated in {some(names, 20)}")
+        return {name: index for index, name in enumerate(names)}
 
-    def _black_and_white(self, masks: list[Place]) -> bool:
-        """Whether two classes were saved as 0 and 255, in which case 255 is not the ignored value."""
-        return self.ignore is None and all(_values(mask) <= {0, 255} for mask in masks)
+    def _black_and_white(self, root: Place, listed: Mapping[str, int | Colour]) -> dict[str, int]:
+        """Two classes that were saved as 0 and 255, so that 255 is not the ignored value."""
+        if listed and (len(listed) != 2 or isinstance(self.classes, dict)):
+            raise InputError(
+                f"the masks of {root} hold only 0 and 255, and 255 is none of the classes {some(list(listed))}, so "
+                "only the background would be scored. Give classes: {background: 0, foreground: 255}, or ignore: 255"
+            )
+        return dict(zip(listed or ("0", "255"), (0, 255), strict=True))
+
+    def _refuse_stretched(self, root: Place, table: pa.Table) -> None:
+        """The reader checks each mask too, but for data beyond the cache only once training has begun."""
+        for pair in (table if root.is_local else table.slice(0, _REMOTE_PAIRS_LOOKED_AT)).to_pylist():
+            mask_size, image_size = (picture_size(root, pair[column]) for column in ("mask", "image"))
+            if mask_size and image_size:
+                refuse_stretched(root / pair["mask"], mask_size, image_size)
 
 
-def _values(mask: Place) -> set[int | Colour]:
-    try:
-        return mask_values(open_mask(mask.read_within(), by_colour=False))
-    except NoSuchClass as error:
-        raise InputError(f"{mask}: {error}") from None
-    except UNREADABLE:
-        return set()  # reported with the other unreadable files
+def _found_classes(counts: Counts, ignored: Sequence[int | Colour]) -> list[int | Colour]:
+    found = {value: mask for mask, values in counts.items() for value in values}
+    classes = sorted(found.keys() - set(ignored))
+    # Values that skip many numbers are blur from resizing or JPEG, or a slip, more often than they are classes.
+    for before, value in itertools.pairwise(classes):
+        if value - before > _LARGEST_GAP:  # type: ignore[operator]
+            raise InputError(
+                f"{found[value]}: the mask holds {value}, which is no class: the other values stop at {before}. "
+                "Fix the mask, or list the value under the data's classes or ignore"
+            )
+    return classes
 
 
 def _folders(parent: Place) -> tuple[Place, Place] | None:
@@ -116,22 +133,9 @@ def _pairs(root: Place, image_folder: Place, mask_folder: Place) -> pa.Table:
         raise InputError(f"{mask_folder} has no mask for {some(lone)}")
     if lone := [masks[name] for name in masks if name not in images]:
         raise InputError(f"{image_folder} has no image for {some(lone)}")
-    for name, image in images.items() if root.is_local else itertools.islice(images.items(), _REMOTE_PAIRS_LOOKED_AT):
-        _refuse_turned(root.at(image), root.at(masks[name]))
     return pa.table(
         {"image": path_column(root, list(images.values())), "mask": path_column(root, [masks[n] for n in images])}
     )
-
-
-def _refuse_turned(image: Place, mask: Place) -> None:
-    """A mask of another size is stretched with its image, which would hide that it lies on its side."""
-    if (own := frame_of(image)) and (other := frame_of(mask)):
-        shape, mask_shape = math.log(own[0] / own[1]), math.log(other[0] / other[1])
-        if abs(shape + mask_shape) < _ASPECT_SLACK < abs(shape - mask_shape):
-            raise InputError(
-                f"{mask} is {other[1]} wide and {other[0]} high, but upright its image is {own[1]} and {own[0]}. "
-                "It may have been drawn without the image's EXIF rotation; turn it, or remove that tag"
-            )
 
 
 def _by_name(folder: Place) -> dict[str, str]:
