@@ -19,6 +19,7 @@ from raytrain.storage import Place
 
 LINES = ".lines.txt"
 _THICKNESS = 16
+_USUAL_SLOTS = 4
 _PATH = rf"""["']?/?(.+?(?:{ANY_IMAGE_SUFFIX}))["']?"""
 _LISTED = re.compile(rf"(?i){_PATH}(?:[\s,;]+{_PATH})?((?:[\s,;]+[01])*)[\s,;]*")
 
@@ -86,9 +87,11 @@ class Culane(FolderFormat):
             train = [entry for entry in train if entry.image not in held]
         if not train:
             raise self.wrong_layout("list/train_gt.txt, or images that each have a .lines.txt")
-        slots, categories = self.slots or len(train[0].flags) or 4, read_categories(root)
+        slots, categories = self.slots or len(train[0].flags) or _USUAL_SLOTS, read_categories(root)
         tables = [self._table(root, each, slots, categories) if each else None for each in (train, val)]
-        return Dataset(root, tables[0], tables[1], classes=slot_names(slots))
+        is_guess = not (self.slots or train[0].flags)
+        unfit = _too_many_lanes(root, tables[0], slots) if is_guess else []
+        return Dataset(root, tables[0], tables[1], classes=slot_names(slots), unfit_keys=unfit)
 
     def _table(self, root: Place, entries: list[Entry], slots: int, categories: dict[str, int]) -> pa.Table:
         first = entries[0]
@@ -109,6 +112,15 @@ class Culane(FolderFormat):
             scene = _scene(root, entry, read_lanes(root.at(file)) if found else [], slots, draws, is_placeholder)
             scenes.append(dataclasses.replace(scene, category=categories.get(entry.image, -1)))
         return lane_table(scenes)
+
+
+def _too_many_lanes(root: Place, table: pa.Table, slots: int) -> list[str]:
+    """A lane without a slot can never be found, which caps the recall."""
+    counts = table["lane_count"].to_numpy()
+    if counts.max() <= slots:
+        return []
+    image = root / table["image"][counts.argmax()].as_py()
+    return [f"{image} has {counts.max()} lanes, but a model finds only {slots} by default; set slots under data"]
 
 
 def _scene(root: Place, entry: Entry, lanes: list[Lane], slots: int, draws: bool, ignores_flags: bool) -> Scene:

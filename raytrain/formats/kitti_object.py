@@ -64,6 +64,8 @@ class Meanings:
         self._known = list(meanings | dict.fromkeys(classes))
         self._meanings = {kind.lower(): meaning for kind, meaning in meanings.items()}
         self._meanings |= {name.lower(): (name, Role.COUNTED) for name in classes}
+        self.seen: set[str] = set()
+        """The types in the files that were read."""
 
     def boxes(self, file: Place) -> Iterator[Box]:
         for line in read_lines(file):
@@ -72,6 +74,7 @@ class Meanings:
                     f"{line.where}: unknown class '{line.kind}'; {suggest(line.kind, self._known)} "
                     "(your own go under the data's classes or background)"
                 )
+            self.seen.add(line.kind)
             if meaning := self._meanings[line.kind.lower()]:
                 yield Box(line.where, line.corners, *meaning, line.difficulty)
 
@@ -105,14 +108,28 @@ class KittiObject(LabelFiles):
         held = _listed(val, by_name) if val else {}
         pairs = _listed(train, by_name) if train else {path: None for path in every if path not in held}
         first = dict(list(pairs.items())[: self.first])
-        tables = [self._table(root, each, labels) if each else None for each in (first, held)]
+        meanings = Meanings(self.classes, self.also, self.background)
+        tables = [self._table(root, each, labels, meanings) if each else None for each in (first, held)]
         if tables[0] is None:
             raise InputError(f"{val} lists every image, which leaves none to train on")
-        return Dataset(root, tables[0], tables[1], classes={name: index for index, name in enumerate(self.classes)})
+        classes = {name: index for index, name in enumerate(self.classes)}
+        return Dataset(
+            root, tables[0], tables[1], classes=classes, unfit_keys=self._unseen_types(labels, meanings.seen)
+        )
 
-    def _table(self, root: Place, pairs: Mapping[str, str | None], folder: Place) -> pa.Table:
+    def _unseen_types(self, folder: Place, seen: set[str]) -> list[str]:
+        """A misspelt class would make background of the real one. KITTI's own types may be absent from a subset."""
+        known = {kind.lower() for kind in (*TYPES, *seen)}
+        return [
+            f"{key}: no label file in {folder} has the type '{name}'; {suggest(name, seen)}"
+            for key, names in (("classes", self.classes), ("also", self.also))
+            for name in names
+            if name.lower() not in known
+        ]
+
+    def _table(self, root: Place, pairs: Mapping[str, str | None], folder: Place, meanings: Meanings) -> pa.Table:
         labels = [label or (folder / f"{stem(posixpath.basename(image))}.txt").path for image, label in pairs.items()]
-        present, meanings = self.present(root, list(pairs), labels), Meanings(self.classes, self.also, self.background)
+        present = self.present(root, list(pairs), labels)
         return self.table(root, list(pairs), lambda at, _: meanings.boxes(root.at(labels[at])) if present[at] else ())
 
 

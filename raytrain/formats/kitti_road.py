@@ -6,9 +6,10 @@ import pyarrow as pa
 
 from raytrain.data.decoders import Colour, MaskCoding
 from raytrain.data.samples import Dataset
-from raytrain.errors import InputError
+from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, files_in, path_column, text_column
 from raytrain.formats.list_file import read_list
+from raytrain.formats.mask_values import counts_in
 from raytrain.storage import Place
 
 
@@ -27,7 +28,22 @@ class KittiRoad(FolderFormat):
             raise InputError(f"{val} has no training list beside it; name one under the key train")
         coding = MaskCoding(("background", "road"), {self.background: 0, self.road: 1}, ignore_others=True)
         samples = _listed(root, train) if train else self._every_image(root)
-        return Dataset(root, samples, val and _listed(root, val), coding)
+        return Dataset(
+            root, samples, val and _listed(root, val), coding, unfit_keys=self._unseen_colours(root, samples)
+        )
+
+    def _unseen_colours(self, root: Place, samples: pa.Table) -> list[str]:
+        """Other colours are ignored, so a wrong one would leave a single class to score."""
+        seen: set[int | Colour] = set()
+        for mask in samples["mask"].to_pylist():
+            seen |= counts_in(root / mask, by_colour=True).keys()
+            if seen >= {self.road, self.background}:
+                break
+        return [
+            f"{key}: no mask in {root} has the colour {list(colour)}; give one of {some(sorted(map(list, seen)))}"  # type: ignore[arg-type]
+            for key, colour in (("road", self.road), ("background", self.background))
+            if seen and colour not in seen
+        ]
 
     def _every_image(self, root: Place) -> pa.Table:
         images = files_in(root / "training/image_2")

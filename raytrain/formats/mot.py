@@ -8,7 +8,7 @@ import pyarrow as pa
 from pydantic import Field
 
 from raytrain.data.samples import Dataset, crop_reference
-from raytrain.errors import InputError
+from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, fields_of, files_in, numbers_of, stem, text_column
 from raytrain.formats.boxes import frame_of
 from raytrain.recipe.fields import Count, Fraction
@@ -16,6 +16,7 @@ from raytrain.storage import Place
 
 _DETECTOR = re.compile(r"-(DPM|FRCNN|SDP)$")  # MOT17 holds each sequence three times
 _NO_PERSON = (8, 9, 10, 11)  # distractors and occluders
+_OFFICIAL_CLASSES = range(1, 14)  # these may be absent from a subset
 _LEAST_SIDE = 2
 
 
@@ -30,22 +31,31 @@ class Mot(FolderFormat):
     def read(self) -> Dataset:
         root = self.folder()
         train, val = self.splits(root)
-        return Dataset(root, self._table(root, train or root), val and self._table(root, val))
+        seen: set[float] = set()
+        tables = self._table(root, train or root, seen), val and self._table(root, val, seen)
+        unfit = [
+            f"classes: no gt.txt in {root} has the class {kind}; choose from: {some(sorted(map(int, seen)), 30)}"
+            for kind in self.classes
+            if kind not in seen and kind not in _OFFICIAL_CLASSES
+        ]
+        return Dataset(root, *tables, unfit_keys=unfit)
 
-    def _table(self, root: Place, folder: Place) -> pa.Table:
+    def _table(self, root: Place, folder: Place, seen: set[float]) -> pa.Table:
+        """Adds the classes that it meets to `seen`."""
         sequences = {_DETECTOR.sub("", each.name): each for each in [folder, *folder.folders()] if child(each, "img1")}
-        rows = [row for name, each in sequences.items() for row in self._crops(root, each, name)]
+        rows = [row for name, each in sequences.items() for row in self._crops(root, each, name, seen)]
         if not rows:
             raise self.wrong_layout(f"sequences with img1/ and gt/gt.txt that has boxes of the classes {self.classes}")
         images, labels = zip(*(row[1:] for row in sorted(rows)), strict=True)  # by frame, so each is decoded once
         return pa.table({"image": text_column(images), "label": text_column(labels)})
 
-    def _crops(self, root: Place, sequence: Place, name: str) -> Iterator[tuple[str, str, str]]:
+    def _crops(self, root: Place, sequence: Place, name: str, seen: set[float]) -> Iterator[tuple[str, str, str]]:
         frames = frames_of(sequence)
         height, width = frame_of(sequence.at(frames[min(frames)])) or (1 << 30, 1 << 30)
         for frame, (_, track, x, y, across, down, *rest) in read_rows(sequence / "gt/gt.txt", frames):
             # MOT15 has -1 or a position in the world where later years have the class and the visibility.
             counts, kind, visible = rest if len(rest) == 3 else ((*rest, 1)[0], -1, -1)
+            seen.add(kind)
             is_identity = counts and (kind < 0 or kind in self.classes)
             box = (
                 max(0, round(x - 1)),
