@@ -113,6 +113,8 @@ def naming(task: str) -> Iterator[None]:
 
 def _tables(task: Task, dataset: Dataset) -> list[pa.Table]:
     """To train on, to validate and, if asked for, the part of the former to score too."""
+    if dataset.unfit_keys:
+        raise InputError(some(dataset.unfit_keys, separator="\n"))
     task.learn(dataset)
     tables = [task.table(dataset, dataset.train, True), task.table(dataset, dataset.val, False)]
     if count := math.ceil(task.spec.train_eval * len(dataset.train)):
