@@ -1,11 +1,11 @@
 from typing import Annotated, Literal
 
 from raytrain.recipe.fields import Amount, BelowOne, Count, Fraction, OneOrMore
-from raytrain.recipe.task_spec import Augment, TaskSpec
+from raytrain.recipe.task_spec import AUTO_FLIP, Augment, TaskSpec
 
 
 class ClassificationSpec(TaskSpec):
-    default_augment = Augment(flip=0.5, scale=(0.9, 1.3), shift=0.08, brightness=0.1, contrast=0.2)
+    default_augment = Augment(flip=AUTO_FLIP, scale=(0.9, 1.3), shift=0.08, brightness=0.1, contrast=0.2)
 
     head: Literal["pooled", "low_res", "high_res", "multiclass2"] = "pooled"
     """`pooled` averages the last map and normalises it. The others are MultiNet's."""

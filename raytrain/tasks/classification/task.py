@@ -9,9 +9,9 @@ from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
-from raytrain.errors import InputError, some
+from raytrain.errors import InputError, some, suggest
 from raytrain.plan.order import ByClass, Order
-from raytrain.tasks import drawing, tables
+from raytrain.tasks import drawing, sides, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
 from raytrain.tasks.classification.heads import Flattened, Pooled
 from raytrain.tasks.classification.spec import ClassificationSpec
@@ -35,6 +35,13 @@ class Classification(Task):
         return tables.hold_out(samples, self.spec.data, tables.label_indices(samples, tables.label_names(samples)))
 
     def learn(self, dataset: Dataset) -> None:
+        labels = {name for samples in (dataset.train, dataset.val) if samples for name in tables.label_names(samples)}
+        for name in self.spec.positive or ():
+            if name not in labels:
+                raise InputError(
+                    f"positive: no sample in {dataset.root} has the label '{name}'; {suggest(name, labels)}"
+                )
+        self.spec = sides.settled(self.spec, labels)
         self.classes = tables.label_names(self._relabelled(dataset.train))
         if len(self.classes) < 2:
             raise InputError(f"classification needs at least 2 classes, but the data has only {some(self.classes)}")

@@ -11,17 +11,28 @@ _PASSES = (
     *((0.2, 0.4), (0.1, 0.3), (0.05, 0.2), (0.02, 0.1), (0.005, 0.4), (0.001, 0.01)),
 )
 _CANDIDATES_PER_BOX = 10
+_USUAL_BOXES, _BOXES_PER_OBJECT = 100, 2
+_CONFIDENT_SCORE = 0.25
 
 
-def merged(spec: DetectionSpec, boxes: np.ndarray, scores: np.ndarray, frame: tuple[int, int]) -> Detections:
-    """`boxes` is cells x 4, as shares of the image, and `scores` cells x classes. The result is in pixels."""
+def box_limit(spec: DetectionSpec, most_objects: int) -> int:
+    return spec.max_boxes or max(_USUAL_BOXES, _BOXES_PER_OBJECT * most_objects)
+
+
+def merged(
+    spec: DetectionSpec, boxes: np.ndarray, scores: np.ndarray, frame: tuple[int, int], most_objects: int = 0
+) -> Detections:
+    """`boxes` is cells x 4, as shares of the image, and `scores` cells x classes. The result is in pixels.
+
+    `most_objects` are those of the fullest image in the data.
+    """
     from torchvision.ops import batched_nms
 
     stitches = (spec.merge or ("stitch" if spec.head == "fastbox" else "nms")) == "stitch"
     limits = np.tile(spec.size[::-1], 2)
     boxes = (np.trunc(boxes * limits) if stitches else boxes * limits).astype(np.float32)
     cells, classes = np.nonzero((scores > spec.min_score) & (boxes[:, 2:] > boxes[:, :2]).all(1, keepdims=True))
-    best = np.sort(np.argsort(-scores[cells, classes], kind="stable")[: _CANDIDATES_PER_BOX * spec.max_boxes])
+    best = np.sort(_highest(spec, scores[cells, classes], _CANDIDATES_PER_BOX * box_limit(spec, most_objects)))
     boxes, scores, classes = boxes[cells[best]], scores[cells[best], classes[best]], classes[best]
     if stitches:
         kept, reported = stitch(boxes, scores, classes, 0.35 if spec.merge_iou is None else spec.merge_iou)
@@ -29,9 +40,15 @@ def merged(spec: DetectionSpec, boxes: np.ndarray, scores: np.ndarray, frame: tu
         limit = 0.5 if spec.merge_iou is None else spec.merge_iou
         kept = batched_nms(torch.from_numpy(boxes), torch.from_numpy(scores), torch.from_numpy(classes), limit).numpy()
         reported = scores[kept]
-    order = np.argsort(-reported, kind="stable")[: spec.max_boxes]
+    order = _highest(spec, reported, box_limit(spec, most_objects))
     in_frame = boxes[kept[order]] * (np.tile(frame[::-1], 2) / limits)
     return Detections(in_frame.astype(np.float32), reported[order], classes[kept[order]] + 1)
+
+
+def _highest(spec: DetectionSpec, scores: np.ndarray, count: int) -> np.ndarray:
+    """A new image may be fuller than any in the data, so only the user's own limit drops a confident box."""
+    confident = 0 if spec.max_boxes else np.count_nonzero(scores > _CONFIDENT_SCORE)
+    return np.argsort(-scores, kind="stable")[: max(count, confident)]
 
 
 def stitch(boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, tau: float) -> tuple[np.ndarray, np.ndarray]:

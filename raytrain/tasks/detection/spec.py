@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Section, Size
-from raytrain.recipe.task_spec import Augment, TaskSpec
+from raytrain.recipe.task_spec import AUTO_FLIP, Augment, TaskSpec
 
 
 class FastBoxSpec(Section):
@@ -35,7 +35,7 @@ class FastBoxSpec(Section):
 
 class DetectionSpec(TaskSpec):
     default_augment = Augment(
-        flip=0.5, scale=(0.6, 1.7), shift=0.15, brightness=0.12, contrast=0.3, saturation=0.5, hue=0.1
+        flip=AUTO_FLIP, scale=(0.6, 1.7), shift=0.15, brightness=0.12, contrast=0.3, saturation=0.5, hue=0.1
     )
 
     size: Size = (320, 320)
@@ -53,7 +53,8 @@ class DetectionSpec(TaskSpec):
     """The overlap above which boxes compete: by default 0.35 for `stitch` and 0.5 for `nms`."""
     min_score: Fraction = 0.001
     """Boxes up to this score are dropped."""
-    max_boxes: Annotated[Count, Field(le=5000)] = 100
-    """The most that are kept per image."""
+    max_boxes: Annotated[Count, Field(le=5000)] | None = None
+    """The most that are kept per image. By default 100 or twice the objects of the fullest image, whichever is more,
+    and never fewer than score above 0.25."""
     shown_score: Fraction = 0.4
     """Pictures show the boxes above this score."""

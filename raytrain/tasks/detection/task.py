@@ -1,3 +1,6 @@
+from collections.abc import Mapping
+from typing import Any, Self
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,10 +14,10 @@ from raytrain.data.samples import Dataset, array_of
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
-from raytrain.tasks import drawing, tables
+from raytrain.tasks import drawing, sides, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
 from raytrain.tasks.detection import anchor_free, fastbox, geometry, precision
-from raytrain.tasks.detection.merging import merged
+from raytrain.tasks.detection.merging import box_limit, merged
 from raytrain.tasks.detection.reporter import BoxReporter
 from raytrain.tasks.detection.spec import DetectionSpec
 
@@ -32,16 +35,23 @@ class Detection(Task):
     replayable = True
     columns = ("image", "frame", "boxes", "labels", "roles", "difficulties")
     geometry = {"boxes": "boxes"}  # noqa: RUF012
-    remembered = ("classes", "class_ids")
+    remembered = ("classes", "class_ids", "most_objects")
     readings = ("accuracy",)
 
     def __init__(self, spec: DetectionSpec) -> None:
         super().__init__(spec)
         self._is_kitti = spec.data.format == "kitti_object"
         self.metric_names = precision.metric_names(self._is_kitti)
+        self.most_objects = 0
+        """In one image, of all the tables that were built: so a fuller dataset can be scored too."""
+
+    @classmethod
+    def recalled(cls, spec: DetectionSpec, memory: Mapping[str, Any]) -> Self:
+        return super().recalled(spec, {"most_objects": 0, **memory})  # older models state their max_boxes instead
 
     def learn(self, dataset: Dataset) -> None:
         self.classes, self.class_ids = list(dataset.classes), list(dataset.classes.values())
+        self.spec = sides.settled(self.spec, self.classes)
         for name, samples in (("training", dataset.train), ("validation", dataset.val)):
             if samples and Role.COUNTED not in pc.list_flatten(samples["roles"]).to_numpy():
                 raise InputError(f"the {name} split has no object of the classes {', '.join(self.classes)}")
@@ -50,6 +60,7 @@ class Detection(Task):
         labels, boxes = (samples[name].combine_chunks() for name in ("labels", "boxes"))
         names = ["", *self.classes]
         tables.refuse_unknown(pc.unique(labels.flatten()).to_pylist(), names)
+        self.most_objects = max(self.most_objects, int(np.max(boxes.value_lengths(), initial=0)))
         frames = array_of(samples, "frame")
         scales = np.tile((self.spec.size / frames)[:, ::-1], 2).repeat(boxes.value_lengths(), 0)
         scaled = pa.FixedSizeListArray.from_arrays(boxes.flatten().flatten().to_numpy() * scales.ravel(), 4)
@@ -95,10 +106,11 @@ class Detection(Task):
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         boxes, scores = (each.cpu().numpy() for each in self._as_served(outputs).values())
-        found = np.zeros((len(boxes), self.spec.max_boxes, 6), np.float32)
+        limit = box_limit(self.spec, self.most_objects)
+        found = np.zeros((len(boxes), limit, 6), np.float32)
         for index, frame in enumerate(batch["frame"].tolist()):
-            own = merged(self.spec, boxes[index], scores[index], frame)
-            found[index, : len(own.scores)] = np.column_stack([own.boxes, own.scores, own.classes])
+            kept = merged(self.spec, boxes[index], scores[index], frame, self.most_objects)
+            found[index, : len(kept.scores)] = np.column_stack([kept.boxes, kept.scores, kept.classes])[:limit]
         loss = sum(each for term, each in self.losses(outputs, batch).items() if term not in self.readings)
         return Tally(
             rows={

@@ -3,11 +3,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Size
-from raytrain.recipe.task_spec import Augment, TaskSpec
+from raytrain.recipe.task_spec import AUTO_FLIP, Augment, TaskSpec
 
 
 class EmbeddingSpec(TaskSpec):
-    default_augment = Augment(flip=0.5, shift=0.05)
+    default_augment = Augment(flip=AUTO_FLIP, shift=0.05)
 
     size: Size = (128, 64)
     batch: Count = 64

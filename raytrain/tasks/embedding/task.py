@@ -15,7 +15,7 @@ from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.plan.order import ByIdentity, Order
-from raytrain.tasks import drawing, tables
+from raytrain.tasks import drawing, sides, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
 from raytrain.tasks.embedding import losses, ranking
 from raytrain.tasks.embedding.reporter import FeatureReporter
@@ -80,6 +80,7 @@ class Embedding(Task):
 
     def learn(self, dataset: Dataset) -> None:
         self.classes = tables.label_names(_identified(dataset.train))
+        self.spec = sides.settled(self.spec, self.classes)
 
     def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
         if not training:

@@ -8,7 +8,7 @@ from raytrain.tasks.lanes.spec import LanesSpec
 
 GAP = 20 / CULANE_FRAME[0]
 ABSENT = -2
-_MOST_TUSIMPLE_LANES = 5
+_MOST_TUSIMPLE_LANES, _TUSIMPLE_SLOTS = 5, 6
 
 
 def smoothed(spec: LanesSpec, chances: np.ndarray) -> np.ndarray:
@@ -61,7 +61,8 @@ def tusimple_lanes(
     rows = maps[:, (ys * height / frame[0]).astype(int).clip(0, height - 1)]
     xs = np.where(rows.max(2) / 255 > spec.threshold, ((rows.argmax(2) + 0.5) * frame[1] / width).astype(int), ABSENT)
     slots = [slot for slot in np.argsort(-exists).tolist() if exists[slot] > 0.5 and (xs[slot] >= 0).sum() >= 2]
-    return {slot + 1: xs[slot] for slot in sorted(slots[:_MOST_TUSIMPLE_LANES])}
+    most = _MOST_TUSIMPLE_LANES if len(exists) <= _TUSIMPLE_SLOTS else None  # more slots are for other roads
+    return {slot + 1: xs[slot] for slot in sorted(slots[:most])}
 
 
 def as_points(xs: np.ndarray, ys: np.ndarray) -> Lane:

@@ -1,12 +1,12 @@
 from typing import Literal
 
 from raytrain.recipe.fields import Amount, Count, Positive
-from raytrain.recipe.task_spec import Augment, TaskSpec
+from raytrain.recipe.task_spec import AUTO_FLIP, Augment, TaskSpec
 
 
 class SegmentationSpec(TaskSpec):
     default_augment = Augment(
-        flip=0.5, scale=(0.7, 1.6), shift=0.1, brightness=0.15, contrast=0.4, saturation=0.5, hue=0.1
+        flip=AUTO_FLIP, scale=(0.7, 1.6), shift=0.1, brightness=0.15, contrast=0.4, saturation=0.5, hue=0.1
     )
 
     head: Literal["pyramid", "fcn8s"] = "pyramid"

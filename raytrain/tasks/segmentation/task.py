@@ -14,7 +14,7 @@ from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
-from raytrain.tasks import drawing, pixels, tables
+from raytrain.tasks import drawing, pixels, sides, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
 from raytrain.tasks.segmentation import losses, road_scores
 from raytrain.tasks.segmentation.heads import Fcn8s, PyramidDecoder
@@ -41,6 +41,7 @@ class Segmentation(Task):
 
     def learn(self, dataset: Dataset) -> None:
         self.classes = list(dataset.masks.classes if dataset.masks else ())
+        self.spec = sides.settled(self.spec, self.classes)
         if self.spec.class_weights and len(self.spec.class_weights) != len(self.classes):
             raise InputError(f"class_weights needs one number for each of the classes {some(self.classes, 20)}")
 

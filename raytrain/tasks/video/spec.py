@@ -3,7 +3,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from raytrain.recipe.fields import BelowOne, Count, Fraction, Section, Size
-from raytrain.recipe.task_spec import Augment, Data
+from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Data
 from raytrain.tasks.clips.spec import ClipSpec
 
 Fusion = Literal["avg", "last"]
@@ -30,7 +30,7 @@ class LstmSpec(Section):
 
 
 class VideoSpec(ClipSpec):
-    default_augment = Augment(flip=0.5, scale=(1.0, 1.4), shift=0.08, brightness=0.1, contrast=0.2)
+    default_augment = Augment(flip=AUTO_FLIP, scale=(1.0, 1.4), shift=0.08, brightness=0.1, contrast=0.2)
 
     size: Size = (120, 160)
     batch: Count = 8

@@ -15,7 +15,7 @@ from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
 from raytrain.plan.order import Order
-from raytrain.tasks import drawing, tables
+from raytrain.tasks import drawing, sides, tables
 from raytrain.tasks.base import Look, Outputs, Tally
 from raytrain.tasks.clips import frames, sampling
 from raytrain.tasks.clips.base import ClipTask
@@ -52,6 +52,7 @@ class Video(ClipTask):
         self.classes = tables.label_names(_singly_labelled(dataset.train))
         if len(self.classes) < 2:
             raise InputError(f"video needs at least 2 classes, but the data has only {some(self.classes)}")
+        self.spec = sides.settled(self.spec, self.classes)
         super().learn(dataset)
 
     def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
