@@ -14,7 +14,7 @@ class BoxReporter(Reporter):
     """Writes the predictions of the format that was trained on: KITTI's, COCO's, or otherwise YOLO's."""
 
     def prediction(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Prediction:
-        found = merged(self.spec, outputs["boxes"], outputs["scores"], frame)
+        found = merged(self.spec, outputs["boxes"], outputs["scores"], frame, self.task.most_objects)
         labels = [self.classes[label - 1] for label in found.classes]
         return {"boxes": found.boxes, "scores": found.scores, "labels": labels, "frame": frame}
 
