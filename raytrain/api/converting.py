@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from raytrain.data.decoders import IGNORE, as_rgb
+from raytrain.data.decoders import IGNORE, as_rgb, grey_values
 from raytrain.errors import InputError
 from raytrain.storage import Location, Place
 from raytrain.tasks.reporting import png
@@ -56,7 +56,8 @@ def _samples(split: str, dataset: Any) -> Samples:
 
 def _image(given: Any, where: str) -> Image.Image:
     if isinstance(given, Image.Image):
-        return as_rgb(given)
+        # 16 bits are kept, since their range is the whole dataset's.
+        return Image.fromarray(grey_values(given)) if given.mode.startswith("I") else as_rgb(given)
     pixels = np.asarray(given)
     if pixels.ndim == 3 and pixels.shape[0] in (1, 3, 4) and (hasattr(given, "numpy") or pixels.shape[2] > 4):
         pixels = pixels.transpose(1, 2, 0)

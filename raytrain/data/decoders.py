@@ -7,8 +7,9 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
+from raytrain.data.rendering import DEFAULT, Rendering
 from raytrain.errors import InputError, some
 
 IGNORE = 255
@@ -62,13 +63,14 @@ class NoSuchClass(Refused):
 @dataclass(frozen=True)
 class ImageDecoder:
     size: tuple[int, int]
+    rendering: Rendering = DEFAULT
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.size, 3)
 
     def __call__(self, content: bytes, *context: Any) -> Pixels:
-        return self.resized(open_rgb(content, self.size))
+        return self.resized(open_rgb(content, self.size, self.rendering))
 
     def resized(self, image: Image.Image) -> Pixels:
         if image.size != self.size[::-1]:
@@ -124,24 +126,58 @@ class MaskDecoder:
         return classes
 
 
-def open_rgb(content: bytes, at_least: tuple[int, int] | None = None) -> Image.Image:
+def open_rgb(content: bytes, at_least: tuple[int, int] | None = None, rendering: Rendering = DEFAULT) -> Image.Image:
     """Upright. A JPEG decodes at a half, a quarter or an eighth of its size when that is still `at_least`."""
     image = _open(io.BytesIO(content))
     if at_least:
         image.draft("RGB", at_least if _orientation(image) > 4 else at_least[::-1])
-    return as_rgb(image)
+    if rendering.bits != 16 and _has_16_bit_colour(image):
+        colours = rendering.narrowed(_colour_values(content))
+        if image.mode == "RGBA":
+            colours.putalpha(_upright(image).getchannel("A"))
+        return as_rgb(colours, rendering)
+    return as_rgb(image, rendering)
 
 
-def as_rgb(image: Image.Image) -> Image.Image:
-    image = _upright(image)
+def as_rgb(image: Image.Image, rendering: Rendering = DEFAULT) -> Image.Image:
     if image.mode.startswith(("I", "F")):  # converting 16 bits directly would clip them
-        values = np.asarray(image)
-        if image.mode == "F" or values.min() < 0 or values.max() >= 1 << 16:
-            raise ValueError("its pixels are floats or 32 bits, whose range is unknown; save it with 8 or 16 bits")
-        image = Image.fromarray((values >> 8).astype(np.uint8))
-    if image.mode != "RGB":
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB").convert("RGB")
-    return image
+        return rendering.narrowed(grey_values(image)).convert("RGB")
+    image = _upright(image)
+    if image.has_transparency_data:
+        return rendering.flattened(image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def values_of_16_bits(file: IO[bytes]) -> np.ndarray | None:
+    """None for an image of 8 bits, of which only the header is read."""
+    image = _open(file)
+    if _has_16_bit_colour(image):
+        file.seek(0)
+        return _colour_values(file.read())
+    return grey_values(image) if image.mode.startswith("I") else None
+
+
+def grey_values(image: Image.Image) -> NDArray[np.uint16]:
+    """Of an image with more than 8 bits, upright."""
+    values = np.asarray(_upright(image))
+    if image.mode == "F" or values.min() < 0 or values.max() >= 1 << 16:
+        raise ValueError("its pixels are floats or 32 bits, whose range is unknown; save it with 8 or 16 bits")
+    return values.astype(np.uint16)
+
+
+def _has_16_bit_colour(image: ImageFile.ImageFile) -> bool:
+    is_colour = image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA")
+    return is_colour and any(";16" in str(tile.args) for tile in image.tile[:1])
+
+
+def _colour_values(content: bytes) -> np.ndarray:
+    """Upright. Pillow reads only the high bytes of 16-bit colours."""
+    import cv2
+
+    values = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+    if values is None:
+        raise ValueError("its 16-bit colours cannot be decoded")
+    return np.asarray(values[..., ::-1])
 
 
 def upright_size(file: IO[bytes], as_stored: bool = False) -> tuple[int, int]:
@@ -199,7 +235,7 @@ def refuse_stretched(mask: object, mask_size: tuple[int, int], image_size: tuple
         )
 
 
-def _open(file: IO[bytes]) -> Image.Image:
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
     try:
         image = Image.open(file)
     except Image.DecompressionBombError:

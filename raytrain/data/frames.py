@@ -9,6 +9,7 @@ import numpy as np
 
 from raytrain.data import video
 from raytrain.data.decoders import ImageDecoder, PartsDecoder, Pixels
+from raytrain.data.rendering import DEFAULT, Rendering
 
 WHOLE_FILE = -1
 """The number of a frame that is a picture file of its own."""
@@ -19,6 +20,7 @@ class FrameDecoder(PartsDecoder):
     size: tuple[int, int]
     context: tuple[str]
     """The column of frame numbers."""
+    rendering: Rendering = DEFAULT
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -27,7 +29,7 @@ class FrameDecoder(PartsDecoder):
     def parts(self, file: IO[bytes], contexts: Sequence[tuple[Any, ...]], out: Pixels) -> None:
         numbers = np.array(contexts)[:, 0]
         if numbers[0] == WHOLE_FILE:
-            out[:] = ImageDecoder(self.size)(file.read())
+            out[:] = ImageDecoder(self.size, self.rendering)(file.read())
             return
         with video.opened(file) as clip:
             for number, pixels in clip.frames(set(numbers.tolist()), self.size):

@@ -61,6 +61,10 @@ def cell_reference(path: str, column: str, row_group: int, row: int) -> str:
     return f"{path}[{column}:{row_group}:{row}]"
 
 
+def is_cell(reference: Reference) -> bool:
+    return isinstance(reference, str) and bool(_as_part(reference, _CELL))
+
+
 def crop_reference(path: str, box: Sequence[int]) -> str:
     return f"{path}[{','.join(map(str, box))}]"
 

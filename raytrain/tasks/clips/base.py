@@ -100,7 +100,7 @@ class ClipTask(Task):
 
     def decoders(self, dataset: Dataset) -> dict[str, Decoder]:
         own = (
-            frames.stream_decoders(column, kind, self.spec.size, self.widths.get(column, 0))
+            frames.stream_decoders(column, kind, self.spec.size, self.widths.get(column, 0), self.rendering)
             for column, kind in self.kinds.items()
         )
         return {name: decoder for each in own for name, decoder in each.items()}

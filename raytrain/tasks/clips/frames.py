@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from raytrain.data.decoders import Decoder
 from raytrain.data.frames import WHOLE_FILE, FrameDecoder, VectorDecoder
+from raytrain.data.rendering import Rendering
 from raytrain.errors import InputError, some
 from raytrain.plan.seeds import Indices
 
@@ -41,10 +42,13 @@ def stream_columns(column: str, videos: pa.Table, kind: str, which: Indices, fra
     return columns_of(column, ("files",))
 
 
-def stream_decoders(column: str, kind: str, size: tuple[int, int], width: int) -> dict[str, Decoder]:
+def stream_decoders(
+    column: str, kind: str, size: tuple[int, int], width: int, rendering: Rendering
+) -> dict[str, Decoder]:
     if kind == "vectors":
         return {column: VectorDecoder(width, (f"{column}:frame",))}
-    return {name: FrameDecoder(size, (f"{name}:frame",)) for name in (column, f"{column}.y")[: 1 + (kind == "flow")]}
+    names = (column, f"{column}.y") if kind == "flow" else (column,)
+    return {name: FrameDecoder(size, (f"{name}:frame",), rendering) for name in names}
 
 
 def lengths_of(table: pa.Table) -> Indices:
