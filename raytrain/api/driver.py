@@ -50,7 +50,7 @@ class Driver:
             if claimed := run.exists():  # a new folder is made only once the recipe has passed its checks
                 stack.enter_context(locked(run.place))
             checkpoint = run.checkpoints.latest(say) if claimed else None
-            data = datasets.prepare_data(self.recipe, say, self.known)
+            data = datasets.prepare_data(self.recipe, say, self.known, checkpoint)
             job, model = preparing.prepare_job(self.recipe, data, say, resuming=checkpoint is not None)
             defaults = preparing.harmless_counts(job, model)
             request = resources.private_request(job.recipe, defaults=defaults) if self._is_private else None

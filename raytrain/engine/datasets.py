@@ -9,9 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain import registry
+from raytrain.data.bit_depth import rendering_of
 from raytrain.data.reader import refuse_unreadable
+from raytrain.data.rendering import Rendering
 from raytrain.data.samples import Dataset, fingerprint
 from raytrain.data.split import Split, cache_bytes
+from raytrain.engine.checkpoints import Checkpoint
 from raytrain.engine.job import TaskData
 from raytrain.engine.labels import with_tidy_labels
 from raytrain.errors import InputError, some
@@ -23,16 +26,23 @@ from raytrain.tasks.tables import shuffled
 Say = Callable[[str], None]
 
 
-def prepare_data(recipe: Recipe, say: Say, known: dict[str, Dataset] | None = None) -> dict[str, TaskData]:
-    """`known` remembers the datasets that were read, for the next call."""
+def prepare_data(
+    recipe: Recipe, say: Say, known: dict[str, Dataset] | None = None, checkpoint: Checkpoint | None = None
+) -> dict[str, TaskData]:
+    """`known` remembers the datasets that were read, for the next call. `checkpoint` is the one to resume from."""
     known = {} if known is None else known
     tasks: dict[str, Task] = {name: registry.task_class(spec.type)(spec) for name, spec in recipe.tasks.items()}
     datasets = {}
     for name, task in tasks.items():
         with naming(name):
             datasets[name] = usable(task, read_once(task, known), recipe.cache_gb, say)
+    if checkpoint:
+        rendering = Rendering.recalled(next(iter(checkpoint.about["tasks"].values())))
+    else:
+        rendering = rendering_of({name: datasets[name] for name, task in tasks.items() if task.uses_encoder})
     tables = {}
     for name, task in tasks.items():
+        task.rendering = rendering
         with naming(name):
             tables[name] = _tables(task, with_val(task, datasets[name]))
     share = cached_share(recipe, [(tasks[name], datasets[name], sum(map(len, each))) for name, each in tables.items()])

@@ -5,6 +5,7 @@ import numpy as np
 
 from raytrain.data.decoders import UNREADABLE, open_rgb
 from raytrain.data.host import on_all_cores
+from raytrain.data.rendering import AS_STORED
 from raytrain.errors import InputError
 from raytrain.formats.base import IMAGE_SUFFIXES, fields_of, numbers_of
 from raytrain.scorers.base import FileScorer, Say, by_name, inner
@@ -45,7 +46,7 @@ def _road_files(folder: Place) -> dict[str, Place]:
 
 def _pixels(file: Place) -> np.ndarray:
     try:
-        return np.asarray(open_rgb(file.read_within()))
+        return np.asarray(open_rgb(file.read_within(), rendering=AS_STORED))
     except UNREADABLE as error:
         raise InputError(f"{file}: {error}") from None
 

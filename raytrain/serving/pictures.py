@@ -12,6 +12,7 @@ from PIL import Image
 
 from raytrain.data import video
 from raytrain.data.decoders import UNREADABLE, ImageDecoder, Pixels, as_rgb, open_rgb, upright_size
+from raytrain.data.rendering import Rendering
 from raytrain.errors import InputError
 from raytrain.formats.base import files_in
 from raytrain.formats.videos import in_numeric_order
@@ -27,26 +28,26 @@ class Picture:
     """Its height and width."""
     pixels: dict[tuple[int, int], Pixels]
     """At each size that the model takes, decoded as in training."""
+    rendering: Rendering
 
     @classmethod
-    def of(cls, given: Given | Place, sizes: list[tuple[int, int]]) -> "Picture":
+    def of(cls, given: Given | Place, sizes: list[tuple[int, int]], rendering: Rendering) -> "Picture":
         if isinstance(given, np.ndarray):
             given = _from_array(given)
         if isinstance(given, Image.Image):
-            image = as_rgb(given)
-            return cls(image, image.size[::-1], {size: ImageDecoder(size).resized(image) for size in sizes})
+            image = as_rgb(given, rendering)
+            return cls(image, image.size[::-1], {size: ImageDecoder(size).resized(image) for size in sizes}, rendering)
         file = given if isinstance(given, Place) else Place.parse(given)
         try:
             content = file.read_within()
-            return cls(
-                content, upright_size(io.BytesIO(content)), {size: ImageDecoder(size)(content) for size in sizes}
-            )
+            pixels = {size: ImageDecoder(size, rendering)(content) for size in sizes}
+            return cls(content, upright_size(io.BytesIO(content)), pixels, rendering)
         except UNREADABLE as error:
             raise InputError(f"{file}: {getattr(error, 'strerror', None) or error}") from None
 
     def whole(self) -> Image.Image:
         """A copy to draw on."""
-        return open_rgb(self.source) if isinstance(self.source, bytes) else self.source.copy()
+        return open_rgb(self.source, None, self.rendering) if isinstance(self.source, bytes) else self.source.copy()
 
 
 class Frames:
@@ -62,12 +63,12 @@ class Frames:
         if not self.count:
             raise InputError(f"{given}: it has no frames")
 
-    def clips(self, numbers: np.ndarray, size: tuple[int, int]) -> list[np.ndarray]:
+    def clips(self, numbers: np.ndarray, size: tuple[int, int], rendering: Rendering) -> list[np.ndarray]:
         wanted = set(numbers.ravel().tolist())
         if self._file:
             frames = self._from_file(lambda opened: dict(opened.frames(wanted, size)))
         else:
-            frames = {number: Picture.of(self._images[number], [size]).pixels[size] for number in wanted}
+            frames = {number: Picture.of(self._images[number], [size], rendering).pixels[size] for number in wanted}
         return [np.stack([frames[number] for number in own]) for own in numbers.tolist()]
 
     def _from_file(self, read: Callable[[video.Video], Any]) -> Any:

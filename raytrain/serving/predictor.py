@@ -33,6 +33,7 @@ class Predictor:
     def __init__(self, trained: Trained, device: torch.device) -> None:
         self.device, self.step, self.metrics = device, trained.step, trained.metrics
         self.classes = {name: list(task.classes) for name, task in trained.tasks.items()}
+        self.rendering = next(iter(trained.tasks.values())).rendering
         self.reporters = {name: task.Reporter(task) for name, task in trained.tasks.items()}
         for name in (name for name, task in trained.tasks.items() if len(task.image_columns) > 1):
             raise InputError(
@@ -67,7 +68,7 @@ class Predictor:
             return self([images])[0]  # type: ignore[list-item]
         if not self.image_tasks:
             raise InputError("this model takes clips: call its method video with a video's path or its frames")
-        pictures = (Picture.of(each, self.sizes) for each in images)  # type: ignore[union-attr]
+        pictures = (Picture.of(each, self.sizes, self.rendering) for each in images)  # type: ignore[union-attr]
         return [each for batch in batched(pictures, self.batch) for each in self.predictions(batch)]
 
     def video(self, video: str | os.PathLike[str] | Sequence[Given] | np.ndarray) -> Predictions:
@@ -75,7 +76,7 @@ class Predictor:
         frames, found = Frames(video), {}
         for each in self._of_clips:
             ((name, task),) = each.tasks.items()
-            clips = frames.clips(task.frames_to_predict(frames.count), task.spec.size)
+            clips = frames.clips(task.frames_to_predict(frames.count), task.spec.size, self.rendering)
             parts = [
                 self._served(each, np.stack(own))[name]
                 for own in batched(clips, inference_batch(math.prod(each.shape[:3]), self.device))
@@ -87,7 +88,7 @@ class Predictor:
 
     def draw(self, image: Given, predictions: Predictions) -> Image.Image:
         """The image with every task's prediction on it."""
-        return self.drawn(Picture.of(image, []), predictions)
+        return self.drawn(Picture.of(image, [], self.rendering), predictions)
 
     def drawn(self, picture: Picture, predictions: Predictions) -> Image.Image:
         image = picture.whole()

@@ -123,7 +123,8 @@ class Writer:
         read, drawn = [], []
         for frame in frames:
             try:
-                read.append((frame, Picture.of(frame.image or frame.of.file, self.predictor.sizes)))
+                given = frame.image or frame.of.file
+                read.append((frame, Picture.of(given, self.predictor.sizes, self.predictor.rendering)))
             except InputError as error:
                 rows.append({"error": str(error)})
         found = self.predictor.predictions([picture for _, picture in read]) if read else ()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from raytrain.data.augment import Augmenter, Geometry, Normalizer
 from raytrain.data.decoders import Decoder, ImageDecoder
 from raytrain.data.device import Batch
+from raytrain.data.rendering import DEFAULT, Rendering
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Encoder, Features, Maps
@@ -67,6 +68,8 @@ class Task:
     metric_names: tuple[str, ...] = ()
     """The keys that `metrics` returns. The first is the headline: higher is better, unless `is_cost` says so."""
     classes: Sequence[str] = ()
+    rendering: Rendering = DEFAULT
+    """How images become 8-bit RGB. The engine sets it, to the same for all tasks."""
     pools = False
     """Whether the head needs only each image's mean over the last map, which a frozen encoder then computes once."""
     image_columns: tuple[str, ...] = ("image",)
@@ -84,13 +87,14 @@ class Task:
         """The task of a trained model, without its data."""
         task = cls(spec)
         vars(task).update({name: memory[name] for name in cls.remembered})
+        task.rendering = Rendering.recalled(memory)
         return task
 
     def is_replayable(self) -> bool:
         return bool(vars(type(self)).get("replayable"))
 
     def memory(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.remembered}
+        return {name: getattr(self, name) for name in self.remembered} | self.rendering.memory()
 
     # The data
 
@@ -107,7 +111,7 @@ class Task:
 
     def decoders(self, dataset: Dataset) -> Mapping[str, Decoder]:
         """How each file column is decoded."""
-        return {"image": ImageDecoder(self.spec.size)}
+        return {"image": ImageDecoder(self.spec.size, self.rendering)}
 
     def order(self, table: pa.Table, key: int) -> Order:
         return Shuffled(len(table), key)
