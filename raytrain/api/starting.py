@@ -14,6 +14,7 @@ from typing import Any
 from raytrain import registry
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.formats.recognising import recognised, sample_frames
 from raytrain.recipe import yaml_text
 from raytrain.recipe.json_schema import recipe_schema
@@ -77,7 +78,8 @@ def init(
     for folder in map(Place.parse, [folders] if isinstance(folders, str | os.PathLike) else folders):
         name = re.sub(r"[^A-Za-z0-9_-]+", "_", folder.name).strip("_")[:60] or "task"
         name = f"{name}_{len(tasks) + 1}" if name in (*tasks, "joint") else name
-        tasks[name] = _task(folder, file.parent, type)
+        with refusing_undecodable_names():
+            tasks[name] = _task(folder, file.parent, type)
         display.say(f"{name}: {tasks[name].keys['type']}. {tasks[name].remark}")
     text = _text(tasks)
     load_recipe(yaml_text.parse(text, str(file), file.parent.path))

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import pyarrow as pa
+from pydantic import field_validator
 
 from raytrain.data.decoders import UNREADABLE
 from raytrain.data.host import on_all_cores
 from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.recipe.fields import Location
 from raytrain.recipe.task_spec import DataSpec
 from raytrain.storage import Place
@@ -46,6 +48,12 @@ class FolderFormat(Format):
     """The folder or list to train on, where it has not the layout's usual name."""
     val: str | None = None
     """The same for validation, such as `test`. With `none`, a share of the training samples is held out."""
+
+    @field_validator("root")
+    @classmethod
+    def _is_utf8(cls, root: str) -> str:
+        with refusing_undecodable_names():
+            return root.encode().decode()
 
     def folder(self) -> Place:
         place = Place.parse(self.root)
@@ -176,6 +184,8 @@ def each_readable(work: Callable[[int], T], names: Sequence[object], unreadable:
     def attempt(index: int) -> T | str:
         try:
             return work(index)
+        except UnicodeEncodeError:  # of its name, which is refused as such
+            raise
         except UNREADABLE as error:
             return f"{names[index]}: {getattr(error, 'strerror', None) or error}"
 
