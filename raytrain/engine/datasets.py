@@ -18,6 +18,7 @@ from raytrain.engine.checkpoints import Checkpoint
 from raytrain.engine.job import TaskData
 from raytrain.engine.labels import with_tidy_labels
 from raytrain.errors import InputError, some
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.plan.seeds import key_of
 from raytrain.recipe.schema import Recipe
 from raytrain.tasks.base import Task
@@ -116,7 +117,8 @@ def fill_caches(data: Mapping[str, TaskData], everything: bool = False) -> None:
 @contextlib.contextmanager
 def naming(task: str) -> Iterator[None]:
     try:
-        yield
+        with refusing_undecodable_names():
+            yield
     except (InputError, OSError) as error:
         raise InputError(f"tasks.{task}: {error}") from None
 
