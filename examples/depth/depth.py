@@ -21,6 +21,7 @@ class DepthDecoder:
     """A 16-bit PNG of millimetres becomes levels, since the cache holds bytes. A depth of 0 is unknown."""
 
     shape: tuple[int, int]
+    covers = "image"  # a depth map of other proportions than its image is refused
 
     def __call__(self, content):
         metres = np.asarray(Image.open(io.BytesIO(content)).resize(self.shape[::-1], Image.Resampling.NEAREST)) / 1000
