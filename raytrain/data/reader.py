@@ -94,7 +94,7 @@ class Reader:
                     content = samples.load(self.root, reference)
                     for index in range(own.start, own.stop):
                         checked[index] = decode(content, *contexts[index])
-                    if (covered := covered_by(decode)) and isinstance(reference, str):
+                    if (covered := covered_by(decode)) in request.column_names and isinstance(reference, str):
                         self._compare_sizes(reference, content, request[covered][first[own.start]].as_py())
             except UNREADABLE as error:
                 name = self.root / reference if isinstance(reference, str) else f"{column} of sample {rows[own.start]}"

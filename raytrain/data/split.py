@@ -52,9 +52,11 @@ class Split:
         self.stamps, self._cache_stamps = {}, {}
         for column in decoders:
             self.stamps[column], self._cache_stamps[column] = samples.stamps_of(root, checked[column].to_pylist())
-        for column, decoder in decoders.items():
-            if covered := covered_by(decoder):  # a mask is compared with its image again when either changes
-                self._cache_stamps[column] = self._cache_stamps[column] + self._cache_stamps[covered]
+        self._covered = {
+            column: name for column in decoders for name in decoders if covered_by(decoders[column]) == name
+        }
+        for column, covered in self._covered.items():  # a mask is compared with its image again when either changes
+            self._cache_stamps[column] = np.add(self._cache_stamps[column], self._cache_stamps[covered])
         caches = {
             column: Cache(
                 key_of(
@@ -82,8 +84,7 @@ class Split:
         """What a reader on any machine needs to produce the pixels of `rows`."""
         columns = {"row": pa.array(rows)}
         for column in self.stamps:
-            decoder = self.reader.decoders[column]
-            names = (column, *context_of(decoder), covered_by(decoder))
+            names = (column, *context_of(self.reader.decoders[column]), self._covered.get(column))
             columns |= {name: self.table[name].take(rows) for name in names if name and name not in columns}
             columns[stamp_column(column)] = self._cache_stamps[column].take(rows, mode="clip")
         return pa.table(columns)
