@@ -52,7 +52,7 @@ def detection(hypes: Hypes, data: Place, decoder: str) -> Keys:
     augment = _augment(0, 0, 0) | {"flip": 0}
     if hypes("solver.use_jitter", True):
         augment |= {
-            "flip": 0.5,
+            "flip": "auto",
             "scale": [0.9, 1.1],
             "narrowest_box": 20,
             "shift": [round(16 / side, 4) for side in size],
@@ -136,7 +136,7 @@ def _size(hypes: Hypes, prefix: str) -> list[int]:
 
 def _augment(level: int, brightness: int, contrast: float) -> Keys:
     keys = _NO_AUGMENT | {
-        "flip": 0.5,
+        "flip": "auto",
         "brightness": round((level > 0) * brightness / 255, 4),
         "contrast": (level > 0) * contrast,
     }
