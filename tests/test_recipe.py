@@ -7,7 +7,7 @@ from helpers import recipe, task
 from raytrain import InputError
 from raytrain.recipe import files, yaml_text
 from raytrain.recipe.changes import refuse_changes
-from raytrain.recipe.loading import load_recipe
+from raytrain.recipe.loading import load_recipe, load_stages
 
 TEXT = """\
 steps: 10
@@ -142,3 +142,53 @@ def test_a_run_may_grow_and_change_cadence_but_nothing_else():
         refuse_changes(stored, load_recipe(recipe(), ["tasks.shape.batch=4"]), "out")
     with pytest.raises(InputError, match="steps was 6 and may only rise"):
         refuse_changes(stored, load_recipe(recipe(), ["steps=5"]), "out")
+
+
+@pytest.mark.parametrize("name", ["1.10", "1e3", "1_000", "+1", "1.", ".5", "-0", "2.0", "12345678901234567890.5"])
+def test_a_name_that_looks_like_a_number_stays_as_it_is_written(tmp_path, name):
+    def classes(text, *overrides):
+        path = written(tmp_path / "a.yaml", TEXT.replace("[no, 01, 2]", text))
+        loaded = load_recipe(path, overrides)
+        assert load_recipe(yaml.safe_load(loaded.as_yaml())) == loaded
+        return loaded.tasks["no"].data.classes
+
+    assert classes(f"[{name}, b]") == classes("2", f"tasks.no.data.classes=[{name}, b]") == [name, "b"]
+    assert classes(f"{{{name}: 3, b: 4}}") == {name: 3, "b": 4}
+    assert load_recipe(recipe(), [f"name={name}", f"tasks.shape.positive={name}"]).tasks["shape"].positive == [name]
+    staged = written(tmp_path / "b.yaml", f"{TEXT}stages: [{{name: a, tracking.experiment: {name}}}]")
+    assert load_stages(staged)["a"].tracking.experiment == name
+
+
+def test_names_of_one_value_stay_apart_and_numbers_stay_numbers(tmp_path):
+    path = written(tmp_path / "a.yaml", TEXT.replace("[no, 01, 2]", "{1.1: 1, 1.10: 2}"))
+    loaded = load_recipe(path, ["steps=1_000", "optimizer.lr={0: 1.10, 1e3: 0}", "encoder.options={a: [1e-1, 2]}"])
+    assert loaded.tasks["no"].data.classes == {"1.1": 1, "1.10": 2}
+    assert repr([loaded.steps, loaded.optimizer.lr]) == "[1000, {0: 1.1, 1000: 0.0}]"
+    assert [type(number) for number in (loaded.steps, *loaded.encoder.options["a"])] == [int, float, int]
+    with pytest.raises(InputError, match="true, false and null need quotes"):
+        load_recipe(recipe(), ["tasks.shape.positive=[true]"])
+
+
+def test_a_folder_or_a_task_may_be_named_by_a_number(tmp_path):
+    path = written(tmp_path / "a.yaml", TEXT.replace("pictures", "2024").replace("  no:", "  1:"))
+    changed = load_recipe(path, ["tasks.1.batch=4"])
+    extended = load_recipe(written(tmp_path / "b.yaml", "extends: a.yaml\ntasks: {1: {batch: 4}}"))
+    assert changed.tasks == extended.tasks
+    assert (changed.tasks["1"].batch, changed.tasks["1"].data.root) == (4, str(tmp_path / "2024"))
+
+
+def test_null_in_an_override_takes_a_named_entry_away():
+    keys = recipe(
+        {name: task("classification") for name in "abc"},
+        selection={"policy": "random", "weights": {"a": 2, "b": 3}},
+        optimizer={"multipliers": {"encoder.layer1": 0.1}},
+        stages=[{"name": "one", "tasks.a": None, "tasks.c": None}, {"name": "two"}, {"name": "three"}],
+    )
+    overrides = ["tasks.a=null", "optimizer.multipliers.encoder.layer1=null", "every.checkpoint_seconds=null"]
+    loaded = load_recipe(keys, overrides)
+    assert (list(loaded.tasks), loaded.selection.weights) == (["b", "c"], {"b": 3, "c": 1})
+    assert (loaded.optimizer.multipliers, loaded.every.checkpoint_seconds) == ({}, None)
+    stages = load_stages(keys, ["tasks.a=null", "stages.three=null"])
+    assert {name: list(stage.tasks) for name, stage in stages.items()} == {"one": ["b"], "two": ["b", "c"]}
+    with pytest.raises(InputError, match=r"tasks\.shap=null: there is no such entry .* did you mean 'shape'"):
+        load_recipe(recipe(), ["tasks.shap=null"])

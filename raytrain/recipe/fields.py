@@ -44,11 +44,38 @@ class FileText(str):
     folder = ""
 
 
+class WrittenNumber:
+    """A number that the user wrote. It remembers its spelling and its file's folder, in case it turns out to be a name
+    or a path: pydantic makes text of a number with `str`, and the class `1.10` is not the class `1.1`."""
+
+    text = folder = ""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class WrittenInt(WrittenNumber, int):
+    pass
+
+
+class WrittenFloat(WrittenNumber, float):
+    pass
+
+
+def plain_numbers(value: Any) -> Any:
+    """A copy in which every `WrittenNumber` is an `int` or a `float`."""
+    if isinstance(value, dict):
+        return {plain_numbers(key): plain_numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [plain_numbers(inner) for inner in value]
+    return value.real if isinstance(value, WrittenInt | WrittenFloat) else value
+
+
 def absolute(path: Any) -> Any:
     """A path as written in a file or on the command line, made independent of the current folder."""
-    if not isinstance(path, str | os.PathLike) or "://" in str(path):
+    if not isinstance(path, str | os.PathLike | WrittenNumber) or "://" in str(path):
         return path
-    written = os.path.expanduser(path).replace("\\", "/")
+    written = os.path.expanduser(os.fspath(path) if isinstance(path, os.PathLike) else str(path)).replace("\\", "/")
     return os.path.abspath(os.path.join(getattr(path, "folder", ""), written))
 
 
@@ -67,7 +94,7 @@ def values_of(schedule: float | dict[int, float]) -> list[float]:
 
 
 def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str | os.PathLike) else given
+    return [given] if isinstance(given, str | os.PathLike | WrittenNumber) else given
 
 
 def _twice(given: Any) -> Any:

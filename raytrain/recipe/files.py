@@ -34,7 +34,7 @@ def read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > 4 * yaml_text.MAX_CHARACTERS:
         raise InputError(f"{path} is longer than {yaml_text.MAX_CHARACTERS:,} characters")
     shipped = path.resolve().parent in [SHIPPED / kind for kind in ("tasks", "datasets", "tune_configs")]
-    keys = yaml_text.parse(Place.parse(path).read_text(), str(path), "" if shipped else str(path.parent))
+    keys = yaml_text.parse_keys(Place.parse(path).read_text(), str(path), "" if shipped else str(path.parent))
     if not isinstance(keys, dict):
         raise InputError(f"{path} should hold lines of `key: value`")
     return keys

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from raytrain import registry
-from raytrain.errors import InputError, some
+from raytrain.errors import InputError, some, suggest
 from raytrain.recipe import files, yaml_text
 from raytrain.recipe.extending import merged
-from raytrain.recipe.fields import Section, absolute, flatten
+from raytrain.recipe.fields import Section, absolute, flatten, plain_numbers
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import Augment
 
@@ -30,6 +30,9 @@ SHORT_FORMS = {
     "warm_start": "source",
     "balance": "method",
 }
+# Sections whose keys are the user's names. In a change, `null` takes such an entry away.
+_NAMED_BY_MODULE = ("multipliers", "penalties")
+_NAMED_ENTRIES = ("tasks", "streams", "stages", "weights", "joint_weights", "classes", "replace", *_NAMED_BY_MODULE)
 
 
 def load_recipe(
@@ -44,8 +47,11 @@ def load_recipe(
             keys.update(steps=None, epochs=None)
         set_key(keys, key, value)
         _expand(keys, folder)
+    _drop_removed(keys)
     _make_importable(keys, folders)
-    return validated(Recipe, keys, origin or source_name)
+    recipe = validated(Recipe, keys, origin or source_name)
+    recipe.encoder.options = plain_numbers(recipe.encoder.options)
+    return recipe
 
 
 def _extended(keys: dict[str, Any], folder: Path, chain: list[str]) -> tuple[dict[str, Any], list[Path]]:
@@ -84,20 +90,47 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
         key, equals, value = override.partition("=")
         if not (key and equals):
             raise InputError(f"'{override}' is not an override; write key=value, such as optimizer.lr=1e-3")
-        parsed[key.strip()] = yaml_text.parse(value, f"the value of {key}")
+        parsed[key.strip()] = yaml_text.parse_keys(value, f"the value of {key}")
     return parsed
 
 
-def set_key(keys: dict[Any, Any], dotted: str, value: Any) -> None:
+def set_key(keys: dict[Any, Any], dotted: str, value: Any, section: str = "") -> None:
+    """`section` is the name of `keys`."""
+    by_text = {str(key): key for key in keys}  # a name may have been read as a number
     parent, _, rest = dotted.partition(".")
-    if not rest or dotted in keys:
-        keys[dotted] = value
-    elif parent in ("multipliers", "penalties"):  # module names hold dots themselves
-        keys[parent] = {**(keys.get(parent) or {}), rest: value}
+    if rest and dotted not in by_text and section not in _NAMED_BY_MODULE:  # module names hold dots themselves
+        key = by_text.get(parent, parent)
+        if not isinstance(keys.get(key), dict):
+            keys[key] = {}
+        set_key(keys[key], rest, value, "" if section in _NAMED_ENTRIES else parent)
+    elif value is None and section in _NAMED_ENTRIES:
+        if dotted not in by_text:
+            raise InputError(f"{section}.{dotted}=null: there is no such entry to remove; {suggest(dotted, by_text)}")
+        keys[by_text[dotted]] = _Removed()
     else:
-        if not isinstance(keys.get(parent), dict):
-            keys[parent] = {}
-        set_key(keys[parent], rest, value)
+        keys[by_text.get(dotted, dotted)] = value
+
+
+class _Removed:
+    """Stands for an entry until all changes are made, so that a stage and an override may both remove it."""
+
+
+def _drop_removed(keys: dict[Any, Any]) -> None:
+    """A task's selection weights go with it."""
+    tasks = _section(keys, "tasks")
+    for name in [name for name, task in tasks.items() if isinstance(task, _Removed)]:
+        for weights in ("weights", "joint_weights"):
+            _section(_section(keys, "selection"), weights).pop(name, None)
+    for key, value in list(keys.items()):
+        if isinstance(value, _Removed):
+            del keys[key]
+        elif isinstance(value, dict):
+            _drop_removed(value)
+
+
+def _section(keys: dict[Any, Any], name: str) -> dict[Any, Any]:
+    """Empty if the keys hold something else there, which validation then refuses."""
+    return section if isinstance(section := keys.get(name), dict) else {}
 
 
 def validated(section: type[S], keys: dict[str, Any], origin: str) -> S:
@@ -114,6 +147,8 @@ def _describe(error: Any) -> str:
         message = f"expected keys and values, not {error['input']!r}"
     elif error["type"] == "missing":
         message = "this key is required"
+    elif error["type"] == "string_type" and isinstance(error["input"], bool | None):
+        message = "expected a name; as names, true, false and null need quotes"
     elif error["type"] not in ("unknown_key", "value_error"):
         message = f"{message[0].lower()}{message[1:]}, not {error['input']!r}"
     return f"{'.'.join(map(str, path))}: {message}" if path else str(message)
@@ -127,8 +162,7 @@ def _unshared(value: Any) -> Any:
 
 
 def _task_keys(keys: dict[str, Any]) -> list[dict[str, Any]]:
-    tasks = keys.get("tasks")
-    return [task for task in tasks.values() if isinstance(task, dict)] if isinstance(tasks, dict) else []
+    return [task for task in _section(keys, "tasks").values() if isinstance(task, dict)]
 
 
 def _expand(keys: dict[str, Any], folder: Path) -> None:
@@ -143,8 +177,10 @@ def _expand(keys: dict[str, Any], folder: Path) -> None:
         keys["stages"] = {
             name: {k: v for k, v in each.items() if k != "name"} for name, each in zip(names, stages, strict=True)
         }
+    if tasks := _section(keys, "tasks"):  # `extends` would take a section with numbers as keys for a schedule
+        keys["tasks"] = {str(name): task for name, task in tasks.items()}
     for task in _task_keys(keys):
-        streams = task["streams"].values() if isinstance(task.get("streams"), dict) else ()
+        streams = _section(task, "streams").values()
         for owner in (
             each for each in (task, *streams) if isinstance(each, dict) and isinstance(each.get("data"), str)
         ):

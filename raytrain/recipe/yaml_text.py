@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from raytrain.errors import InputError, redact
-from raytrain.recipe.fields import FileText
+from raytrain.recipe.fields import FileText, WrittenFloat, WrittenInt, WrittenNumber, plain_numbers
 
 MAX_CHARACTERS = 1_000_000
 MAX_DEPTH = 32
@@ -27,6 +27,23 @@ class _Loader(yaml.SafeLoader):
     }
 
 
+class _SpellingLoader(_Loader):
+    """Its numbers remember how they were written."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        if type(value) in (int, float):
+            value = WrittenInt(value) if isinstance(value, int) else WrittenFloat(value)
+            value.text = node.value
+        return value
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len({key.value for key, _ in node.value}):  # 1.1 and 1.10 are one number, but two names
+            return {key.value: self.construct_object(value, deep) for key, value in node.value}
+        return mapping
+
+
 class _Dumper(yaml.SafeDumper):
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         # Text is quoted if either this reader or a standard one would take it for something else.
@@ -43,16 +60,25 @@ _Dumper.add_representer(str, _Dumper.yaml_multi_representers[str])
 
 def parse(text: str, origin: str, folder: str = "", as_text: bool = False) -> Any:
     """Errors name `origin`, and paths count from `folder`. With `as_text`, `1.10` and `true` are names too."""
+    return _anchored(_parsed(text, origin, yaml.BaseLoader if as_text else _Loader), folder)
+
+
+def parse_keys(text: str, origin: str, folder: str = "") -> Any:
+    """As `parse`, for a user's recipe keys: only the key says whether `1.10` is a number or a name."""
+    return _anchored(_parsed(text, origin, _SpellingLoader), folder)
+
+
+def _parsed(text: str, origin: str, loader_class: type[yaml.BaseLoader | _Loader]) -> Any:
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{origin} is longer than {MAX_CHARACTERS:,} characters")
     try:
         _check_events(text, origin)
-        loader = (yaml.BaseLoader if as_text else _Loader)(text)
+        loader = loader_class(text)
         node = loader.get_single_node()
         if node is None:
             return None
         _check_nodes(node, origin)
-        return _anchored(loader.construct_document(node), folder)
+        return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         advice = "; indent with spaces, not tabs" if "\\t" in str(error.problem) else ""
@@ -64,7 +90,7 @@ def parse(text: str, origin: str, folder: str = "", as_text: bool = False) -> An
 def dump(value: Any, on_one_line: bool = False) -> str:
     """YAML text, with credentials removed."""
     layout: Any = {"default_flow_style": on_one_line or None, "width": MAX_CHARACTERS if on_one_line else 120}
-    return str(yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True, **layout))
+    return str(yaml.dump(plain_numbers(value), Dumper=_Dumper, sort_keys=False, allow_unicode=True, **layout))
 
 
 def _check_events(text: str, origin: str) -> None:
@@ -105,5 +131,6 @@ def _anchored(value: Any, folder: str) -> Any:
         return [_anchored(inner, folder) for inner in value]
     if isinstance(value, str) and folder:
         value = FileText(value)
+    if isinstance(value, FileText | WrittenNumber):
         value.folder = folder
     return value
