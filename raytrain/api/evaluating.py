@@ -32,6 +32,7 @@ def evaluate(
     workers: int = 0,
     address: str | None = None,
     out: Location | None = None,
+    trust_code: bool = False,
     quiet: bool = False,
 ) -> Row:
     """Score a run's best checkpoint, one checkpoint, an exported safetensors file, or `runs:/<MLflow id>`.
@@ -39,7 +40,7 @@ def evaluate(
     Override a task's `data` to score another dataset. `out` is a folder for pictures and other details.
     """
     with Signals().caught(), contextlib.ExitStack() as stack:
-        trained = open_trained(run, overrides, tasks)
+        trained = open_trained(run, overrides, tasks, trust_code)
         return Evaluator(trained, split, workers, address, Display(quiet), stack)(
             trained, Place.parse(out) if out else None
         )
@@ -54,6 +55,7 @@ def evaluate_last(
     tasks: Collection[str] = (),
     workers: int = 0,
     address: str | None = None,
+    trust_code: bool = False,
     quiet: bool = False,
 ) -> list[Row]:
     """Score the last `count` checkpoints that a run folder keeps, oldest first."""
@@ -63,7 +65,7 @@ def evaluate_last(
     with Signals().caught(), contextlib.ExitStack() as stack:
         for step in steps:
             try:
-                trained = open_step(folder, step, overrides, tasks)
+                trained = open_step(folder, step, overrides, tasks, trust_code)
             except Damaged as error:
                 raise InputError(str(error)) from None
             evaluator = evaluator or Evaluator(trained, split, workers, address, display, stack)

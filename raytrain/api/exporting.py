@@ -30,6 +30,7 @@ def export(
     format: str | None = None,
     tasks: Collection[str] = (),
     bgr: bool = False,
+    trust_code: bool = False,
     quiet: bool = False,
 ) -> Exported:
     """Write a model as `onnx`, `pt2` or `safetensors`; by default the suffix of `out` decides."""
@@ -40,7 +41,7 @@ def export(
     if file.is_folder() or (file.parent / "checkpoint.json").is_file():
         raise InputError(f"--out {file} is a folder, or lies in a checkpoint; name a file elsewhere")
     try:
-        metadata, difference = exporting.export(open_trained(run, overrides, tasks), kind, file, bgr)
+        metadata, difference = exporting.export(open_trained(run, overrides, tasks, trust_code), kind, file, bgr)
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror or error}") from None
     found = Exported(str(file), json.loads(metadata["inputs"]), json.loads(metadata["outputs"]), difference)

@@ -38,10 +38,20 @@ class Predicted:
 
 
 def load(
-    run: Location, overrides: Overrides = (), *, tasks: Collection[str] = (), device: str | torch.device | None = None
+    run: Location,
+    overrides: Overrides = (),
+    *,
+    tasks: Collection[str] = (),
+    device: str | torch.device | None = None,
+    trust_code: bool = False,
 ) -> Predictor:
-    """A predictor from a run's best checkpoint, one checkpoint, an exported safetensors file or `runs:/<MLflow id>`."""
-    return Predictor(open_trained(run, overrides, tasks), torch.device(device) if device else own_device(None))
+    """A predictor from a run's best checkpoint, one checkpoint, an exported safetensors file or `runs:/<MLflow id>`.
+
+    `trust_code`, here and wherever a model is opened, lets it import classes that none of your own recipes has used.
+    """
+    return Predictor(
+        open_trained(run, overrides, tasks, trust_code), torch.device(device) if device else own_device(None)
+    )
 
 
 def predict(
@@ -56,13 +66,14 @@ def predict(
     overwrite: bool = False,
     workers: int | None = None,
     address: str | None = None,
+    trust_code: bool = False,
     quiet: bool = False,
 ) -> Predicted:
     """Predict files, folders, globs, lists and videos into `out`. `workers` is 0 for this process; by default it suits
     the number of inputs."""
     display, folder, started = Display(quiet), Place.parse(out), time.monotonic()
     with Signals().caught(), contextlib.ExitStack() as stack:
-        trained = open_trained(run, overrides, tasks)
+        trained = open_trained(run, overrides, tasks, trust_code)
         known = {extra for task in trained.tasks.values() for extra in task.Reporter.extras}
         for extra in set(also) - known:
             raise InputError(

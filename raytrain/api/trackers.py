@@ -12,17 +12,17 @@ from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display
 
 
-def box_encoder(run: Location, *, task: str | None = None) -> BoxEncoder:
+def box_encoder(run: Location, *, task: str | None = None, trust_code: bool = False) -> BoxEncoder:
     """From whatever `load` takes, or from an ONNX export of one embedding task."""
     if os.fspath(run).lower().endswith(".onnx"):
         return _from_onnx(Place.parse(run))
-    predictor = load(run, tasks=[task] if task else ())
+    predictor = load(run, tasks=[task] if task else (), trust_code=trust_code)
     blank = predictor.example()
     names = [name for name, outputs in blank.items() if "features" in outputs]
     if len(names) != 1:
         raise InputError(f"{run} has {len(names)} embedding tasks among {', '.join(blank)}; one is needed (--task)")
     if len(predictor.classes) > 1:
-        return box_encoder(run, task=names[0])
+        return box_encoder(run, task=names[0], trust_code=trust_code)
     (size,) = predictor.sizes
     return BoxEncoder(lambda crops: predictor.outputs({size: crops})[names[0]]["features"], size)
 
@@ -46,14 +46,20 @@ def _from_onnx(file: Place) -> BoxEncoder:
 
 
 def embed_detections(
-    run: Location, sequences: Location, *, out: Location, task: str | None = None, quiet: bool = False
+    run: Location,
+    sequences: Location,
+    *,
+    out: Location,
+    task: str | None = None,
+    trust_code: bool = False,
+    quiet: bool = False,
 ) -> list[str]:
     """For a MOT sequence, or a folder of them, write `<sequence>.npy`: its detections with their features."""
     root, written = Place.parse(sequences), []
     found = [each for each in (root, *root.folders()) if (each / "det/det.txt").is_file()]
     if not found:
         raise InputError(f"{root} holds no sequence with det/det.txt and img1/")
-    encoder = box_encoder(run, task=task)
+    encoder = box_encoder(run, task=task, trust_code=trust_code)
     for sequence in found:
         rows, file = sequence_features(encoder, sequence), Place.parse(out) / f"{sequence.name}.npy"
         with file.writing() as opened:

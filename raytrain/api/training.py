@@ -52,16 +52,21 @@ def resume(
     *,
     workers: int | str | None = None,
     address: str | None = None,
+    trust_code: bool = False,
     quiet: bool = False,
 ) -> Result:
-    """Continue a run from its newest whole checkpoint. `overrides` may raise its length or change a cadence."""
+    """Continue a run from its newest whole checkpoint. `overrides` may raise its length or change a cadence.
+
+    `trust_code` lets the run's recipe import classes that none of your own recipes has used.
+    """
     if (staged := StagesFolder(Place.parse(run))).exists():
         from raytrain.api.stages import train_stages
 
-        return train_stages(
-            staged.recipes(with_workers(overrides, workers)), staged, None, False, address, Display(quiet)
-        )
+        recipes = staged.recipes(with_workers(overrides, workers), trust_code)
+        return train_stages(recipes, staged, None, False, address, Display(quiet))
     keys = RunFolder.existing(os.fspath(run)).recipe_keys()
+    if trust_code:
+        load_recipe(keys, overrides, trust_code=True)  # which remembers the user's word
     return train(keys, overrides, workers=workers, out=run, address=address, quiet=quiet)
 
 

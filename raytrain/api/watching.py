@@ -31,6 +31,7 @@ def watch(
     workers: int = 0,
     address: str | None = None,
     on_scores: Callable[[dict[str, float]], None] | None = None,
+    trust_code: bool = False,
     quiet: bool = False,
 ) -> list[dict[str, float]]:
     """Score a run's checkpoints as they come, until training ends or `count` are done. The run need not exist yet.
@@ -44,7 +45,7 @@ def watch(
         stack.enter_context(locked(folder.checkpoints.folder, "another watcher is scoring"))
         stack.callback(board.leave)
         stack.enter_context(repeating(board.beat, BEAT_SECONDS))
-        recipe = load_recipe(folder.recipe_keys())
+        recipe = load_recipe(folder.recipe_keys(), overrides, trust_code=trust_code)
         scores = _continued(folder, f"{split} {sorted(tasks)} {dict(parse_overrides(overrides))}")
         stack.enter_context(following(ScoresMirror(folder), folder.place, recipe, display.warn))
         from raytrain.api.evaluating import Evaluator  # only now: until the first beat, checkpoints may be pruned
@@ -52,7 +53,7 @@ def watch(
 
         for step in _unscored(folder, scores.steps):
             try:
-                trained = open_step(folder, step, overrides, tasks)
+                trained = open_step(folder, step, overrides, tasks, trust_code)
             except Damaged as error:
                 display.warn(f"The checkpoint of step {step} was pruned or cannot be read; passing over it. {error}")
                 continue

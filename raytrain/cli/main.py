@@ -36,6 +36,9 @@ Workers = Annotated[
         metavar="N|MIN:MAX", help="Ray Train workers; 0 trains in this process. Default: one per GPU, else 1."
     ),
 ]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Let the model run the code that it names. This is remembered.")
+]
 Out = Annotated[str | None, typer.Option(help="The folder to write, or to continue. Default: a new one in runs/.")]
 Address = Annotated[str | None, typer.Option(help="A Ray cluster to join. Default: RAY_ADDRESS, else a private one.")]
 
@@ -66,10 +69,16 @@ def train(
 
 
 @app.command()
-def resume(run: RunArgument, overrides: Overrides = None, workers: Workers = None, address: Address = None) -> None:
+def resume(
+    run: RunArgument,
+    overrides: Overrides = None,
+    workers: Workers = None,
+    address: Address = None,
+    trust_code: TrustCode = False,
+) -> None:
     """Continue a run from its last checkpoint."""
     with _exit_status():
-        raytrain.resume(run, overrides or (), workers=workers, address=address)
+        raytrain.resume(run, overrides or (), workers=workers, address=address, trust_code=trust_code)
 
 
 @app.command()
@@ -117,6 +126,7 @@ def evaluate(
     address: Address = None,
     out: Annotated[str | None, typer.Option(help="A folder for pictures, logits and other details.")] = None,
     as_json: Json = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Score a trained model on a split, or on other data."""
     options: dict[str, Any] = {
@@ -124,6 +134,7 @@ def evaluate(
         "tasks": task or (),
         "workers": workers,
         "address": address,
+        "trust_code": trust_code,
         "quiet": as_json,
     }
     output = sys.stdout  # bound now, because what Ray prints is later diverted
@@ -160,11 +171,14 @@ def predict(
         int | None, typer.Option(min=0, help="Ray Data workers, or 0. Default: by the inputs' number.")
     ] = None,
     address: Address = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a trained model's predictions for images and videos."""
     options: dict[str, Any] = {"overlays": overlays, "also": also or (), "overwrite": overwrite, "workers": workers}
     with _exit_status():
-        found = raytrain.predict(run, inputs, overrides or (), out=out, tasks=task or (), address=address, **options)
+        found = raytrain.predict(
+            run, inputs, overrides or (), out=out, tasks=task or (), address=address, trust_code=trust_code, **options
+        )
         if found.unreadable:
             raise raytrain.InputError("\n  ".join(["these inputs were not predicted:", *found.unreadable]))
 
@@ -179,10 +193,11 @@ def export(
     ] = None,
     task: Tasks = None,
     bgr: Annotated[bool, typer.Option("--bgr", help="Take BGR images, as OpenCV and DeepSORT have them.")] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a trained model as one file, and check that file against the model."""
     with _exit_status():
-        raytrain.export(run, overrides or (), out=out, format=format, tasks=task or (), bgr=bgr)
+        raytrain.export(run, overrides or (), out=out, format=format, tasks=task or (), bgr=bgr, trust_code=trust_code)
 
 
 @app.command()
@@ -208,10 +223,11 @@ def embed_detections(
     sequences: Annotated[str, typer.Argument(help="A MOTChallenge sequence, or a folder of them.")],
     out: Annotated[str, typer.Option(help="The folder for the <sequence>.npy files.")],
     task: Annotated[str | None, typer.Option(help="Needed if there are several embedding tasks.")] = None,
+    trust_code: TrustCode = False,
 ) -> None:
     """Add appearance features to a sequence's detections, for DeepSORT."""
     with _exit_status():
-        raytrain.embed_detections(run, sequences, out=out, task=task)
+        raytrain.embed_detections(run, sequences, out=out, task=task, trust_code=trust_code)
 
 
 @app.command()

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from raytrain import registry
 from raytrain.errors import InputError, some, suggest
-from raytrain.recipe import files, yaml_text
+from raytrain.recipe import files, trust, yaml_text
 from raytrain.recipe.extending import merged
 from raytrain.recipe.fields import Section, absolute, flatten, plain_numbers
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import Augment
+from raytrain.storage import moved_into_job
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
@@ -35,10 +35,28 @@ _NAMED_BY_MODULE = ("multipliers", "penalties")
 _NAMED_ENTRIES = ("tasks", "streams", "stages", "weights", "joint_weights", "classes", "replace", *_NAMED_BY_MODULE)
 
 
+class StoredKeys(dict[str, Any]):
+    """The recipe in a run, a checkpoint or an export. It may be someone else's, so `load_recipe` lets it use only the
+    code that the user trusts."""
+
+    def __init__(self, text: str, origin: str) -> None:
+        keys = yaml_text.parse(moved_into_job(text), origin)
+        # raytrain stores a recipe resolved. Either of these would bring in keys that nobody has checked.
+        if not isinstance(keys, dict) or keys.get("extends") or keys.get("stages"):
+            raise InputError(f"{origin} is damaged: it does not hold a recipe as raytrain stores it")
+        _expand(keys, Path.cwd())
+        super().__init__(keys)
+        self.origin = origin
+
+
 def load_recipe(
-    source: Source | Recipe, overrides: Overrides = (), origin: str = "", stage: Mapping[str, Any] | None = None
+    source: Source | Recipe,
+    overrides: Overrides = (),
+    origin: str = "",
+    stage: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
 ) -> Recipe:
-    """`stage` is one stage's changes, which the overrides win over."""
+    """`stage` is one stage's changes, which the overrides win over. `trust_code` vouches for `StoredKeys`."""
     keys, folder, source_name = read_keys(source.as_dict() if isinstance(source, Recipe) else source, "tasks")
     keys, folders = _extended(keys, folder, [source_name])
     changes = [*(stage or {}).items(), *parse_overrides(overrides).items()]
@@ -48,8 +66,13 @@ def load_recipe(
         set_key(keys, key, value)
         _expand(keys, folder)
     _drop_removed(keys)
-    _make_importable(keys, folders)
-    recipe = validated(Recipe, keys, origin or source_name)
+    if isinstance(source, StoredKeys) and not trust_code:
+        _make_trusted_importable(keys, source, overrides_python_path="python_path" in dict(changes))
+        recipe = validated(Recipe, keys, origin or source_name)
+    else:
+        _make_importable(keys, folders)
+        recipe = validated(Recipe, keys, origin or source_name)
+        trust.remember(keys)
     recipe.encoder.options = plain_numbers(recipe.encoder.options)
     return recipe
 
@@ -77,7 +100,7 @@ def load_stages(source: Source | Recipe, overrides: Overrides = ()) -> dict[str,
 def read_keys(source: Source, kind: str) -> tuple[dict[str, Any], Path, str]:
     """The keys of a recipe or sweep, the folder they came from, and what errors call them."""
     if isinstance(source, Mapping):
-        return _unshared(source), Path.cwd(), "the given keys"
+        return _unshared(source), Path.cwd(), source.origin if isinstance(source, StoredKeys) else "the given keys"
     path = files.find(source, kind)
     return {"name": path.stem, **files.read(path)}, path.parent, str(path)
 
@@ -191,14 +214,30 @@ def _expand(keys: dict[str, Any], folder: Path) -> None:
 
 def _make_importable(keys: dict[str, Any], of_recipes: list[Path]) -> None:
     """Let the user's own classes be imported, now and when the run is resumed from elsewhere."""
-    names = [task.get("type") for task in _task_keys(keys)]
-    names += [task["data"].get("format") for task in _task_keys(keys) if isinstance(task.get("data"), dict)]
-    names += [keys["encoder"].get("model")] if isinstance(keys.get("encoder"), dict) else []
-    if any(registry.is_users(str(name)) for name in names):
-        given = keys.get("python_path") or []
-        folders = [*(given if isinstance(given, list) else [given]), *of_recipes, Path.cwd()]
-        keys["python_path"] = list(dict.fromkeys(absolute(each) for each in folders))
+    if trust.class_names(keys):
+        keys["python_path"] = list(dict.fromkeys([*_python_path(keys), *map(absolute, [*of_recipes, Path.cwd()])]))
         extend_import_path(keys["python_path"])
+
+
+def _make_trusted_importable(keys: dict[str, Any], stored: StoredKeys, overrides_python_path: bool) -> None:
+    """What `keys` have beyond the `stored` ones comes from overrides, and so has the user's word."""
+    names, stored_names, here = trust.class_names(keys), trust.class_names(stored), absolute(Path.cwd())
+    given = _python_path(keys) if overrides_python_path else []
+    candidates = [*_python_path(keys), here] if names else []
+    searched = [*given, *trust.safe_folders(candidates), *([here] if set(names) - set(stored_names) else [])]
+    for name in names:
+        if name in stored_names:
+            trust.refuse_untrusted_class(stored.origin, name, searched=searched, withheld=candidates, vouched_for=given)
+    for source in trust.encoder_sources(keys):
+        if source in trust.encoder_sources(stored):
+            trust.refuse_untrusted_source(stored.origin, source)
+    keys["python_path"] = list(dict.fromkeys(searched))
+    extend_import_path(keys["python_path"])
+
+
+def _python_path(keys: dict[str, Any]) -> list[str]:
+    given = keys.get("python_path") or []
+    return [str(absolute(folder)) for folder in (given if isinstance(given, list) else [given])]
 
 
 def extend_import_path(folders: Sequence[str]) -> None:

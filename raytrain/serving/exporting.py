@@ -119,7 +119,7 @@ def _safetensors(trained: Trained, network: Network, metadata: dict[str, str], f
     if network.bgr:
         raise InputError("--bgr is for onnx and pt2; raytrain.load, which reads safetensors, takes RGB")
     file.write_bytes(trained.as_safetensors(metadata))
-    again = Network(Trained.of_file(Place.parse(file), {"python_path": trained.recipe.python_path}))
+    again = Network(Trained.of_file(Place.parse(file)))
     return lambda images: again(*images)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import raytrain
-from raytrain import registry
+from raytrain.recipe import trust
 from raytrain.serving.exporting import describe
 from raytrain.serving.network import Network
 from raytrain.serving.trained import Trained
@@ -53,9 +53,8 @@ def save(trained: Trained, network: Network, folder: Path, about: Any) -> None:
 
 def _code(trained: Trained) -> list[str]:
     """This package, and the modules of the user's own that the recipe names."""
-    names = [name for spec in trained.recipe.tasks.values() for name in (spec.type, spec.data.format)]
-    users = filter(registry.is_users, [*names, trained.recipe.encoder.model])
-    modules = {raytrain, *(sys.modules[name.partition(":")[0].partition(".")[0]] for name in users)}
+    packages = {name.partition(":")[0].partition(".")[0] for name in trust.class_names(trained.recipe.as_dict())}
+    modules = {raytrain, *(sys.modules[package] for package in packages & sys.modules.keys())}
     paths = (next(iter(getattr(module, "__path__", [getattr(module, "__file__", None)]))) for module in modules)
     return sorted(filter(None, paths))  # a notebook has no file
 
@@ -70,5 +69,5 @@ class _Served:
 
 
 def _load_pyfunc(path: str) -> _Served:
-    """MLflow calls this."""
-    return _Served(Network(Trained.of_file(Place.parse(path))))
+    """MLflow calls this, in the model's own copy of this file: whoever loads a pyfunc model runs its code."""
+    return _Served(Network(Trained.of_file(Place.parse(path), trust_code=True)))

@@ -15,9 +15,9 @@ from raytrain.engine.checkpoints import WEIGHTS, Checkpoint, Tensors
 from raytrain.engine.model import Model
 from raytrain.errors import InputError, refuse_newer, some, suggest
 from raytrain.recipe import yaml_text
-from raytrain.recipe.loading import Overrides, load_recipe
+from raytrain.recipe.loading import Overrides, StoredKeys, load_recipe
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import Place, moved_into_job
+from raytrain.storage import Place
 from raytrain.tasks.base import Task
 
 FORMAT = 1
@@ -36,12 +36,16 @@ class Trained:
     """Of the last validation up to that step."""
 
     @classmethod
-    def of_checkpoint(cls, checkpoint: Checkpoint, overrides: Overrides = (), tasks: Collection[str] = ()) -> "Trained":
+    def of_checkpoint(
+        cls, checkpoint: Checkpoint, overrides: Overrides = (), tasks: Collection[str] = (), trust_code: bool = False
+    ) -> "Trained":
         about = checkpoint.about | {"step": checkpoint.state.step, "metrics": checkpoint.state.metrics}
-        return cls._opened(str(checkpoint.folder), about, checkpoint.tensors(WEIGHTS), overrides, tasks)
+        return cls._opened(str(checkpoint.folder), about, checkpoint.tensors(WEIGHTS), overrides, tasks, trust_code)
 
     @classmethod
-    def of_file(cls, file: Place, overrides: Overrides = (), tasks: Collection[str] = ()) -> "Trained":
+    def of_file(
+        cls, file: Place, overrides: Overrides = (), tasks: Collection[str] = (), trust_code: bool = False
+    ) -> "Trained":
         content = file.read()
         try:
             weights = safetensors.torch.load(content)
@@ -55,16 +59,25 @@ class Trained:
         except (KeyError, ValueError):
             raise InputError(f"{file} holds weights, but no recipe. Give its run or its checkpoint's folder") from None
         refuse_newer(about["format"], FORMAT, file)
-        return cls._opened(str(file), about, weights, overrides, tasks)
+        return cls._opened(str(file), about, weights, overrides, tasks, trust_code)
 
     @classmethod
     def _opened(
-        cls, origin: str, about: Mapping[str, Any], weights: Tensors, overrides: Overrides, names: Collection[str]
+        cls,
+        origin: str,
+        about: Mapping[str, Any],
+        weights: Tensors,
+        overrides: Overrides,
+        names: Collection[str],
+        trust_code: bool,
     ) -> "Trained":
-        recipe = load_recipe(yaml_text.parse(moved_into_job(about["recipe"]), origin), overrides, origin)
+        stored = StoredKeys(about["recipe"], origin)
+        recipe = load_recipe(stored, overrides, trust_code=trust_code)
         for name in {*names, *(recipe.tasks if overrides else ())} - about["tasks"].keys():
-            if name in names or name not in yaml_text.parse(about["recipe"], origin)["tasks"]:
+            if name in names or name not in stored["tasks"]:
                 raise InputError(f"{origin} has no task '{name}'; {suggest(name, about['tasks'])}")
+        if removed := sorted(set(names) - recipe.tasks.keys()):
+            raise InputError(f"--task {removed[0]} asks for a task that an override removes; leave one of the two out")
         tasks = {
             name: registry.task_class(spec.type).recalled(spec, about["tasks"][name])
             for name, spec in recipe.tasks.items()

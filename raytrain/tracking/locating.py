@@ -20,7 +20,9 @@ _USUAL_STORES = ("runs/mlflow.db", "mlflow.db")
 _SHAPING_KEYS = ("type", "size")
 
 
-def open_trained(location: Location, overrides: Overrides = (), tasks: Collection[str] = ()) -> Trained:
+def open_trained(
+    location: Location, overrides: Overrides = (), tasks: Collection[str] = (), trust_code: bool = False
+) -> Trained:
     """Of a run, the best checkpoint."""
     try:
         with _on_disk(os.fspath(location)) as given:
@@ -29,20 +31,22 @@ def open_trained(location: Location, overrides: Overrides = (), tasks: Collectio
                 place.parent if place.name in (WEIGHTS, MANIFEST) and (place.parent / MANIFEST).is_file() else place
             )
             if (folder / MANIFEST).is_file():
-                return Trained.of_checkpoint(Checkpoint.open(folder), overrides, tasks)
+                return Trained.of_checkpoint(Checkpoint.open(folder), overrides, tasks, trust_code)
             if place.is_file():
-                return Trained.of_file(place, overrides, tasks)
+                return Trained.of_file(place, overrides, tasks, trust_code)
             if not RunFolder(place).exists():
                 raise InputError(f"{place} is not a run folder, a checkpoint, an exported model or runs:/<MLflow id>")
             run = RunFolder.existing(place.uri)
             if (best := run.checkpoints.best()) is None:
                 raise InputError(f"{run} has no checkpoint yet. Train it further with: raytrain resume {run}")
-            return open_step(run, best.state.step, overrides, tasks)
+            return open_step(run, best.state.step, overrides, tasks, trust_code)
     except Damaged as error:
         raise InputError(f"{error}. Name another checkpoint's folder") from None
 
 
-def open_step(run: RunFolder, step: int, overrides: Overrides, tasks: Collection[str]) -> Trained:
+def open_step(
+    run: RunFolder, step: int, overrides: Overrides, tasks: Collection[str], trust_code: bool = False
+) -> Trained:
     """Raises `Damaged`, also for a checkpoint that has just been pruned."""
     checkpoint = Checkpoint.open(run.checkpoints.place(step))
     ours, theirs = (
@@ -55,7 +59,7 @@ def open_step(run: RunFolder, step: int, overrides: Overrides, tasks: Collection
         raise InputError(
             f"{checkpoint.folder} is a checkpoint of another recipe than {run}: its {some(changes, separator='; ')}"
         )
-    return Trained.of_checkpoint(checkpoint, overrides, tasks)
+    return Trained.of_checkpoint(checkpoint, overrides, tasks, trust_code)
 
 
 def _shape(keys: dict[str, dict]) -> dict[str, object]:

@@ -1,12 +1,10 @@
 """The folder of a recipe with stages: `stages.json`, a run folder per stage, and the last one's `result.json`."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from raytrain.recipe import yaml_text
-from raytrain.recipe.loading import Overrides, load_recipe
+from raytrain.recipe.loading import Overrides, StoredKeys, load_recipe
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import Place, moved_into_job, stored_json
+from raytrain.storage import Place, stored_json
 from raytrain.tracking.run_folder import RunFolder, write_json
 
 FORMAT = 1
@@ -19,11 +17,13 @@ class StagesFolder:
     def exists(self) -> bool:
         return self.file.is_file()
 
-    def stored(self) -> dict[str, dict[str, Any]]:
+    def stored(self) -> dict[str, StoredKeys]:
         """Each stage's keys."""
         with stored_json(self.file, FORMAT) as stored:
-            texts = stored["stages"].items()
-            return {name: yaml_text.parse(moved_into_job(text), str(self.file)) for name, text in texts}
+            texts = dict(stored["stages"])
+            if not texts or any("/" in name or name == ".." for name in texts):
+                raise ValueError(f"its stages {list(texts)} are not folders beside it")
+            return {name: StoredKeys(text, str(self.file)) for name, text in texts.items()}
 
     def store(self, recipes: Mapping[str, Recipe]) -> None:
         write_json(self.file, {"format": FORMAT, "stages": {name: each.as_yaml() for name, each in recipes.items()}})
@@ -36,12 +36,13 @@ class StagesFolder:
         names = list(self.stored())
         return next((name for name in reversed(names) if self.run(name).has_progress()), names[0])
 
-    def recipes(self, overrides: Overrides) -> dict[str, Recipe]:
+    def recipes(self, overrides: Overrides, trust_code: bool = False) -> dict[str, Recipe]:
         """Overrides reach the current stage and the later ones."""
         stored = self.stored()
         first = list(stored).index(self.current())
         return {
-            name: load_recipe(keys, overrides if at >= first else ()) for at, (name, keys) in enumerate(stored.items())
+            name: load_recipe(keys, overrides if at >= first else (), trust_code=trust_code)
+            for at, (name, keys) in enumerate(stored.items())
         }
 
 
