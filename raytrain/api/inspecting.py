@@ -42,7 +42,7 @@ def inspect(run: Location, *, quiet: bool = False) -> Inspection:
         best_step=last.state.best_step if last else None,
         metrics=next(reversed(validations.values()), {}),
         mlflow_run_id=link.run_id,
-        recipe=recipe,
+        recipe=dict(recipe),
     )
     status = "finished" if found.finished else "not finished"
     spent = duration(rows[-1]["seconds"] if rows else 0)

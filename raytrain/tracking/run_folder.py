@@ -11,9 +11,9 @@ from typing import Any
 
 from raytrain.engine.checkpoints import WEIGHTS, Checkpoints
 from raytrain.errors import InputError, some
-from raytrain.recipe import yaml_text
+from raytrain.recipe.loading import StoredKeys
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import Place, moved_into_job, stored_json
+from raytrain.storage import Place, stored_json
 
 FORMAT = 1
 
@@ -98,8 +98,8 @@ class RunFolder:
     def write_identity(self, identity: Identity) -> None:
         write_json(self.identity_file, dataclasses.asdict(identity))
 
-    def recipe_keys(self) -> dict[str, Any]:
-        return dict(yaml_text.parse(moved_into_job(self.recipe_file.read_text()), str(self.recipe_file)))
+    def recipe_keys(self) -> StoredKeys:
+        return StoredKeys(self.recipe_file.read_text(), str(self.recipe_file))
 
     def write_recipe(self, recipe: Recipe) -> None:
         self.recipe_file.write(recipe.as_yaml().encode())
