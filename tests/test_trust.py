@@ -13,8 +13,12 @@ from typer.testing import CliRunner
 import raytrain
 from raytrain import InputError
 from raytrain.cli.main import app
+from raytrain.cluster.population import Population
 from raytrain.recipe import yaml_text
 from raytrain.recipe.loading import load_recipe
+from raytrain.recipe.sweep import load_sweep
+from raytrain.storage import Place
+from raytrain.tracking.sweep_folder import Ledger, SweepFolder, Trial
 
 CLASSES = """
 import pathlib, torch
@@ -219,3 +223,12 @@ def test_a_stage_cannot_lie_outside_its_run(tmp_path):
     (tmp_path / "run/stages.json").write_text(json.dumps(stored))
     with pytest.raises(InputError, match=r"stages\.json is damaged"):
         raytrain.resume(tmp_path / "run", workers=0)
+
+
+@pytest.mark.parametrize("config", [{"encoder": "theirs:Encoder"}, {"tasks.shape.type": "theirs:Type"}])
+def test_a_stored_trial_cannot_name_code_that_its_sweep_does_not(tmp_path, config):
+    loaded = load_sweep({"recipe": recipe(), "space": {"encoder": {"grid": ["resnet18", "resnet34"]}}})
+    arguments = (loaded.sweep, loaded.recipe, None, SweepFolder(Place.parse(tmp_path)))
+    Population(*arguments, Ledger({}, [Trial(0, [(0, {"encoder": "resnet34"})])]))
+    with pytest.raises(InputError, match="outside this sweep"):
+        Population(*arguments, Ledger({}, [Trial(0, [(0, config)])]))

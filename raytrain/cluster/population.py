@@ -5,9 +5,11 @@ generation starts when all have arrived, so who clones whom depends on scores an
 """
 
 import copy
+import json
 from dataclasses import dataclass
 from typing import Any
 
+from raytrain.errors import InputError
 from raytrain.plan import search
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.schema import Recipe
@@ -29,6 +31,7 @@ class Population:
         self.trials = ledger.trials
         self.running: set[int] = set()
         self.is_stopping = False
+        _refuse_outside_space(sweep, folder, ledger)
         if sweep.scheduler == "pbt":
             ledger.generation_end = ledger.generation_end or self._interval
 
@@ -124,3 +127,12 @@ class Population:
             if trial.awaits_copy:
                 self.folder.copy_run(trial.donors[-1][1], trial.id)
                 trial.awaits_copy = False
+
+
+def _refuse_outside_space(sweep: Sweep, folder: SweepFolder, ledger: Ledger) -> None:
+    """Stored values become overrides, which may name code to import, and the folder may be someone else's."""
+    options = json.loads(json.dumps({key: span.options or [] for key, span in sweep.space.items()}))
+    for config in (config for trial in ledger.trials for _, config in trial.history):
+        for key, value in config.items():
+            if key not in options or not (isinstance(value, int | float) or value in options[key]):
+                raise InputError(f"{folder.ledger_file} has {key}={value}, outside this sweep; choose another --out")
