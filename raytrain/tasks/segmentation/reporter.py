@@ -1,5 +1,6 @@
 import posixpath
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,19 +11,28 @@ from raytrain.tasks.reporting import Prediction, Reporter, png, resized
 
 
 class MaskReporter(Reporter):
-    """A palette PNG of class numbers or, for KITTI road, the benchmark's grey picture of the road's probability."""
+    """A PNG in the training masks' values or colours or, for KITTI road, the benchmark's grey picture of the road's
+    probability. A prediction's `mask` has those values, and its `indices` are places in `classes`."""
 
     extras = {"probabilities": "a grey PNG of the probability of anything but the first class"}  # noqa: RUF012
+
+    def __init__(self, task: Any) -> None:
+        super().__init__(task)
+        count, stored = len(self.classes), np.array(getattr(task, "class_values", ()))
+        is_by_colour = stored.ndim == 2
+        values = stored if len(stored) and not is_by_colour else np.arange(count)
+        self._values: np.ndarray = values.astype(np.uint8 if 0 <= values.min() <= values.max() <= 255 else np.int32)
+        self._colours = stored if is_by_colour else np.vstack([[0, 0, 0], drawing.class_colours(count)[1:]])
 
     def prediction(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Prediction:
         first, *others = outputs["probabilities"]
         best = background = resized(first[None], frame)[0]
-        mask = np.zeros(frame, np.uint8)
+        indices = np.zeros(frame, np.uint8)
         for index, chances in enumerate(others, 1):  # class by class, since a photo can be large
             chances = resized(chances[None], frame)[0]
-            mask[chances > best], best = index, np.maximum(best, chances)
-        pixels = np.array(Image.fromarray(mask).histogram()[: len(self.classes)])
-        return {"mask": mask, "foreground": 1 - background, "pixels": pixels}
+            indices[chances > best], best = index, np.maximum(best, chances)
+        pixels = np.array(Image.fromarray(indices).histogram()[: len(self.classes)])
+        return {"mask": self._values[indices], "indices": indices, "foreground": 1 - background, "pixels": pixels}
 
     def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
         return {"pixels": pa.list_(pa.int64())}
@@ -35,9 +45,16 @@ class MaskReporter(Reporter):
             folder, own = posixpath.split(name)
             is_frame = own.partition("_")[0] in ("um", "umm", "uu")
             return {posixpath.join(folder, f"{own.replace('_', '_road_', is_frame)}.png"): grey()}
-        mask = Image.fromarray(prediction["mask"])
-        mask.putpalette(bytes(3) + drawing.class_colours(256)[1:].astype(np.uint8).tobytes())
-        return {f"{name}.png": png(mask)} | ({f"{name}.foreground.png": grey()} if "probabilities" in extras else {})
+        files = {f"{name}.png": png(self._image(prediction["mask"]))}
+        return files | ({f"{name}.foreground.png": grey()} if "probabilities" in extras else {})
+
+    def _image(self, mask: np.ndarray) -> Image.Image:
+        if mask.dtype != np.uint8:  # a palette ends at 255
+            return Image.fromarray(mask.astype(np.uint16))
+        palette, image = np.zeros((256, 3), np.uint8), Image.fromarray(mask)
+        palette[self._values] = self._colours
+        image.putpalette(palette.tobytes())
+        return image
 
     def draw(self, image: Image.Image, prediction: Prediction) -> Image.Image:
-        return Image.fromarray(drawing.tinted(np.asarray(image), prediction["mask"], len(self.classes)))
+        return Image.fromarray(drawing.tinted(np.asarray(image), prediction["indices"], len(self.classes)))
