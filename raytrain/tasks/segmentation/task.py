@@ -1,5 +1,6 @@
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from raytrain.errors import InputError, some
 from raytrain.tasks import drawing, pixels, sides, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task
 from raytrain.tasks.segmentation import losses, road_scores
+from raytrain.tasks.segmentation.class_values import values_by_recipe, values_in_masks
 from raytrain.tasks.segmentation.heads import Fcn8s, PyramidDecoder
 from raytrain.tasks.segmentation.reporter import MaskReporter
 from raytrain.tasks.segmentation.spec import SegmentationSpec
@@ -29,6 +31,9 @@ class Segmentation(Task):
     replayable = True
     columns = ("image", "mask")
     geometry = {"mask": "mask"}  # noqa: RUF012
+    remembered = ("classes", "class_values")
+    class_values: Sequence[Any] = ()
+    """Each class's value or colour in the masks."""
     readings = ("accuracy",)
     metric_names = (
         *("miou", "max_f", "max_f_threshold", "average_precision", "precision", "recall"),
@@ -39,9 +44,15 @@ class Segmentation(Task):
         super().__init__(spec)
         self.gathered = () if spec.loss == "cross_entropy" else ("overlaps",)
 
+    @classmethod
+    def recalled(cls, spec: Any, memory: Mapping[str, Any]) -> Self:
+        stated = values_by_recipe(spec.data, memory.get("classes", ()))
+        return super().recalled(spec, {"class_values": stated, **memory})
+
     def learn(self, dataset: Dataset) -> None:
         self.classes = list(dataset.masks.classes if dataset.masks else ())
         self.spec = sides.settled(self.spec, self.classes)
+        self.class_values = values_in_masks(dataset.masks) if dataset.masks else []
         if self.spec.class_weights and len(self.spec.class_weights) != len(self.classes):
             raise InputError(f"class_weights needs one number for each of the classes {some(self.classes, 20)}")
 
