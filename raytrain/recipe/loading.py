@@ -42,7 +42,7 @@ class StoredKeys(dict[str, Any]):
     def __init__(self, text: str, origin: str) -> None:
         keys = yaml_text.parse(moved_into_job(text), origin)
         # raytrain stores a recipe resolved. Either of these would bring in keys that nobody has checked.
-        if not isinstance(keys, dict) or keys.get("extends") or keys.get("stages"):
+        if not (isinstance(keys, dict) and _section(keys, "tasks")) or keys.get("extends") or keys.get("stages"):
             raise InputError(f"{origin} is damaged: it does not hold a recipe as raytrain stores it")
         _expand(keys, Path.cwd())
         super().__init__(keys)

@@ -15,7 +15,7 @@ from raytrain.engine.checkpoints import WEIGHTS, Checkpoint, Tensors
 from raytrain.engine.model import Model
 from raytrain.errors import InputError, refuse_newer, some, suggest
 from raytrain.recipe import yaml_text
-from raytrain.recipe.loading import Overrides, StoredKeys, load_recipe
+from raytrain.recipe.loading import Overrides, StoredKeys, load_recipe, parse_overrides
 from raytrain.recipe.schema import Recipe
 from raytrain.storage import Place
 from raytrain.tasks.base import Task
@@ -58,7 +58,10 @@ class Trained:
             ) from None
         except (KeyError, ValueError):
             raise InputError(f"{file} holds weights, but no recipe. Give its run or its checkpoint's folder") from None
-        refuse_newer(about["format"], FORMAT, file)
+        if isinstance(about, dict) and isinstance(about.get("format"), int):
+            refuse_newer(about["format"], FORMAT, file)
+        if not (isinstance(about, dict) and about.keys() >= {"format", "recipe", "tasks", "step", "metrics"}):
+            raise InputError(f"{file} is damaged: its description is not whole. Export the model again")
         return cls._opened(str(file), about, weights, overrides, tasks, trust_code)
 
     @classmethod
@@ -71,18 +74,21 @@ class Trained:
         names: Collection[str],
         trust_code: bool,
     ) -> "Trained":
-        stored = StoredKeys(about["recipe"], origin)
-        recipe = load_recipe(stored, overrides, trust_code=trust_code)
+        stored, changes = StoredKeys(about["recipe"], origin), parse_overrides(overrides)
+        # `tasks.x=null` only leaves a head out. The recipe keeps the task, since the tensors' names depend on it.
+        removed = {name for name in stored["tasks"] if (f"tasks.{name}", None) in changes.items()}
+        changes = {key: value for key, value in changes.items() if key not in {f"tasks.{name}" for name in removed}}
+        recipe = load_recipe(stored, changes, trust_code=trust_code)
         for name in {*names, *(recipe.tasks if overrides else ())} - about["tasks"].keys():
             if name in names or name not in stored["tasks"]:
                 raise InputError(f"{origin} has no task '{name}'; {suggest(name, about['tasks'])}")
-        if removed := sorted(set(names) - recipe.tasks.keys()):
-            raise InputError(f"--task {removed[0]} asks for a task that an override removes; leave one of the two out")
         tasks = {
             name: registry.task_class(spec.type).recalled(spec, about["tasks"][name])
             for name, spec in recipe.tasks.items()
-            if name in (names or about["tasks"])
+            if name in (names or about["tasks"]) and name not in removed
         }
+        if not tasks:
+            raise InputError(f"the overrides leave no task of {origin}; keep one of {some(list(about['tasks']))}")
         return cls(origin, recipe, tasks, weights, about["step"], about["metrics"])
 
     def model(self, device: torch.device, precision: str) -> Model:
