@@ -1,13 +1,16 @@
 """`check`: finds a recipe's mistakes and what it will cost, without starting Ray or writing a run."""
 
+import io
+import itertools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from raytrain.api.training import with_workers
-from raytrain.errors import InputError, some
+from raytrain.errors import some
 from raytrain.plan.sharding import sharing_counts, usable_counts
 from raytrain.recipe.loading import Overrides, Source, load_recipe, load_stages
 from raytrain.recipe.schema import Recipe
+from raytrain.serving.outputs import OutputFolder
 from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display, duration
 
@@ -56,6 +59,7 @@ def check(
     overrides, display = with_workers(overrides, workers), Display(quiet)
     loaded = load_recipe(recipe, overrides)
     stages = load_stages(recipe, overrides) or {"": loaded}
+    outputs = OutputFolder(Place.parse(out), "check") if out else None
     known: dict[str, Dataset] = {}
     for index, (name, stage) in enumerate(stages.items()):
         if name:
@@ -63,9 +67,9 @@ def check(
         found = _check(stage, display, known, is_later_stage=index > 0)
         _show(found, display)
         for task, own in found.tasks.items():
-            if out and own.batch:
-                file = Place.parse(out) / f"{'-'.join(filter(None, [loaded.name, name, task]))}.png"
-                display.say(f"An augmented batch of {task}: {_written(file, own.batch)}")
+            if outputs and own.batch:
+                file = _write_picture(outputs, "-".join(filter(None, [loaded.name, name, task])), own.batch)
+                display.say(f"An augmented batch of {task}: {file}")
     return found
 
 
@@ -92,13 +96,14 @@ def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_lat
     return Check(job.recipe, job.steps, parameters, tasks, rehearsing.estimate(job, model, workers, device))
 
 
-def _written(file: Place, picture: "Image.Image") -> Place:
-    try:
-        with file.writing() as opened:
-            picture.save(opened, "PNG")
-    except OSError as error:
-        raise InputError(f"cannot write {file}: {error.strerror or error}; choose another --out") from None
-    return file
+def _write_picture(outputs: OutputFolder, stem: str, picture: "Image.Image") -> Place:
+    """Under a numbered name if the user has a file of the plain one."""
+    names = (f"{stem}-{number}.png" if number > 1 else f"{stem}.png" for number in itertools.count(1))
+    name = next(name for name in names if not outputs.foreign([name]))
+    picture.save(content := io.BytesIO(), "PNG")
+    outputs.write({name: content.getvalue()})
+    outputs.merge_records()
+    return outputs.place / name
 
 
 def _show(found: Check, display: Display) -> None:

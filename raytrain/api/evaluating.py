@@ -11,6 +11,9 @@ from raytrain.engine.checkpoints import Damaged
 from raytrain.engine.evaluating import Examiner, prepare_exam
 from raytrain.errors import InputError
 from raytrain.recipe.loading import Overrides
+from raytrain.serving.outputs import OutputFolder
+from raytrain.serving.overrides import refuse_ignored
+from raytrain.serving.predictor import batched
 from raytrain.serving.trained import Trained
 from raytrain.storage import Location, Place
 from raytrain.tasks.reporting import png
@@ -19,6 +22,7 @@ from raytrain.tracking.locating import open_step, open_trained
 from raytrain.tracking.run_folder import RunFolder
 from raytrain.tracking.stages_folder import own_run
 
+_FILES_PER_WRITE = 64
 Row = dict[str, float]
 """`step`, and the metrics under their names in `metrics.jsonl`."""
 
@@ -41,9 +45,12 @@ def evaluate(
     """
     with Signals().caught(), contextlib.ExitStack() as stack:
         trained = open_trained(run, overrides, tasks, trust_code)
-        return Evaluator(trained, split, workers, address, Display(quiet), stack)(
-            trained, Place.parse(out) if out else None
-        )
+        refuse_ignored(overrides, trained.recipe, tasks, "eval", has_workers=workers > 0)
+        outputs = OutputFolder(Place.parse(out), "eval") if out else None
+        if outputs:
+            outputs.claim(trained.tasks)
+            outputs.begin()
+        return Evaluator(trained, split, workers, address, Display(quiet), stack)(trained, outputs)
 
 
 def evaluate_last(
@@ -68,6 +75,7 @@ def evaluate_last(
                 trained = open_step(folder, step, overrides, tasks, trust_code)
             except Damaged as error:
                 raise InputError(str(error)) from None
+            refuse_ignored(overrides, trained.recipe, tasks, "eval", has_workers=workers > 0)
             evaluator = evaluator or Evaluator(trained, split, workers, address, display, stack)
             rows.append(evaluator(trained))
     return rows
@@ -93,7 +101,7 @@ class Evaluator:
             request = stack.enter_context(inference.connected(first.recipe, workers, address))
             self._remote = stack.enter_context(inference.examiners(self.exam, request))
 
-    def __call__(self, trained: Trained, out: Place | None = None) -> Row:
+    def __call__(self, trained: Trained, out: OutputFolder | None = None) -> Row:
         trained.fill(self.own.model.weights())
         shares = self._remote(trained.weights) if self._remote else [self.own.share(None, 0, 1)]
         scores = self.own.validator.scores(shares, drawing=bool(out))
@@ -101,9 +109,12 @@ class Evaluator:
         self.display.table(
             ["metric", "value"], [[name, number(each)] for name, each in (scores.metrics | scores.speeds).items()]
         )
-        for name in self.exam.splits if out else ():
-            pictures = {"preview.png": scores.views[name].preview, "worst.png": scores.views[name].worst}
-            previews = [(file, png(each)) for file, each in pictures.items() if each]
-            for file, content in itertools.chain(previews, self.own.validator.files(name, shares)):
-                (out / f"{name}/{file}").write(content)  # type: ignore[operator]
+        if out:
+            for name in self.exam.splits:
+                pictures = {"preview.png": scores.views[name].preview, "worst.png": scores.views[name].worst}
+                previews = [(file, png(picture)) for file, picture in pictures.items() if picture]
+                files = itertools.chain(previews, self.own.validator.files(name, shares))
+                for batch in batched(files, _FILES_PER_WRITE):
+                    out.write({f"{name}/{file}": content for file, content in batch})
+            out.merge_records()
         return {"step": trained.step, **scores.metrics}

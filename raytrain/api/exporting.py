@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from raytrain.errors import InputError, suggest
 from raytrain.recipe.loading import Overrides
 from raytrain.serving import exporting
+from raytrain.serving.export_files import refuse_foreign_file
+from raytrain.serving.outputs import real_path, refusing_unwritable
+from raytrain.serving.overrides import refuse_ignored
 from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display
 from raytrain.tracking.locating import open_trained
@@ -38,12 +41,16 @@ def export(
     kind = (format or file.name.rpartition(".")[2]).lower()
     if kind not in exporting.FORMATS:
         raise InputError(f"--format: '{kind}' is none; {suggest(kind, exporting.FORMATS)}")
-    if file.is_folder() or (file.parent / "checkpoint.json").is_file():
-        raise InputError(f"--out {file} is a folder, or lies in a checkpoint; name a file elsewhere")
-    try:
-        metadata, difference = exporting.export(open_trained(run, overrides, tasks, trust_code), kind, file, bgr)
-    except OSError as error:
-        raise InputError(f"cannot write {file}: {error.strerror or error}") from None
+    with refusing_unwritable(file):
+        if file.is_folder() or (file.parent / "checkpoint.json").is_file():
+            raise InputError(f"--out {file} is a folder, or lies in a checkpoint; name a file elsewhere")
+        if real_path(file) == real_path(Place.parse(run)):
+            raise InputError(f"--out {file} is the model that is being exported; name another file")
+        refuse_foreign_file(file, kind)
+    trained = open_trained(run, overrides, tasks, trust_code)
+    refuse_ignored(overrides, trained.recipe, tasks, "safetensors" if kind == "safetensors" else "graph")
+    with refusing_unwritable(file):
+        metadata, difference = exporting.export(trained, kind, file, bgr)
     found = Exported(str(file), json.loads(metadata["inputs"]), json.loads(metadata["outputs"]), difference)
     display.say(f"Wrote step {metadata['step']} to {file}. Its outputs match the model's within {difference:.1e}.")
     rows = [[f"input, uint8 {'BGR' if bgr else 'RGB'}", name, shape] for name, shape in found.inputs.items()]

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -11,11 +10,15 @@ import torch
 
 from raytrain.api.signals import Signals
 from raytrain.cluster import inference
+from raytrain.cluster.reach import refuse_unseen
 from raytrain.cluster.worker import own_device
 from raytrain.data.host import core_count
 from raytrain.errors import InputError, some, suggest
 from raytrain.recipe.loading import Overrides
-from raytrain.serving.inputs import find_inputs
+from raytrain.serving.inputs import FoundInputs, Input, find_inputs
+from raytrain.serving.outputs import OutputFolder
+from raytrain.serving.overrides import refuse_ignored
+from raytrain.serving.pictures import Frames, Picture
 from raytrain.serving.predictor import Predictor
 from raytrain.serving.writing import OVERLAYS, TABLE, Destination, Writer
 from raytrain.storage import Location, Place
@@ -25,7 +28,6 @@ from raytrain.tracking.locating import open_trained
 # Below these, starting Ray's workers takes longer than it saves.
 _MANY_ON_A_CLUSTER, _MANY_ON_ONE_MACHINE = 2_000, 100_000
 _IMAGES_IN_A_VIDEO = 500
-_MARKER = ".predictions"
 
 
 @dataclass(frozen=True)
@@ -49,9 +51,9 @@ def load(
 
     `trust_code`, here and wherever a model is opened, lets it import classes that none of your own recipes has used.
     """
-    return Predictor(
-        open_trained(run, overrides, tasks, trust_code), torch.device(device) if device else own_device(None)
-    )
+    trained = open_trained(run, overrides, tasks, trust_code)
+    refuse_ignored(overrides, trained.recipe, tasks, "predict")
+    return Predictor(trained, torch.device(device) if device else own_device(None))
 
 
 def predict(
@@ -71,7 +73,7 @@ def predict(
 ) -> Predicted:
     """Predict files, folders, globs, lists and videos into `out`. `workers` is 0 for this process; by default it suits
     the number of inputs."""
-    display, folder, started = Display(quiet), Place.parse(out), time.monotonic()
+    display, outputs, started = Display(quiet), OutputFolder(Place.parse(out), "predict"), time.monotonic()
     with Signals().caught(), contextlib.ExitStack() as stack:
         trained = open_trained(run, overrides, tasks, trust_code)
         known = {extra for task in trained.tasks.values() for extra in task.Reporter.extras}
@@ -79,46 +81,56 @@ def predict(
             raise InputError(
                 f"--also {extra}: no task writes that; {suggest(extra, known) if known else 'leave it out'}"
             )
+        # Old predictions among new ones would be scored with them, so none may stay.
+        earlier = outputs.claim([TABLE, OVERLAYS, *trained.recipe.tasks])
+        if earlier and not overwrite:
+            raise InputError(
+                f"{outputs.place} holds earlier predictions; add --overwrite to replace them, or choose another --out"
+            )
         only_videos = all(len(task.input_shape) > 3 for task in trained.tasks.values())
-        found = find_inputs([inputs] if isinstance(inputs, str | os.PathLike) else inputs, folder, only_videos)
-        marker, to = (
-            _claim(folder, [TABLE, OVERLAYS, *trained.recipe.tasks], overwrite),
-            Destination(folder, overlays, also),
-        )
-        many = _MANY_ON_A_CLUSTER if inference.is_on_cluster(address) else _MANY_ON_ONE_MACHINE
-        is_many = sum(_IMAGES_IN_A_VIDEO if each.is_video else 1 for each in found) >= many
-        uses_ray = bool(found) and (is_many if workers is None else workers > 0)
-        writer = Writer(
-            Predictor(trained, own_device(0 if uses_ray else None)), to, min(core_count(), torch.get_num_threads())
-        )
+        found = find_inputs([inputs] if isinstance(inputs, str | os.PathLike) else inputs, outputs, only_videos)
+        if found.earlier_predictions:
+            display.say(f"Leaving out {found.earlier_predictions:,} files that are earlier predictions.")
+        if earlier:
+            _refuse_unusable(found, outputs.place)
+        uses_ray = _uses_ray(found.inputs, workers, address)
+        refuse_ignored(overrides, trained.recipe, tasks, "predict", has_workers=uses_ray)
+        to, threads = Destination(outputs, overlays, also), min(core_count(), torch.get_num_threads())
+        writer = Writer(Predictor(trained, own_device(0 if uses_ray else None)), to, threads)
+        marker = outputs.begin()
         if uses_ray:
             request = stack.enter_context(inference.connected(trained.recipe, workers, address))
-            tables = inference.predicted_tables(trained, found, to, marker, request)
+            refuse_unseen([marker, found.inputs[0].file])
+            tables = inference.predicted_tables(trained, found.inputs, to, request)
         else:
-            tables = writer.tables(found)
-        rows, unreadable = writer.finish(stack.enter_context(contextlib.closing(tables)))  # type: ignore[type-var]
+            tables = writer.tables(found.inputs)
+        outputs.remove(earlier)
+        rows, unreadable = writer.finish(stack.enter_context(contextlib.closing(tables)), found.inputs)  # type: ignore[type-var]
+        outputs.merge_records()
     seconds = time.monotonic() - started
-    display.say(f"Predicted {rows:,} inputs and frames with step {trained.step} in {seconds:.1f} s, into {folder}")
-    return Predicted(str(folder / TABLE), rows, unreadable)
+    display.say(
+        f"Predicted {rows:,} inputs and frames with step {trained.step} in {seconds:.1f} s, into {outputs.place}"
+    )
+    return Predicted(str(outputs.place / TABLE), rows, [*found.faults, *unreadable])
 
 
-def _claim(folder: Place, names: Sequence[str], overwrite: bool) -> Place:
-    """Old predictions among new ones would be scored with them, so none may stay."""
-    if folder.is_file():
-        raise InputError(f"{folder} is a file; --out takes a folder")
-    marker, taken = folder / _MARKER, [each for each in folder.children() if each.name in names]
-    if taken and not marker.is_file():
-        raise InputError(
-            f"predictions would mix with {some(taken)}, which raytrain did not write; choose another --out"
-        )
-    if taken and not overwrite:
-        raise InputError(
-            f"{folder} holds earlier predictions; add --overwrite to replace them, or choose another --out"
-        )
-    try:
-        for each in taken:
-            each.remove()
-        marker.write(uuid.uuid4().hex.encode())
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror or error}; choose another --out") from None
-    return marker
+def _uses_ray(inputs: Sequence[Input], workers: int | None, address: str | None) -> bool:
+    many = _MANY_ON_A_CLUSTER if inference.is_on_cluster(address) else _MANY_ON_ONE_MACHINE
+    is_many = sum(_IMAGES_IN_A_VIDEO if given.is_video else 1 for given in inputs) >= many
+    return bool(inputs) and (is_many if workers is None else workers > 0)
+
+
+def _refuse_unusable(found: FoundInputs, out: Place) -> None:
+    """A mistyped input must not cost the earlier predictions."""
+    kept = f"The earlier predictions in {out} are kept; mend the inputs"
+    if found.absent:
+        raise InputError(f"there is no image or video at {some(found.absent)}. {kept}")
+    faults = []
+    for given in found.inputs:
+        try:
+            Frames(given.file.uri) if given.is_video else Picture.of(given.file, [(1, 1)])
+        except InputError as error:
+            faults.append(error)
+        else:
+            return
+    raise InputError(f"no input can be read: {some(faults, 3, '; ') or 'there is none'}. {kept}")

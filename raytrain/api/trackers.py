@@ -1,5 +1,6 @@
 """`box_encoder` and `embed-detections`: an embedding model for multi-object trackers."""
 
+import io
 import json
 import os
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from raytrain.api.predicting import load
 from raytrain.errors import InputError, refuse_without_onnx
+from raytrain.serving.outputs import OutputFolder
 from raytrain.serving.tracker import BoxEncoder, sequence_features
 from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display
@@ -59,11 +61,15 @@ def embed_detections(
     found = [each for each in (root, *root.folders()) if (each / "det/det.txt").is_file()]
     if not found:
         raise InputError(f"{root} holds no sequence with det/det.txt and img1/")
+    outputs, names = OutputFolder(Place.parse(out), "embed-detections"), [f"{sequence.name}.npy" for sequence in found]
+    outputs.claim(names)
     encoder = box_encoder(run, task=task, trust_code=trust_code)
-    for sequence in found:
-        rows, file = sequence_features(encoder, sequence), Place.parse(out) / f"{sequence.name}.npy"
-        with file.writing() as opened:
-            np.save(opened, rows)
-        Display(quiet).say(f"{file}: {len(rows):,} detections")
-        written.append(str(file))
+    outputs.begin()
+    for sequence, name in zip(found, names, strict=True):
+        rows = sequence_features(encoder, sequence)
+        np.save(content := io.BytesIO(), rows)
+        outputs.write({name: content.getvalue()})
+        Display(quiet).say(f"{outputs.place / name}: {len(rows):,} detections")
+        written.append(str(outputs.place / name))
+    outputs.merge_records()
     return written

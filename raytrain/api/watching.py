@@ -10,6 +10,8 @@ from raytrain.engine.scoreboard import BEAT_SECONDS, Scores
 from raytrain.errors import InputError, redact
 from raytrain.recipe.loading import Overrides, load_recipe, parse_overrides
 from raytrain.recipe.schema import Validation
+from raytrain.serving.outputs import refusing_unwritable
+from raytrain.serving.overrides import refuse_ignored
 from raytrain.storage import Location, Place
 from raytrain.tracking.background import repeating
 from raytrain.tracking.control import Control
@@ -46,6 +48,7 @@ def watch(
         stack.callback(board.leave)
         stack.enter_context(repeating(board.beat, BEAT_SECONDS))
         recipe = load_recipe(folder.recipe_keys(), overrides, trust_code=trust_code)
+        refuse_ignored(overrides, recipe, tasks, "eval", has_workers=workers > 0)
         scores = _continued(folder, f"{split} {sorted(tasks)} {dict(parse_overrides(overrides))}")
         stack.enter_context(following(ScoresMirror(folder), folder.place, recipe, display.warn))
         from raytrain.api.evaluating import Evaluator  # only now: until the first beat, checkpoints may be pruned
@@ -62,7 +65,8 @@ def watch(
             scores.rows.append(rows[-1])
             if recipe.validation.watcher and split == "val" and not (tasks or overrides):
                 scores.best_step = _best(scores, recipe.validation)
-            board.write(scores)
+            with refusing_unwritable(board.file):
+                board.write(scores)
             if on_scores:
                 on_scores(rows[-1])
             if len(rows) == count:

@@ -6,11 +6,13 @@ import os
 import posixpath
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from raytrain.data.video import VIDEO_SUFFIXES
-from raytrain.errors import InputError
+from raytrain.errors import InputError, not_utf8
 from raytrain.formats.base import IMAGE_SUFFIXES, files_in, is_stray, lines_of, stem
+from raytrain.serving.outputs import OutputFolder, real_path
 from raytrain.storage import Place
 
 _SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
@@ -26,18 +28,49 @@ class Input(NamedTuple):
     is_video: bool
 
 
-def find_inputs(given: Sequence[str | os.PathLike[str]], out: Place, only_videos: bool) -> list[Input]:
+@dataclass
+class FoundInputs:
+    inputs: list[Input] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    """Files that cannot be inputs, each with the cause."""
+    absent: list[Place] = field(default_factory=list)
+    """The arguments under which there is no file."""
+    earlier_predictions: int = 0
+    """How many files were left out for being those."""
+
+
+def find_inputs(given: Sequence[str | os.PathLike[str]], outputs: OutputFolder, only_videos: bool) -> FoundInputs:
     """With `only_videos`, the pictures in a folder are one video's frames."""
-    found = [_expand(Place.parse(each)) for each in given]
-    if only_videos:
-        found = [
-            (base, [file if _is_video(file) or not file.is_file() else file.parent for file in own])
-            for base, own in found
-        ]
-    files = list(dict.fromkeys(file for _, own in found for file in own if not file.uri.startswith(f"{out.uri}/")))
-    folders = [f"/{base.path}" for base, own in found if own] + list(
-        {f"/{posixpath.dirname(file.path)}" for file in files}
-    )
+    found, groups = FoundInputs(), []
+    predictions = {real_path(file) for file in outputs.recorded()}
+    for argument in map(Place.parse, given):
+        base, files = _expand(argument) if _is_utf8(argument) else (argument.parent, [argument])
+        found.faults += [not_utf8(str(file)) for file in files if not _is_utf8(file)]
+        files = list(filter(_is_utf8, files))
+        if predictions and (earlier := {file for file in files if real_path(file) in predictions}):
+            # A search of a folder that holds --out comes upon them. Anything else asks for them.
+            if argument.is_file() or not f"{real_path(outputs.place)}/".startswith(f"{real_path(base)}/"):
+                raise InputError(f"{argument} is an input, and an earlier prediction in --out; choose another --out")
+            files = [file for file in files if file not in earlier]
+            found.earlier_predictions += len(earlier)
+        if not any(file.is_file() for file in files):
+            found.absent.append(argument)
+        if only_videos:
+            files = [file if _is_video(file) or not file.is_file() else file.parent for file in files]
+        groups.append((base, files))
+    found.inputs = _named(groups, only_videos)
+    return found
+
+
+def _is_utf8(file: Place) -> bool:
+    """Python reads the other bytes of a name as surrogates, which neither pyarrow nor a Parquet table takes."""
+    return not re.search("[\ud800-\udfff]", file.path)
+
+
+def _named(groups: Sequence[tuple[Place, list[Place]]], only_videos: bool) -> list[Input]:
+    files = list(dict.fromkeys(file for _, group in groups for file in group))
+    folders = [f"/{base.path}" for base, group in groups if group]
+    folders += {f"/{posixpath.dirname(file.path)}" for file in files}
     start = len(posixpath.commonpath(folders or ["/"]).strip("/"))
     paths = [file.path.lstrip("/")[start:].lstrip("/") for file in files]
     stems = collections.Counter(stem(path).lower() for path in paths)
@@ -58,7 +91,10 @@ def _is_video(file: Place) -> bool:
 def _expand(place: Place) -> tuple[Place, list[Place]]:
     """The folder that an argument's files count from, and those files."""
     if place.is_folder():
-        return place, [place.at(path) for path in files_in(place, _SUFFIXES)]
+        try:
+            return place, [place.at(path) for path in files_in(place, _SUFFIXES)]
+        except OSError as error:
+            raise InputError(f"cannot list {error.filename or place}: {error.strerror or error}") from None
     if place.is_file() and place.name.lower().endswith(_LIST_SUFFIXES):
         return _listed(place)
     if place.is_file() or not glob.has_magic(place.path):
@@ -68,7 +104,7 @@ def _expand(place: Place) -> tuple[Place, list[Place]]:
         raise InputError(f"{place}: patterns work only on a disk; give the folder {base} or a list of files")
     paths = sorted(glob.glob(place.path, recursive=True))
     wanted = [path for path in paths if path.lower().endswith(_SUFFIXES) and not is_stray(base.relative(path))]
-    return base, [file for file in map(place.at, wanted) if not file.is_folder()]
+    return base, [file for file in map(place.at, wanted) if not os.path.isdir(file.path)]
 
 
 def _listed(file: Place) -> tuple[Place, list[Place]]:

@@ -18,7 +18,11 @@ from PIL import Image
 from raytrain.data import video
 from raytrain.engine.machine import tuned
 from raytrain.errors import InputError
+from raytrain.formats.coco import Coco
+from raytrain.formats.coco_captions import CocoCaptions
+from raytrain.serving.coco_ids import coco_image_ids
 from raytrain.serving.inputs import Input
+from raytrain.serving.outputs import OutputFolder
 from raytrain.serving.pictures import Picture
 from raytrain.serving.predictor import Predictions, Predictor, batched
 from raytrain.storage import Place
@@ -35,7 +39,7 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class Destination:
-    folder: Place
+    folder: OutputFolder
     overlays: bool
     extras: Collection[str]
 
@@ -92,8 +96,10 @@ class Writer:
     def _video(self, given: Input, of_video: Predictions, pool: ThreadPoolExecutor, lanes: int) -> Iterator[pa.Table]:
         with contextlib.ExitStack() as stack:
             clip = stack.enter_context(video.opened(given.file))
-            overlay = self.to.folder / f"{OVERLAYS}/{given.name}.mp4"
-            append = stack.enter_context(video.writing(overlay, clip.rate)) if self.to.overlays else None
+            append = None
+            if self.to.overlays:
+                overlay = stack.enter_context(self.to.folder.staging()) / f"{OVERLAYS}/{given.name}.mp4"
+                append = stack.enter_context(video.writing(overlay, clip.rate))
             frames = (_Frame(given, number, image, of_video) for number, image in enumerate(clip.images()))
             size = max(1, min(self.predictor.batch, _FRAME_PIXELS_PER_BATCH // max(1, clip.pixels)))
             for table, drawn in _in_order(pool, lanes, self._predict, batched(frames, size)):
@@ -108,18 +114,23 @@ class Writer:
             found = self.predictor.video(given.file.uri)
         except InputError as error:
             return self._table([{"error": str(error)}]), {}
-        return self._table([{"input": str(given.file), "name": given.name, **self._reported(given.name, found)}]), found
+        self.to.folder.write(self._files(given.name, found))
+        return self._table([{"input": str(given.file), "name": given.name, **self._cells(found)}]), found
 
-    def _reported(self, name: str, predictions: Predictions) -> dict[str, Any]:
-        """Writes one input's own files, and returns its columns."""
-        for task, prediction in predictions.items():
-            for file, content in self.predictor.reporters[task].files(name, prediction, self.to.extras).items():
-                self._write(f"{task}/{file}", content)
+    def _files(self, name: str, predictions: Predictions) -> dict[str, bytes]:
+        return {
+            f"{task}/{file}": content
+            for task, prediction in predictions.items()
+            for file, content in self.predictor.reporters[task].files(name, prediction, self.to.extras).items()
+        }
+
+    def _cells(self, predictions: Predictions) -> dict[str, Any]:
         return {f"{task}/{key}": own[key] for task, own in predictions.items() for key in self._columns[task]}
 
     def _predict(self, frames: list[_Frame]) -> tuple[pa.Table, list[Image.Image]]:
         """Also returns the overlays of a video's frames."""
         rows: list[dict[str, Any]] = []
+        files: dict[str, bytes] = {}
         read, drawn = [], []
         for frame in frames:
             try:
@@ -130,27 +141,30 @@ class Writer:
         found = self.predictor.predictions([picture for _, picture in read]) if read else ()
         for (frame, picture), predictions in zip(read, found, strict=True):
             row = dict(zip(_COMMON, (str(frame.of.file), frame.name, frame.number, *picture.frame), strict=True))
-            rows.append(row | self._reported(frame.name, predictions))
+            rows.append(row | self._cells(predictions))
+            files |= self._files(frame.name, predictions)
             if self.to.overlays and frame.image:
                 drawn.append(self.predictor.drawn(picture, predictions | frame.of_video))
             elif self.to.overlays:
                 self.predictor.drawn(picture, predictions).save(encoded := io.BytesIO(), "JPEG", quality=90)
-                self._write(f"{OVERLAYS}/{frame.name}.jpg", encoded.getvalue())
+                files[f"{OVERLAYS}/{frame.name}.jpg"] = encoded.getvalue()
+        self.to.folder.write(files)
         return self._table(rows), drawn
 
     def _table(self, rows: list[dict[str, Any]]) -> pa.Table:
         columns = [[_as_cell(row.get(name)) for row in rows] for name in self.schema.names]
         return pa.table(columns, schema=self.schema)
 
-    def _write(self, name: str, content: bytes) -> None:
-        with (self.to.folder / name).writing(durable=False) as file:
-            file.write(content)
-
-    def finish(self, tables: Iterable[pa.Table]) -> tuple[int, list[str]]:
+    def finish(self, tables: Iterable[pa.Table], inputs: Sequence[Input]) -> tuple[int, list[str]]:
         """Write the table, and the files that hold all images. Returns the count of rows, and the inputs' faults."""
+        with self.to.folder.staging() as folder:
+            started = time.monotonic()
+            faults = self._write_table(tables, folder / TABLE)
+            return self._collect(folder, inputs, time.monotonic() - started), faults
+
+    def _write_table(self, tables: Iterable[pa.Table], target: Place) -> list[str]:
         schema, faults, waiting = self.schema.remove(len(self.schema) - 1), [], []
-        started = time.monotonic()
-        with (self.to.folder / TABLE).writing() as file, pq.ParquetWriter(file, schema, use_dictionary=False) as writer:
+        with target.writing() as file, pq.ParquetWriter(file, schema, use_dictionary=False) as writer:
             for table in tables:
                 faults += table["error"].drop_null().to_pylist()
                 waiting.append(table.filter(pc.is_null(table["error"])).drop_columns("error").cast(schema))
@@ -158,8 +172,10 @@ class Writer:
                     writer.write_table(pa.concat_tables(waiting))
                     waiting.clear()
             writer.write_table(pa.concat_tables([schema.empty_table(), *waiting]))
-        seconds = time.monotonic() - started
-        with (self.to.folder / TABLE).open() as file:
+        return faults
+
+    def _collect(self, folder: Place, inputs: Sequence[Input], seconds: float) -> int:
+        with (folder / TABLE).open() as file:
             stored = pq.ParquetFile(file, pre_buffer=False)
             for task, reporter in self.predictor.reporters.items():
                 names = {name: name for name in _COMMON} | {f"{task}/{key}": key for key in self._columns[task]}
@@ -169,8 +185,10 @@ class Writer:
                     each.filter(each[mark].is_valid()) for each in stored.iter_batches(_ROWS_READ, columns=list(names))
                 )
                 batches = (each.rename_columns(names) for each in own if len(each))
-                reporter.collect(Collected(count, seconds, batches), self.to.folder / task, self.to.extras)
-            return stored.metadata.num_rows, faults
+                data = reporter.spec.data
+                image_ids = coco_image_ids(inputs, data) if isinstance(data, Coco | CocoCaptions) else {}
+                reporter.collect(Collected(count, seconds, batches, image_ids), folder / task, self.to.extras)
+            return int(stored.metadata.num_rows)
 
 
 def _as_cell(value: Any) -> Any:

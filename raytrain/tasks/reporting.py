@@ -3,9 +3,8 @@
 import io
 import itertools
 import json
-import posixpath
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -29,6 +28,12 @@ class Collected:
     """That making them took."""
     batches: Iterator[pa.RecordBatch]
     """With `input`, `name`, `height`, `width` and the task's columns."""
+    image_ids: Mapping[str, Any] = field(default_factory=dict)
+    """By name, for the inputs that COCO annotations list."""
+
+    def image_id(self, name: str) -> Any:
+        """An input that has no id goes by its name, which no other input has."""
+        return self.image_ids.get(name, name)
 
     def rows(self) -> Iterator[dict[str, Any]]:
         return (row for batch in self.batches for row in batch.to_pylist())
@@ -94,9 +99,3 @@ def write_lines(file: Place, lines: Iterable[str]) -> None:
 def write_json_list(file: Place, records: Iterable[object]) -> None:
     lines = (f"{',' if index else ''}{json.dumps(each)}" for index, each in enumerate(records))
     write_lines(file, itertools.chain("[", lines, "]"))
-
-
-def coco_image_id(name: str) -> int | str:
-    """COCO's files are named after their ids."""
-    number = posixpath.basename(name).rpartition("_")[2]
-    return int(number) if number.isdecimal() else name

@@ -42,6 +42,8 @@ def open_trained(
             return open_step(run, best.state.step, overrides, tasks, trust_code)
     except Damaged as error:
         raise InputError(f"{error}. Name another checkpoint's folder") from None
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or location}: {error.strerror or error}") from None
 
 
 def open_step(

@@ -7,7 +7,7 @@ from PIL import Image
 
 from raytrain.storage import Place
 from raytrain.tasks import drawing
-from raytrain.tasks.reporting import Collected, Prediction, Reporter, coco_image_id, write_json_list
+from raytrain.tasks.reporting import Collected, Prediction, Reporter, write_json_list
 
 
 def spelled(tokens: Sequence[int], vocabulary: Sequence[str]) -> list[str]:
@@ -23,10 +23,8 @@ class CaptionReporter(Reporter):
 
     def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
         """COCO's result format. Other data's images go by their names."""
-        is_coco = self.spec.data.format == "coco_captions"
         records = (
-            {"image_id": coco_image_id(row["name"]) if is_coco else row["name"], "caption": row["caption"]}
-            for row in predictions.rows()
+            {"image_id": predictions.image_id(row["name"]), "caption": row["caption"]} for row in predictions.rows()
         )
         write_json_list(folder / "results.json", records)
 

@@ -7,7 +7,7 @@ from PIL import Image
 from raytrain.storage import Place
 from raytrain.tasks import drawing
 from raytrain.tasks.detection.merging import merged
-from raytrain.tasks.reporting import Collected, Prediction, Reporter, coco_image_id, nested, write_json_list
+from raytrain.tasks.reporting import Collected, Prediction, Reporter, nested, write_json_list
 
 
 class BoxReporter(Reporter):
@@ -40,7 +40,7 @@ class BoxReporter(Reporter):
     def _coco_records(self, predictions: Collected) -> Iterator[object]:
         ids = dict(zip(self.classes, self.task.class_ids, strict=True))
         for row in predictions.rows():
-            image = {"image_id": coco_image_id(row["name"]), "file_name": row["input"]}
+            image = {"image_id": predictions.image_id(row["name"]), "file_name": row["input"]}
             for label, (x1, y1, x2, y2), score in _objects(row):
                 yield image | {"category_id": ids[label], "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
 

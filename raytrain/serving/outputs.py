@@ -1,0 +1,189 @@
+"""A folder of a command's results. Only a file that raytrain recorded writing there, and that is still as it was
+written, is ever replaced or removed.
+
+A record is stored before its files, so a kill leaves no file unrecorded. Each write has a record of its own, since
+Ray's workers share no lock and object storage cannot append. They are merged when the command ends.
+"""
+
+import collections
+import contextlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import uuid
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from raytrain.errors import InputError, some
+from raytrain.formats.base import is_stray
+from raytrain.storage import PARTIAL, Place, stored_json
+
+FORMAT = 1
+_RECORDS, _STAGING = ".raytrain/records", ".raytrain/staging"
+_PARTIAL_SUFFIX = re.compile(rf"\.\w+{re.escape(PARTIAL)}$")
+_REQUESTS_AT_ONCE = 32
+_CHUNK_BYTES = 4 << 20
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    """A file's name is its path from `place`."""
+
+    place: Place
+    command: str
+
+    def __post_init__(self) -> None:
+        with refusing_unwritable(self.place):
+            if self.place.is_file():
+                raise InputError(f"{self.place} is a file; --out takes a folder")
+
+    def recorded(self) -> list[Place]:
+        """The files that this command has written here, whatever has become of them."""
+        with refusing_unwritable(self.place):
+            return [self.place / name for name in self._checksums(self._record_files(self.command))]
+
+    def foreign(self, names: Iterable[str]) -> list[Place]:
+        """The files of these names, or in folders of these names, that raytrain did not write as they are now."""
+
+        def is_foreign(name: str) -> bool:
+            written = checksums.get(_PARTIAL_SUFFIX.sub("", name))
+            if not written:
+                return not is_stray(name)
+            return not name.endswith(PARTIAL) and _checksum_of(self.place / name) not in written
+
+        with refusing_unwritable(self.place):
+            files, checksums = self._files(names), self._checksums(self._record_files())
+            return [self.place / name for name, found in zip(files, self._map(is_foreign, files), strict=True) if found]
+
+    def claim(self, names: Collection[str]) -> list[Place]:
+        """Refuses foreign files under these names, and returns those that this command wrote there earlier."""
+        if foreign := self.foreign(names):
+            raise InputError(
+                f"the results would replace or mix with {some(foreign, 3)}, which raytrain did not write, or has no "
+                "record of writing as they are now. Choose another --out, or move those files"
+            )
+        recorded = {file.path for file in self.recorded()}
+        files = [self.place / name for name in self._files(names)]
+        return [file for file in files if _PARTIAL_SUFFIX.sub("", file.path) in recorded]
+
+    def begin(self) -> Place:
+        """Shows before the work that the folder can be written to. Returns a new file in it."""
+        with refusing_unwritable(self.place):
+            (self.place / _STAGING / self.command).remove()  # what a kill left
+            return self._record({})
+
+    def remove(self, files: Collection[Place]) -> None:
+        """`files` are what `claim` returned. The folders that they leave empty go too."""
+        names = {self.place.relative(file.path) for file in files}
+        folders = {name[: slash.start()] for name in names for slash in re.finditer("/", name)}
+        with refusing_unwritable(self.place):
+            self._map(Place.remove, files)
+            for folder in (self.place / name for name in sorted(folders, reverse=True)):
+                if not folder.files():
+                    folder.remove()
+        self.merge_records(without=names)
+
+    def write(self, contents: Mapping[str, bytes]) -> None:
+        """The names must have been claimed."""
+        with refusing_unwritable(self.place):
+            if contents:
+                self._record({name: [_checksum([content])] for name, content in contents.items()})
+            for name, content in contents.items():
+                with (self.place / name).writing(durable=False) as file:
+                    file.write(content)
+
+    @contextlib.contextmanager
+    def staging(self) -> Iterator[Place]:
+        """A local folder for files that are too large to hold in memory. At the end they move into this one."""
+        with refusing_unwritable(self.place):
+            parent = (self.place / _STAGING / self.command).path if self.place.is_local else tempfile.gettempdir()
+            os.makedirs(parent, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=parent) as folder:
+                yield (staged := Place.parse(folder))
+                files = {staged.relative(path): staged.at(path) for path in staged.files()}
+                self._record({name: [_checksum_of(file)] for name, file in files.items()})
+                self._map(lambda name: _move(files[name], self.place / name), files)
+
+    def merge_records(self, without: Collection[str] = ()) -> None:
+        with refusing_unwritable(self.place):
+            records = self._record_files(self.command)
+            checksums = self._checksums(records)
+            self._record({name: sorted(checksums[name]) for name in sorted(checksums.keys() - without)}, durable=True)
+            self._map(Place.remove, records)
+
+    def _files(self, names: Iterable[str]) -> list[str]:
+        places = [self.place / name for name in names]
+        paths = [path for place in places for path in ([place.path] if place.is_file() else place.files())]
+        return [self.place.relative(path) for path in paths]
+
+    def _record(self, checksums: Mapping[str, list[str]], durable: bool = False) -> Place:
+        record = self.place / _RECORDS / self.command / f"{uuid.uuid4().hex}.json"
+        with record.writing(durable) as file:
+            file.write(json.dumps({"format": FORMAT, "files": checksums}).encode())
+        return record
+
+    def _record_files(self, command: str = "") -> list[Place]:
+        """By default those of every command."""
+        return [self.place.at(path) for path in (self.place / _RECORDS / command).files() if path.endswith(".json")]
+
+    def _checksums(self, records: Iterable[Place]) -> dict[str, set[str]]:
+        """For each name, those of every content that was written under it."""
+        checksums = collections.defaultdict(set)
+        for record in self._map(_read_record, records):
+            for name, written in record.items():
+                checksums[name].update(written)
+        return dict(checksums)
+
+    def _map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            return list((map if self.place.is_local else pool.map)(work, items))
+
+
+@contextlib.contextmanager
+def refusing_unwritable(out: Place) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise InputError(f"cannot write to {out}: {cause}. Mend that, or write somewhere else") from None
+
+
+def real_path(file: Place) -> str:
+    """The same for every way to one file."""
+    return os.path.realpath(file.path) if file.is_local else file.path
+
+
+def _read_record(record: Place) -> dict[str, list[str]]:
+    try:
+        with stored_json(record, FORMAT) as stored:
+            return {name: list(written) for name, written in dict(stored["files"]).items()}
+    except FileNotFoundError:  # another process has just merged it
+        return {}
+
+
+def _move(source: Place, target: Place) -> None:
+    if target.is_local:
+        os.makedirs(target.parent.path, exist_ok=True)
+        shutil.move(source.path, target.path)
+    else:
+        with source.open() as content, target.writing() as file:
+            shutil.copyfileobj(content, file, _CHUNK_BYTES)
+
+
+def _checksum_of(file: Place) -> str:
+    with file.open() as opened:
+        return _checksum(iter(lambda: opened.read(_CHUNK_BYTES), b""))
+
+
+def _checksum(chunks: Iterable[bytes]) -> str:
+    size = crc = 0
+    for chunk in chunks:
+        size, crc = size + len(chunk), zlib.crc32(chunk, crc)
+    return f"{size}:{crc:08x}"
