@@ -109,14 +109,12 @@ class _Predicting:
 
 
 def predicted_tables(
-    trained: Trained, inputs: Sequence[Input], to: Destination, marker: Place, request: resources.Request
+    trained: Trained, inputs: Sequence[Input], to: Destination, request: resources.Request
 ) -> Iterator[pa.Table]:
-    """`marker` is a new file in the output folder."""
     import ray.data
 
     from raytrain.data.ray_source import configure
 
-    refuse_unseen([marker, inputs[0].file])
     images, videos = ([each for each in inputs if each.is_video == is_video] for is_video in (False, True))
     size = max(1, min(_IMAGES_PER_BLOCK, len(images) // request.most))
     blocks = [images[start : start + size] for start in range(0, len(images), size)] + [[each] for each in videos]
