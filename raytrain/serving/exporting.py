@@ -16,6 +16,7 @@ from torch import Tensor
 from raytrain.engine.model import CPU, Model
 from raytrain.errors import InputError, TrainingError, refuse_without_onnx
 from raytrain.serving.network import Network
+from raytrain.serving.outputs import refusing_unwritable
 from raytrain.serving.trained import Trained
 from raytrain.storage import Place
 from raytrain.tasks.base import Outputs
@@ -32,7 +33,8 @@ def export(trained: Trained, kind: str, out: Place, bgr: bool) -> tuple[dict[str
     metadata = describe(trained, network)
     with tempfile.TemporaryDirectory() as folder, _hushed():
         file = Path(folder, f"model.{kind}")
-        run = FORMATS[kind](trained, network, metadata, file)
+        with refusing_unwritable(Place.parse(tempfile.gettempdir())):
+            run = FORMATS[kind](trained, network, metadata, file)
         model, difference = trained.model(CPU, "float32"), 0.0
         for images in map(network.examples, _CHECKED_BATCHES):
             found = run(images)
@@ -110,7 +112,8 @@ def _pt2(trained: Trained, network: Network, metadata: dict[str, str], file: Pat
     program = _traced(network)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
-    torch.export.save(program, file, extra_files=metadata)
+    torch.export.save(program, content := io.BytesIO(), extra_files=metadata)  # on a full disk, torch would abort
+    file.write_bytes(content.getvalue())
     module = torch.export.load(file).module()
     return lambda images: module(*images)
 
