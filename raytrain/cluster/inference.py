@@ -137,4 +137,9 @@ def predicted_tables(
         num_cpus=request.cpus,
         num_gpus=request.gpus,
     )
-    yield from predicted.iter_batches(batch_size=None, batch_format="pyarrow")
+    try:
+        yield from predicted.iter_batches(batch_size=None, batch_format="pyarrow")
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, InputError):  # such as a full disk; Ray's text has the worker's traceback
+            raise InputError(str(error.cause)) from None
+        raise
