@@ -2,7 +2,6 @@
 
 import difflib
 import importlib.util
-import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -58,11 +57,6 @@ def some(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
     """The first few items, and a count of the rest."""
     shown = [str(item) for item in items[:most]]
     return separator.join([*shown, f"and {len(items) - most} more"] if len(items) > most else shown)
-
-
-def not_utf8(path: str) -> str:
-    """The message for a path in another encoding, with its odd bytes written out."""
-    return f"{os.fsencode(path).decode(errors='backslashreplace')}: its name is not UTF-8; rename it"
 
 
 def refuse_newer(found: int, known: int, place: object) -> None:
