@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from raytrain.api.training import with_workers
 from raytrain.errors import some
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.plan.sharding import sharing_counts, usable_counts
 from raytrain.recipe.loading import Overrides, Source, load_recipe, load_stages
 from raytrain.recipe.schema import Recipe
@@ -47,6 +48,7 @@ class Check:
     estimate: "Estimate"
 
 
+@refusing_undecodable_names()
 def check(
     recipe: Source | Recipe,
     overrides: Overrides = (),

@@ -10,6 +10,7 @@ from raytrain.cluster.worker import own_device
 from raytrain.engine.checkpoints import Damaged
 from raytrain.engine.evaluating import Examiner, prepare_exam
 from raytrain.errors import InputError
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.recipe.loading import Overrides
 from raytrain.serving.outputs import OutputFolder
 from raytrain.serving.overrides import refuse_ignored
@@ -27,6 +28,7 @@ Row = dict[str, float]
 """`step`, and the metrics under their names in `metrics.jsonl`."""
 
 
+@refusing_undecodable_names()
 def evaluate(
     run: Location,
     overrides: Overrides = (),
@@ -53,6 +55,7 @@ def evaluate(
         return Evaluator(trained, split, workers, address, Display(quiet), stack)(trained, outputs)
 
 
+@refusing_undecodable_names()
 def evaluate_last(
     run: Location,
     count: int,

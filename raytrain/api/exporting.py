@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from raytrain.errors import InputError, suggest
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.recipe.loading import Overrides
 from raytrain.serving import exporting
 from raytrain.serving.export_files import refuse_foreign_file
@@ -25,6 +26,7 @@ class Exported:
     """The largest that was found between the file's outputs and the model's."""
 
 
+@refusing_undecodable_names()
 def export(
     run: Location,
     overrides: Overrides = (),

@@ -14,11 +14,12 @@ from raytrain.cluster.reach import refuse_unseen
 from raytrain.cluster.worker import own_device
 from raytrain.data.host import core_count
 from raytrain.errors import InputError, some, suggest
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.recipe.loading import Overrides
 from raytrain.serving.inputs import FoundInputs, Input, find_inputs
 from raytrain.serving.outputs import OutputFolder
 from raytrain.serving.overrides import refuse_ignored
-from raytrain.serving.pictures import Frames, Picture
+from raytrain.serving.pictures import Frames
 from raytrain.serving.predictor import Predictor
 from raytrain.serving.writing import OVERLAYS, TABLE, Destination, Writer
 from raytrain.storage import Location, Place
@@ -39,6 +40,7 @@ class Predicted:
     """Each names an input that has no predictions, and the cause."""
 
 
+@refusing_undecodable_names()
 def load(
     run: Location,
     overrides: Overrides = (),
@@ -56,6 +58,7 @@ def load(
     return Predictor(trained, torch.device(device) if device else own_device(None))
 
 
+@refusing_undecodable_names()
 def predict(
     run: Location,
     inputs: Location | Sequence[Location],
@@ -91,12 +94,12 @@ def predict(
         found = find_inputs([inputs] if isinstance(inputs, str | os.PathLike) else inputs, outputs, only_videos)
         if found.earlier_predictions:
             display.say(f"Leaving out {found.earlier_predictions:,} files that are earlier predictions.")
-        if earlier:
-            _refuse_unusable(found, outputs.place)
         uses_ray = _uses_ray(found.inputs, workers, address)
         refuse_ignored(overrides, trained.recipe, tasks, "predict", has_workers=uses_ray)
         to, threads = Destination(outputs, overlays, also), min(core_count(), torch.get_num_threads())
         writer = Writer(Predictor(trained, own_device(0 if uses_ray else None)), to, threads)
+        if earlier:
+            _refuse_unusable(found, writer.predictor, outputs.place)
         marker = outputs.begin()
         if uses_ray:
             request = stack.enter_context(inference.connected(trained.recipe, workers, address))
@@ -120,7 +123,7 @@ def _uses_ray(inputs: Sequence[Input], workers: int | None, address: str | None)
     return bool(inputs) and (is_many if workers is None else workers > 0)
 
 
-def _refuse_unusable(found: FoundInputs, out: Place) -> None:
+def _refuse_unusable(found: FoundInputs, predictor: Predictor, out: Place) -> None:
     """A mistyped input must not cost the earlier predictions."""
     kept = f"The earlier predictions in {out} are kept; mend the inputs"
     if found.absent:
@@ -128,7 +131,7 @@ def _refuse_unusable(found: FoundInputs, out: Place) -> None:
     faults = []
     for given in found.inputs:
         try:
-            Frames(given.file.uri) if given.is_video else Picture.of(given.file, [(1, 1)])
+            Frames(given.file.uri) if given.is_video else predictor(given.file.uri)
         except InputError as error:
             faults.append(error)
         else:

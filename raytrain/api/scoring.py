@@ -5,10 +5,12 @@ import sys
 
 from raytrain import registry
 from raytrain.errors import InputError
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.recipe.loading import Overrides, parse_overrides, validated
 from raytrain.storage import Location, Place
 
 
+@refusing_undecodable_names()
 def score(format: str, truth: Location, predictions: Location, options: Overrides = ()) -> dict[str, float]:
     """Rates are fractions. A figure that is undefined, for lack of objects, is left out."""
     try:

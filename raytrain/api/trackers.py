@@ -8,12 +8,14 @@ import numpy as np
 
 from raytrain.api.predicting import load
 from raytrain.errors import InputError, refuse_without_onnx
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.serving.outputs import OutputFolder
 from raytrain.serving.tracker import BoxEncoder, sequence_features
 from raytrain.storage import Location, Place
 from raytrain.tracking.display import Display
 
 
+@refusing_undecodable_names()
 def box_encoder(run: Location, *, task: str | None = None, trust_code: bool = False) -> BoxEncoder:
     """From whatever `load` takes, or from an ONNX export of one embedding task."""
     if os.fspath(run).lower().endswith(".onnx"):
@@ -47,6 +49,7 @@ def _from_onnx(file: Place) -> BoxEncoder:
     return BoxEncoder(features, tuple(session.get_inputs()[0].shape[1:3]))
 
 
+@refusing_undecodable_names()
 def embed_detections(
     run: Location,
     sequences: Location,

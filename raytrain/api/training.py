@@ -7,6 +7,7 @@ import uuid
 from raytrain.api.signals import Signals
 from raytrain.data.host import quick_imports
 from raytrain.errors import InputError, suggest
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.recipe.loading import Overrides, Source, load_recipe, load_stages, parse_overrides
 from raytrain.recipe.schema import Recipe
 from raytrain.storage import JOB_FOLDER, Location, Place, job_folder
@@ -46,6 +47,7 @@ def train(
     return Driver(loaded, RunFolder(folder), address, Display(quiet)).train()
 
 
+@refusing_undecodable_names()
 def resume(
     run: Location,
     overrides: Overrides = (),

@@ -8,6 +8,7 @@ from raytrain.api.signals import Signals
 from raytrain.engine.checkpoints import Damaged
 from raytrain.engine.scoreboard import BEAT_SECONDS, Scores
 from raytrain.errors import InputError, redact
+from raytrain.formats.names import refusing_undecodable_names
 from raytrain.recipe.loading import Overrides, load_recipe, parse_overrides
 from raytrain.recipe.schema import Validation
 from raytrain.serving.outputs import refusing_unwritable
@@ -23,6 +24,7 @@ from raytrain.tracking.run_folder import RunFolder
 _POLL_SECONDS = 0.25
 
 
+@refusing_undecodable_names()
 def watch(
     run: Location,
     overrides: Overrides = (),

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import raytrain
-from raytrain.errors import not_utf8, redact
+from raytrain.errors import redact
 from raytrain.registry import SCORERS
 
 app = typer.Typer(
@@ -268,8 +268,3 @@ def _exit_status() -> Iterator[None]:
     except (raytrain.InputError, raytrain.TrainingError) as error:
         print(redact(f"error: {error}"), file=sys.stderr)
         raise SystemExit(2 if isinstance(error, raytrain.InputError) else 1) from None
-    except UnicodeEncodeError as error:
-        if error.encoding != "utf-8":
-            raise
-        print(redact(f"error: {not_utf8(error.object)}"), file=sys.stderr)  # only a path's odd bytes fail as UTF-8
-        raise SystemExit(2) from None

@@ -5,12 +5,12 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from raytrain.data.video import VIDEO_SUFFIXES
-from raytrain.errors import InputError, not_utf8
+from raytrain.errors import InputError
 from raytrain.formats.base import IMAGE_SUFFIXES, files_in, is_stray, lines_of, stem
 from raytrain.serving.outputs import OutputFolder, real_path
 from raytrain.storage import Place
@@ -45,7 +45,7 @@ def find_inputs(given: Sequence[str | os.PathLike[str]], outputs: OutputFolder, 
     predictions = {real_path(file) for file in outputs.recorded()}
     for argument in map(Place.parse, given):
         base, files = _expand(argument) if _is_utf8(argument) else (argument.parent, [argument])
-        found.faults += [not_utf8(str(file)) for file in files if not _is_utf8(file)]
+        found.faults += [_name_fault(file) for file in files if not _is_utf8(file)]
         files = list(filter(_is_utf8, files))
         if predictions and (earlier := {file for file in files if real_path(file) in predictions}):
             # A search of a folder that holds --out comes upon them. Anything else asks for them.
@@ -65,6 +65,10 @@ def find_inputs(given: Sequence[str | os.PathLike[str]], outputs: OutputFolder, 
 def _is_utf8(file: Place) -> bool:
     """Python reads the other bytes of a name as surrogates, which neither pyarrow nor a Parquet table takes."""
     return not re.search("[\ud800-\udfff]", file.path)
+
+
+def _name_fault(file: Place) -> str:
+    return f"{os.fsencode(str(file)).decode(errors='backslashreplace')}: its name is not UTF-8; rename it"
 
 
 def _named(groups: Sequence[tuple[Place, list[Place]]], only_videos: bool) -> list[Input]:
@@ -115,9 +119,14 @@ def _listed(file: Place) -> tuple[Place, list[Place]]:
             paths.append(match[1])
         elif index or "/" in line:  # else a header
             raise InputError(f"{file}, line {number}: expected the path of an image or video, not '{line[:200]}'")
-    above = file.parent.parent
-    for base in (file.parent, above, *(above.folders() if paths and len(above.children()) < 10 else ())):
+    for base in _folders_near(file) if paths else ():
         if any((base / path.lstrip("/")).is_file() for path in paths[:20]):
             return base, [base / path.lstrip("/") for path in paths]
     files = [file.parent / path for path in paths]
     return files[0].parent if files else file.parent, files
+
+
+def _folders_near(file: Place) -> Iterator[Place]:
+    above = file.parent.parent
+    yield from (file.parent, above)
+    yield from above.folders() if len(above.children()) < 10 else ()
