@@ -19,7 +19,7 @@ import raytrain
 from raytrain import InputError
 from raytrain.cli.main import app
 
-TASKS = {"pets": task("segmentation"), "cars": task("detection"), "people": task("embedding")}
+TASKS = {"pets": task("segmentation"), "cars": task("detection"), "people": task("embedding", galleries=1)}
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +121,7 @@ def test_eval_check_and_embed_detections_replace_only_their_own_files(run):
         assert "cannot write to" in command(*arguments, "--out", "photos/a.png/below").stderr
     Path("run-shape.png").write_text("mine")
     for _ in range(2):
-        raytrain.check(recipe(), workers=0, out=".", quiet=True)
+        raytrain.check(recipe({"shape": task("classification", size=16, batch=2)}), workers=0, out=".", quiet=True)
     assert (sorted(map(str, Path().glob("*.png"))), Path("run-shape.png").read_text()) == (
         ["run-shape-2.png", "run-shape.png"],
         "mine",
@@ -191,10 +191,9 @@ def test_a_file_name_in_latin_1_is_named_and_the_rest_is_predicted(run):
     odd = os.fsdecode(b"photos/caf\xe9.png")
     shutil.copy("photos/a.png", odd)
     for inputs in (["photos"], ["photos/*.png"], [odd, "photos/a.png", "photos/b.png"]):
-        done = command("predict", run, *inputs, "--out", "out")
+        done = command("predict", run, *inputs, "--out", "out", "--overwrite")
         assert (done.exit_code, sorted(contents("out/pets"))) == (2, ["a.png", "b.png"])
         assert r"photos/caf\xe9.png: its name is not UTF-8; rename it" in done.stderr
-        shutil.rmtree("out")
     for arguments in (["predict", run, "photos", "--out", odd], ["eval", odd], ["export", run, "--out", f"{odd}.pt2"]):
         done = command(*arguments)
         assert done.exit_code == 2 and "not UTF-8" in done.stderr

@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pytest
 import safetensors
 import safetensors.torch
 from helpers import recipe, save_image, task, train
@@ -22,42 +21,49 @@ def without_class_values(export):
     with safetensors.safe_open(export, "pt") as file:
         metadata = file.metadata()
     about = json.loads(metadata["raytrain"])
-    about["tasks"]["a"].pop("class_values", None)
+    for memory in about["tasks"].values():
+        memory.pop("class_values", None)
     weights = safetensors.torch.load(export.read_bytes())
     export.write_bytes(safetensors.torch.save(weights, metadata | {"raytrain": json.dumps(about)}))
     return export
 
 
-@pytest.mark.parametrize(
-    ("values", "classes"),
-    [
-        ([1, 2, 3], None),
-        ([0, 255], None),
-        ([700, 0, 40], {"sky": 700, "road": 0, "car": 40}),
-        ([RED, GREEN, BLUE], {"sky": RED, "road": GREEN, "car": BLUE}),
-    ],
-)
-def test_masks_are_predicted_in_the_values_that_they_were_labelled_in(tmp_path, values, classes):
-    table = np.array(values, np.uint16 if 700 in values else np.uint8)
-    for folder in ("images", "masks"):
-        (tmp_path / "data" / folder).mkdir(parents=True)
+def striped_masks(root, table):
+    """Stripes of a colour for each class. `table` has the classes' values in the masks."""
     for index in range(8):
-        stripes = np.tile((np.arange(32) // 8 + index) % len(values), (32, 1))
-        Image.fromarray(np.array([RED, GREEN, BLUE], np.uint8)[stripes]).save(tmp_path / f"data/images/{index}.png")
-        Image.fromarray(table[stripes]).save(tmp_path / f"data/masks/{index}.png")
-    data = {"format": "mask_folder", "root": str(tmp_path / "data"), "classes": classes, "val_fraction": 0.4}
-    tasks = {"a": task("segmentation", data=data, size=32, batch=4, augment=False)}
+        stripes = np.tile((np.arange(32) // 8 + index) % len(table), (32, 1))
+        for folder, pixels in (("images", np.array([RED, GREEN, BLUE], np.uint8)), ("masks", table)):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels[stripes]).save(root / f"{folder}/{index}.png")
+    return {"format": "mask_folder", "root": str(root), "val_fraction": 0.4}
+
+
+def test_masks_are_predicted_in_the_values_that_they_were_labelled_in(tmp_path):
+    tables = {
+        "from_one": np.array([1, 2, 3], np.uint8),
+        "binary": np.array([0, 255], np.uint8),
+        "wide": np.array([700, 0, 40], np.uint16),
+        "colours": np.array([BLUE, RED, GREEN], np.uint8),
+    }
+    tasks = {}
+    for name, table in tables.items():
+        data = striped_masks(tmp_path / name, table)
+        if name in ("wide", "colours"):
+            data["classes"] = dict(zip(("sky", "road", "car"), table.tolist(), strict=True))
+        tasks[name] = task("segmentation", data=data, size=32, batch=4, augment=False)
     run = train(tmp_path / "run", recipe(tasks, steps=12, optimizer={"lr": 0.03})).folder
     raytrain.export(run, out=tmp_path / "model.safetensors", quiet=True)
-    image = tmp_path / "data/images/0.png"
-    outputs = raytrain.load(run).outputs({(32, 32): np.asarray(Image.open(image))[None]})
-    indices = outputs["a"]["probabilities"][0].argmax(0)
-    assert len(np.unique(indices)) == len(values)
+    image = tmp_path / "from_one/images/0.png"
     for model in (run, without_class_values(tmp_path / "model.safetensors")):
         raytrain.predict(model, image, out=tmp_path / "out", overlays=True, overwrite=True, quiet=True)
-        predicted = Image.open(tmp_path / "out/a/0.png")
-        assert np.array_equal(predicted.convert("RGB") if table.ndim == 2 else predicted, table[indices])
-        assert np.array_equal(raytrain.load(model)(image)["a"]["mask"], indices if table.ndim == 2 else table[indices])
+        predictor = raytrain.load(model)
+        outputs, found = predictor.outputs({(32, 32): np.asarray(Image.open(image))[None]}), predictor(image)
+        for name, table in tables.items():
+            indices = outputs[name]["probabilities"][0].argmax(0)
+            assert len(np.unique(indices)) == len(table)
+            predicted = Image.open(tmp_path / f"out/{name}/0.png")
+            assert np.array_equal(predicted.convert("RGB") if name == "colours" else predicted, table[indices])
+            assert np.array_equal(found[name]["mask"], indices if name == "colours" else table[indices])
 
 
 def write_coco(root):

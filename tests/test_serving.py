@@ -76,6 +76,8 @@ def test_eval_and_predict_are_the_same_on_ray_workers(run, cluster, tmp_path):
         here["embedding/features"].to_pylist(), there["embedding/features"].to_pylist(), atol=1e-5
     )
     assert sorted(each.name for each in tmp_path.glob("2/segmentation/*")) == ["0.png", "1.png", "3.png", "4.png"]
+    raytrain.predict(run.folder, tmp_path / "in/1.png", out=tmp_path / "2", overwrite=True, quiet=True)
+    assert [file.name for file in tmp_path.glob("2/segmentation/*")] == ["1.png"]  # the workers recorded theirs
 
 
 def test_eval_scores_other_splits_and_other_data_by_class_name(run, tmp_path):

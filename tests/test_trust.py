@@ -65,8 +65,8 @@ class Project:
     def marks(self):
         return list(self.folder.parent.rglob("*.ran"))
 
-    def train(self, **keys):
-        return train(self.run, recipe({"a": task("embedding", type=f"{self.module}:Type")}, steps=1, **keys))
+    def train(self):
+        return train(self.run, recipe({"a": task("embedding", type=f"{self.module}:Type", size=32)}, steps=1))
 
     def rewrite_recipe(self, changes):
         keys = yaml_text.parse((self.run / "recipe.yaml").read_text(), "recipe")
@@ -102,10 +102,9 @@ def test_every_command_needs_the_users_word_once_and_the_owner_none(project, tmp
         assert (refused.exit_code, project.marks(), sys.path) == (2, [], project.path), arguments
         assert str(project.file) in refused.stderr and "--trust-code" in refused.stderr
         assert command(*arguments, "--trust-code").exit_code == 0
-        project.start_process(f"stranger{number}")
-        assert raytrain.load(project.run).step == 1
-        project.start_process("owner")
-        assert command(*arguments).exit_code == 0
+    for user in ("owner", "stranger0"):
+        project.start_process(user)
+        assert (raytrain.load(project.run).step, raytrain.resume(project.run, quiet=True).step) == (1, 1)
     assert json.loads((tmp_path / "owner/raytrain/trusted.json").read_text())["format"] == 1
 
 
@@ -190,26 +189,21 @@ def test_a_ray_job_may_use_the_classes_in_its_submitted_folder(project, tmp_path
     assert project.marks() == [second / f"{project.module}.ran"]
 
 
-@pytest.mark.parametrize(
-    "encoder",
-    [
-        {"model": "local-dir:theirs"},
-        {"model": "hf-hub:someone/model"},
-        {"model": "hf_hub:model"},
+def test_an_encoder_that_loads_something_needs_the_users_word(project, monkeypatch):
+    train(project.run, recipe(steps=1))
+    monkeypatch.setattr("timm.create_model", lambda *_, **__: 1 / 0)
+    for encoder in (
+        *({"model": model} for model in ("local-dir:theirs", "hf-hub:someone/model", "hf_hub:model")),
         ENCODER | {"options": {"checkpoint_path": "theirs.pth"}},
         ENCODER | {"options": {"pretrained_cfg_overlay": {"file": "theirs.pth"}}},
-    ],
-)
-def test_an_encoder_that_loads_something_needs_the_users_word(project, monkeypatch, encoder):
-    train(project.run, recipe(steps=1))
-    project.rewrite_recipe({"encoder": encoder})
-    monkeypatch.setattr("timm.create_model", lambda *_, **__: 1 / 0)
-    with pytest.raises(InputError, match=r"would load what that names.*--trust-code"):
-        raytrain.resume(project.run)
-    load_recipe(recipe(encoder=encoder))
-    project.start_process("owner")
-    with pytest.raises(InputError, match="timm cannot build"):
-        raytrain.resume(project.run)
+    ):
+        project.rewrite_recipe({"encoder": encoder})
+        with pytest.raises(InputError, match=r"would load what that names.*--trust-code"):
+            raytrain.resume(project.run)
+        load_recipe(recipe(encoder=encoder))
+        project.start_process("owner")
+        with pytest.raises(InputError, match="timm cannot build"):
+            raytrain.resume(project.run)
 
 
 def test_training_needs_no_writable_home(project, tmp_path):

@@ -45,7 +45,7 @@ def find_inputs(given: Sequence[str | os.PathLike[str]], outputs: OutputFolder, 
     predictions = {real_path(file) for file in outputs.recorded()}
     for argument in map(Place.parse, given):
         base, files = _expand(argument) if _is_utf8(argument) else (argument.parent, [argument])
-        found.faults += [_name_fault(file) for file in files if not _is_utf8(file)]
+        found.faults += (faults := [_name_fault(file) for file in files if not _is_utf8(file)])
         files = list(filter(_is_utf8, files))
         if predictions and (earlier := {file for file in files if real_path(file) in predictions}):
             # A search of a folder that holds --out comes upon them. Anything else asks for them.
@@ -53,7 +53,7 @@ def find_inputs(given: Sequence[str | os.PathLike[str]], outputs: OutputFolder, 
                 raise InputError(f"{argument} is an input, and an earlier prediction in --out; choose another --out")
             files = [file for file in files if file not in earlier]
             found.earlier_predictions += len(earlier)
-        if not any(file.is_file() for file in files):
+        if not (faults or any(file.is_file() for file in files)):
             found.absent.append(argument)
         if only_videos:
             files = [file if _is_video(file) or not file.is_file() else file.parent for file in files]
