@@ -1,5 +1,6 @@
 """YAML as people mean it: `1e-3` is a number, `no` and `01` are text, and a repeated key is a mistake."""
 
+import functools
 import re
 from typing import Any
 
@@ -60,7 +61,7 @@ _Dumper.add_representer(str, _Dumper.yaml_multi_representers[str])
 
 def parse(text: str, origin: str, folder: str = "", as_text: bool = False) -> Any:
     """Errors name `origin`, and paths count from `folder`. With `as_text`, `1.10` and `true` are names too."""
-    return _anchored(_parsed(text, origin, yaml.BaseLoader if as_text else _Loader), folder)
+    return _anchored(_parsed_once(text, origin, yaml.BaseLoader if as_text else _Loader), folder)
 
 
 def parse_keys(text: str, origin: str, folder: str = "") -> Any:
@@ -85,6 +86,10 @@ def _parsed(text: str, origin: str, loader_class: type[yaml.BaseLoader | _Loader
         raise InputError(f"{origin}, line {line}: {error.problem}{advice}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{origin}: {error}") from None
+
+
+# One command reads a stored recipe several times. `_anchored` gives each reader a copy.
+_parsed_once = functools.lru_cache(maxsize=8)(_parsed)
 
 
 def dump(value: Any, on_one_line: bool = False) -> str:
