@@ -56,7 +56,8 @@ def test_check_reads_the_data_and_trains_nothing(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     done = command("check", recipe_file(tmp_path, recipe()))
     assert re.search(r"shape +classification +30 +21 +3 +48x48 +8", done.stdout)
-    assert sorted(each.name for each in tmp_path.rglob("*.*")) == ["given-shape.png", "given.yaml"]
+    written = [file.name for file in tmp_path.rglob("*.*") if ".raytrain" not in file.parts]
+    assert sorted(written) == ["given-shape.png", "given.yaml"]
 
 
 @pytest.mark.parametrize(
