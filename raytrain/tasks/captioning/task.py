@@ -14,7 +14,7 @@ from raytrain.errors import InputError
 from raytrain.plan.seeds import Indices
 from raytrain.storage import Place
 from raytrain.tasks import drawing
-from raytrain.tasks.base import Look, Outputs, Tally
+from raytrain.tasks.base import Look, Outputs, Tally, declared
 from raytrain.tasks.captioning import scores, text
 from raytrain.tasks.captioning.decoder import Decoder
 from raytrain.tasks.captioning.reporter import CaptionReporter, spelled
@@ -49,6 +49,7 @@ class Captioning(ClipTask):
     remembered = ("classes", "widths", "word_width", "longest_written")
     readings = ("accuracy",)
     metric_names = ("cider", "bleu1", "bleu2", "bleu3", "bleu4", "rouge_l")
+    directions = declared(metric_names)
     _vectors: np.ndarray | None = None
 
     def _words(self, captions: pa.ChunkedArray) -> list[list[list[str]]]:
@@ -96,7 +97,7 @@ class Captioning(ClipTask):
     def head(self, features: Features) -> nn.Module:
         decoder = Decoder(self.spec, self.stream_widths(features)[0], len(self.classes), self.word_width)
         if self._vectors is not None:
-            decoder.embedding.weight.data.copy_(torch.from_numpy(self._vectors))
+            decoder.embedding.weight.data[: len(self._vectors)].copy_(torch.from_numpy(self._vectors))
         return decoder
 
     def frozen(self) -> dict[str, bool]:
