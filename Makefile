@@ -3,7 +3,7 @@ BIN := .venv/bin
 # A prefix for the commands that start Ray or MLflow, such as a wrapper that takes the network away.
 RUN ?=
 
-.PHONY: install demo test test-gpu lint bench bench-gpu bench-parts drills
+.PHONY: install demo test test-slow test-gpu lint bench bench-gpu bench-parts drills
 
 install: .venv/installed
 
@@ -16,7 +16,10 @@ demo: install
 	$(RUN) $(BIN)/raytrain train demo --workers 2 cluster.gpus_per_worker=0
 
 test: install
-	$(RUN) $(BIN)/pytest
+	$(RUN) $(BIN)/pytest -m 'not slow'
+
+test-slow: install
+	$(RUN) $(BIN)/pytest -m slow
 
 test-gpu: install
 	$(BIN)/pytest -m cuda
@@ -48,6 +51,7 @@ bench-parts: install
 
 # As root, on Linux: each drill makes network namespaces of its own.
 drills: install
+	$(BIN)/python -m drills.autoscaling
 	$(BIN)/python -m drills.faults
 	$(BIN)/python -m drills.jobs
 	$(BIN)/python -m drills.outage

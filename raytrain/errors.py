@@ -39,7 +39,7 @@ class StorageError(TrainingError):
 
 
 class Stopped(KeyboardInterrupt):
-    """SIGINT or SIGTERM ended the run. It can be resumed."""
+    """SIGINT, SIGTERM or SIGHUP ended the run. It can be resumed."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)

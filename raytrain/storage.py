@@ -99,13 +99,19 @@ class Place:
 
     def versions(self, paths: Sequence[str]) -> list[str | None]:
         """For each path in this file system, text that changes when the file does, or None if it is missing."""
+        return [info and f"{info.size}:{info.mtime_ns}" for info in self._file_infos(paths)]
+
+    def sizes(self, paths: Sequence[str]) -> list[int | None]:
+        return [info and info.size for info in self._file_infos(paths)]
+
+    def _file_infos(self, paths: Sequence[str]) -> list[Any]:
         if self.is_local:
             infos = _DISK.get_file_info(list(paths))
         else:  # one request per thousand files instead of one per file
             folders = {posixpath.dirname(path) for path in paths}
             listed = {path: info for folder in folders for path, info in self.at(folder)._list(recursive=False).items()}
             infos = [listed.get(path) for path in paths]
-        return [f"{info.size}:{info.mtime_ns}" if info and info.is_file else None for info in infos]
+        return [info if info and info.is_file else None for info in infos]
 
     def open(self) -> Any:
         return _DISK.open_input_file(self.path) if self.is_local else self._store.open(self.path)
@@ -208,6 +214,11 @@ def _walk(folder: str, above: set[str]) -> Iterator[str]:
             raise InputError(f"{entry.path} leads through a link to a folder that holds it; remove the link")
         else:
             yield from _walk(entry.path, above | {real})
+
+
+def whole_name(name: str) -> str:
+    """The name that a file was to get, if it is one that a kill cut short."""
+    return re.sub(rf"\.[0-9a-f]{{8}}\{PARTIAL}$", "", name)
 
 
 def refuse_larger(size: int, most_bytes: int) -> None:

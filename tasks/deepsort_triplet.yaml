@@ -5,7 +5,7 @@ tasks:
   people:
     type: embedding
     # A tenth of the identities validates. For the test set: raytrain eval RUN --split test
-    data: {format: market1501, root: data/market1501, val: none, split_seed: 1234}
+    data: {format: market1501, root: data/market1501, val: none, hold_out: shuffled, split_seed: 1234}
     batch: 128
     per_identity: 4
     neck: false

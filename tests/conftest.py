@@ -82,3 +82,11 @@ def mlflow_client(mlflow_template, tmp_path):
 
     (tmp_path / "mlflow.db").write_bytes(mlflow_template.read_bytes())
     return mlflow.MlflowClient(f"sqlite:///{tmp_path}/mlflow.db")
+
+
+@pytest.fixture
+def without_noise(monkeypatch):
+    """Any better score wins, as it would with very many validation samples."""
+    from raytrain.engine import judging
+
+    monkeypatch.setattr(judging, "_STANDARD_ERRORS", 0)

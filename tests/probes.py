@@ -74,3 +74,24 @@ class Moody(Classification):
         if not losses.requires_grad:
             return super().losses(outputs, batch)
         return terms | ({"share": terms["of_0"] * 0 + 1} if "of_0" in terms else {})
+
+
+class Fading(Classification):
+    """Its first validation is by far its best."""
+
+    accuracy = 0.9
+
+    def metrics(self, tally):
+        found, self.accuracy = super().metrics(tally) | {"accuracy": self.accuracy}, 0.1
+        return found
+
+
+class Undirected(Classification):
+    metric_names = ("rmse",)
+
+    def metrics(self, tally):
+        return {"rmse": tally.rows["loss"].square().mean().sqrt().item()}
+
+
+class Directed(Undirected):
+    directions = {"rmse": "min"}  # noqa: RUF012

@@ -296,7 +296,7 @@ def test_training_losses_are_smoothed_by_a_moving_average():
     assert smoothed == pytest.approx([1, 0.95, 0.9025, 0.957375])
 
 
-def test_early_stopping_keeps_the_best_and_the_last_few(tmp_path):
+def test_early_stopping_keeps_the_best_and_the_last_few(tmp_path, without_noise):
     validation = {"metric": "val/shape/loss", "patience": 4, "smoothing": 3}
     keys = recipe(steps=200, every={"validate": 1}, validation=validation, keep_checkpoints=2, optimizer={"lr": 0.3})
     result = train(tmp_path, keys)
@@ -335,7 +335,7 @@ def test_a_warm_start_reports_what_did_not_fit_and_loses_to_a_resume(tmp_path, c
     printed = capsys.readouterr().out
     assert "missing: heads.c.norm.weight" in printed
     assert "unexpected: heads.b.pyramid." in printed
-    assert "mis-shaped: heads.a.centres is [10, 16], not [8, 16]" in printed
+    assert "heads.a: 8 of 8 classes found by name" in printed
     for name in ("encoder.layer1.0.conv1.weight", "statistics.a.bn1.running_var", "heads.a.neck.running_mean"):
         assert torch.equal(new[name], old[name])
     assert not torch.equal(new["encoder.layer4.0.conv1.weight"], old["encoder.layer4.0.conv1.weight"])

@@ -87,10 +87,10 @@ def test_a_torch_dataset_keeps_its_pixels_and_labels(tmp_path, form):
 
 def test_a_torch_dataset_of_masks_or_boxes(tmp_path):
     masks = raytrain.from_torch(
-        [(each, (each[0] > 99).long()) for each in PIXELS], [(PIXELS[0], PIXELS[0, 0] > 99)], out=tmp_path / "m"
+        [(each, (each[0] > 99).long()) for each in PIXELS[1:]], [(PIXELS[0], PIXELS[0, 0] > 99)], out=tmp_path / "m"
     )
     boxes = [(each, {"boxes": torch.tensor([[2.0, 3, 10, 15]]), "labels": torch.tensor([7])}) for each in PIXELS]
-    tasks = {"segmentation": masks, "detection": raytrain.from_torch(boxes, boxes[:1], out=tmp_path / "b")}
+    tasks = {"segmentation": masks, "detection": raytrain.from_torch(boxes[1:], boxes[:1], out=tmp_path / "b")}
     data = job_of(recipe({kind: task(kind, data=each, size=[20, 24]) for kind, each in tasks.items()})).data
     assert np.array_equal(data["segmentation"].val.read(np.array([0]))["mask"][0], PIXELS[0, 0] > 99)
     assert data["detection"].val.read(np.array([0]))["boxes"].tolist() == [[[2, 3, 10, 15]]]

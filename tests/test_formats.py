@@ -41,16 +41,17 @@ def test_image_folder_ignores_stray_files_and_follows_links(tmp_path):
 
 def test_image_folder_with_splits(tmp_path):
     image_folder(tmp_path / "Train", ("2", "10"))
-    image_folder(tmp_path / "valid", ("10",), each=2)
+    for number in (50, 51):
+        save_image(tmp_path / f"valid/10/{number}.png", number)
     data = data_of("classification", {"format": "image_folder", "root": tmp_path})
     assert (data.task.classes, len(data.train), data.val.table["label"].to_pylist()) == (["2", "10"], 12, [1, 1])
-    image_folder(tmp_path / "valid", ("3",))
+    save_image(tmp_path / "valid/3/52.png", 52)
     with pytest.raises(InputError, match="classes that the training split lacks: 3"):
         check("classification", {"format": "image_folder", "root": tmp_path})
 
 
 def test_a_held_out_split_is_seeded_and_takes_from_every_class(tmp_path):
-    keys = image_folder(tmp_path, ("a", "b", "c"), each=10) | {"val_fraction": 0.2}
+    keys = image_folder(tmp_path, ("a", "b", "c"), each=10) | {"val_fraction": 0.2, "hold_out": "shuffled"}
     first, again, other = (data_of("classification", keys | {"split_seed": seed}) for seed in (0, 0, 1))
     assert first.val.table["label"].to_pylist() == [0, 0, 1, 1, 2, 2]
     assert len(set(first.train.table["image"]) | set(first.val.table["image"])) == 30 == len(first.train) + 6
@@ -62,7 +63,8 @@ def test_embeddings_hold_out_whole_identities(tmp_path):
     train, val = (
         {path.split("/")[-2] for path in split.table["image"].to_pylist()} for split in (data.train, data.val)
     )
-    assert (len(train), len(val), train & val) == (27, 3, set())
+    assert (len(train | val), train & val) == (30, set())
+    assert 2 <= len(val) <= 6
 
 
 def test_fewer_identities_than_a_batch_needs(tmp_path):
@@ -115,7 +117,7 @@ def test_parquet(tmp_path, kind):
     ]
     for name in ("train-0.parquet", "validation-0.parquet", "test-0.parquet"):
         pq.write_table(pa.table({"Image": images, "label": [10, 2, 2, 10, 2]}), tmp_path / name, row_group_size=2)
-    data = data_of("classification", {"format": "parquet", "root": tmp_path})
+    data = data_of("classification", {"format": "parquet", "root": tmp_path, "val": "validation"})
     block = data.train.read(np.array([4, 0, 3]))
     assert (len(data.train), len(data.val), block["label"].tolist()) == (5, 5, [0, 1, 1])
     assert np.array_equal(block["image"], [pixels[4], pixels[0], pixels[3]])

@@ -144,13 +144,6 @@ def test_masks_and_boxes_named_for_a_side_are_not_mirrored_by_default(tmp_path):
         assert not any(next(batches(trainer, name))["mirrored"].any() for name in "ab")
 
 
-def test_runs_that_stored_the_earlier_defaults_go_on():
-    stored = load_recipe(recipe({"a": task("detection", max_boxes=100, augment={"flip": 0.5})}))
-    refuse_changes(stored, load_recipe(recipe({"a": task("detection")})), "the run")
-    with pytest.raises(InputError, match="max_boxes was 100 and is now 50"):
-        refuse_changes(stored, load_recipe(recipe({"a": task("detection", max_boxes=50)})), "the run")
-
-
 GRID = (np.indices((16, 16)).reshape(2, -1).T + 0.5) / 16
 GRID_BOXES = np.hstack([GRID - 0.025, GRID + 0.025]).astype(np.float32)
 

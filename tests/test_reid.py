@@ -92,6 +92,7 @@ def test_the_held_out_identities_are_the_originals():
         "views": 2,
         "val_samples": 1,
         "split_seed": 1234,
+        "hold_out": "shuffled",
     }
     own = embedding(data=keys)
     samples = own.spec.data.read().train

@@ -184,7 +184,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(tmp_path, capsys, name):
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/step-00000006/checkpoint.json"])
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, name):
     train(tmp_path, recipe())
-    (tmp_path / name).write_text(json.dumps({"format": 2}))
+    (tmp_path / name).write_text(json.dumps({"format": 99}))
     with pytest.raises(InputError, match="upgrade raytrain"):
         raytrain.resume(tmp_path)
     assert (tmp_path / "checkpoints/step-00000006/weights.safetensors").exists()

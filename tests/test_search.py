@@ -99,7 +99,7 @@ def test_a_mean_over_tasks_relative_to_each_alone(tmp_path):
     alone = train(tmp_path, recipe({"a": task("classification")}))
     names = {"a": "val/a/accuracy", "b": "val/b/miou"}
     metric = {"mean": {"a": 1, "val/b/miou": 3}, "relative_to": {"a": str(tmp_path), "b": 0.8}}
-    scorer = scorer_of(Sweep(recipe="demo", space=LR, metric=metric), list(names.values()), names)
+    scorer = scorer_of(Sweep(recipe="demo", space=LR, metric=metric), dict.fromkeys(names.values(), "max"), names)
     figures = {"val/a/accuracy": 2 * alone.metrics["val/a/accuracy"], "val/b/miou": 0.4}
     assert (scorer(figures), scorer.sign) == (pytest.approx((2 + 3 * 0.5) / 4), 1)
     assert scorer({"val/b/miou": 0.4}) is None
@@ -107,7 +107,7 @@ def test_a_mean_over_tasks_relative_to_each_alone(tmp_path):
 
 @pytest.mark.parametrize("metric", ["train/a/loss", "val/a/relative_error", "val/a/fpr95"])
 def test_a_sweep_lowers_what_is_better_low(metric):
-    assert scorer_of(Sweep(recipe="demo", space=LR, metric=metric), [metric], {"a": metric}).sign == -1
+    assert scorer_of(Sweep(recipe="demo", space=LR, metric=metric), {metric: "min"}, {"a": metric}).sign == -1
 
 
 @pytest.mark.parametrize(

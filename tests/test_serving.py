@@ -392,10 +392,11 @@ def test_a_watcher_beside_a_live_run_scores_every_checkpoint_once(tmp_path, mlfl
     assert printed[2] == pytest.approx(logged(result, 6))
     history = mlflow_client.get_metric_history(result.mlflow_run_id, "eval/a/loss")
     assert sorted((each.step, each.value) for each in history) == [(row["step"], row["val/a/loss"]) for row in printed]
-    assert set(raytrain.inspect(out, quiet=True).checkpoints) == {result.best_step, 12}
+    peak = max((6, 12), key=lambda step: logged(result, step)["val/score"])
+    assert set(raytrain.inspect(out, quiet=True).checkpoints) == {peak, 12}
 
 
-def test_training_can_leave_validation_to_a_watcher(tmp_path):
+def test_training_can_leave_validation_to_a_watcher(tmp_path, without_noise):
     validation = {"watcher": True, "metric": "val/shape/loss"}
     result = train(tmp_path, recipe(steps=8, every={"validate": 2}, keep_checkpoints=1, validation=validation))
     assert [row["step"] for row in rows(tmp_path) if "val/score" in row] == [8]

@@ -263,9 +263,9 @@ def test_a_column_too_many_or_an_empty_cell_is_no_class(tmp_path, text, message)
 
 
 def test_vectors_train_without_an_encoder(tmp_path):
-    for split in ("train", "val"):
+    for split, second in (("train", 0.5), ("val", 0.49)):
         (tmp_path / f"{split}.txt").write_text(
-            "".join(f"{index % 2},0.5,{-index / 9:.2f} {index % 2}\n" for index in range(10))
+            "".join(f"{index % 2},{second},{-index / 9:.2f} {index % 2}\n" for index in range(10))
         )
     own = task(
         "video",

@@ -20,13 +20,20 @@ from helpers import (
 
 import raytrain
 from raytrain import InputError, registry
+from raytrain.engine.machine import inference_batch
+from raytrain.engine.model import CPU
+from raytrain.plan.sharding import whole_batches
 
 STEPS, GROUPS = 8, 4
+SPREAD = ("classification", "embedding", "segmentation")
 
 
 def shared_recipe(notes):
     """Every task type, with batch norm and dropout. With no cache, Ray Data supplies every batch."""
     tasks = {kind: task(kind, batch=16, micro_batch=4) for kind in registry.TASK_TYPES}
+    # Validation's batches are cut by pixels. At this size they hold 5 samples, so that every worker gets some.
+    for kind in SPREAD:
+        tasks[kind] |= {"size": 300, "crop": 48, "data": tasks[kind]["data"] | {"val_samples": 21}}
     tasks["probe"] = task("probes:Probe", batch=16, micro_batch=4, dropout=0.3, notes=str(notes))
     return recipe(
         tasks, steps=STEPS, optimizer={"type": "sgd", "lr": 0.01}, every={"log": 2, "checkpoint": 4}, cache_gb=0
@@ -69,9 +76,10 @@ def test_with_micro_batches_weights_are_bit_equal_on_any_number_of_workers(runs,
         assert [found[name] for name in losses] == pytest.approx([expected[name] for name in losses], rel=1e-5)
 
 
-def test_four_workers_validate_21_samples_and_3_samples_exactly(runs):
-    metrics = runs[4][0].metrics
-    assert [metrics[f"val/{name}/samples"] for name in ("classification", "embedding", "segmentation")] == [21, 21, 3]
+def test_four_workers_validate_uneven_and_empty_shares_exactly(runs):
+    metrics, batch = runs[4][0].metrics, inference_batch(300 * 300, CPU)
+    assert [len(whole_batches(21, batch, rank, 4)) for rank in range(4)] == [5, 5, 5, 6]
+    assert [metrics[f"val/{name}/samples"] for name in (*SPREAD, "detection")] == [21, 21, 21, 5]
     assert metrics == pytest.approx(runs[0][0].metrics, abs=1e-5)
 
 

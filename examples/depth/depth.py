@@ -42,7 +42,8 @@ class Head(nn.Module):
 class Depth(Task):
     columns = ("image", "depth")
     geometry = {"depth": "mask"}  # it is mirrored and moved with the image  # noqa: RUF012
-    metric_names = ("log_error",)  # lower is better for a name that ends in `error` or `loss`
+    metric_names = ("log_error",)
+    directions = {"log_error": "min"}  # noqa: RUF012
 
     def decoders(self, dataset):
         return {**super().decoders(dataset), "depth": DepthDecoder(self.spec.size)}

@@ -33,6 +33,8 @@ class TaskCheck:
     """For `train` and `val`: the samples of each class or, in detection, its objects."""
     leaks: list[str]
     """The files, identities and recordings that validation shares with training."""
+    unscored: int
+    """How many of those are files, which are left out of the scores."""
     batch: "Image.Image | None"
     """Augmented samples with their labels."""
 
@@ -78,7 +80,6 @@ def check(
 def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_later_stage: bool) -> Check:
     from raytrain.cluster.worker import own_device
     from raytrain.engine import datasets, preparing, rehearsing
-    from raytrain.engine.leaks import leaks_of
 
     data = datasets.prepare_data(recipe, display.say, known)
     job, model = preparing.prepare_job(recipe, data, display.say, resuming=is_later_stage)
@@ -89,9 +90,15 @@ def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_lat
     for name, each in data.items():
         task = each.task
         counts = {"train": task.census(each.train), "val": task.census(each.val)}
-        leaks = leaks_of(task, datasets.usable(task, datasets.read_once(task, known), recipe.cache_gb, lambda _: None))
+        leaks = [*each.leaks.files, *each.leaks.groups]
         tasks[name] = TaskCheck(
-            each.pass_length, each.val.sample_count, list(task.classes), counts, leaks, sketches.get(name)
+            each.pass_length,
+            each.val.sample_count,
+            list(task.classes),
+            counts,
+            leaks,
+            len(each.leaks.files),
+            sketches.get(name),
         )
     parameters = sum(each.numel() for part in model.trainable.values() for each in part.values())
     device = own_device(recipe.cluster.gpus_per_worker and None)  # the recipe may be meant for another machine
@@ -127,11 +134,14 @@ def _show(found: Check, display: Display) -> None:
         display.say(f"On this {where}: about {duration(estimate.seconds)} for the steps, and {memory} per worker.")
     display.say(f"Worker counts that can share the batches: {some(sharing_counts(recipe), 12)}.")
     for name, own in found.tasks.items():
-        if own.leaks:
-            listed = some(own.leaks, 10, "\n  ")
-            display.warn(
-                f"{name}: scores will be too high, since training also has these {len(own.leaks)}:\n  {listed}"
-            )
+        outcomes = {
+            "these are not scored": own.leaks[: own.unscored],
+            "scores will be too high": own.leaks[own.unscored :],
+        }
+        for outcome, leaks in outcomes.items():
+            if leaks:
+                listed = some(leaks, 10, "\n  ")
+                display.warn(f"{name}: {outcome}, since training also has these {len(leaks)}:\n  {listed}")
     if not any(own.leaks for own in found.tasks.values()):
         display.say("No mistakes found: every file is readable, and nothing leaks into validation.")
 

@@ -15,6 +15,8 @@ from raytrain.engine.model import Model
 from raytrain.errors import Stopped
 from raytrain.object_store import best_effort
 from raytrain.plan.sharding import usable_counts
+from raytrain.recipe.changes import continuing
+from raytrain.recipe.fields import flatten
 from raytrain.recipe.schema import Recipe
 from raytrain.tracking import records
 from raytrain.tracking.control import Control
@@ -49,7 +51,9 @@ class Driver:
             run.refuse_foreign_files()
             if claimed := run.exists():  # a new folder is made only once the recipe has passed its checks
                 stack.enter_context(locked(run.place))
-            checkpoint = run.checkpoints.latest(say) if claimed else None
+            checkpoint = run.to_resume(say) if claimed else None
+            if run.has_progress():
+                self.recipe = continuing(self.recipe, flatten(run.recipe_keys()))
             data = datasets.prepare_data(self.recipe, say, self.known, checkpoint)
             job, model = preparing.prepare_job(self.recipe, data, say, resuming=checkpoint is not None)
             defaults = preparing.harmless_counts(job, model)
@@ -136,6 +140,7 @@ class Driver:
     def _follow(self, work: Callable[[], None], job: Job, first_step: int, mirror: RunMirror) -> None:
         def request_stop() -> None:
             mirror.is_stopping = True
+            self.control.stopping.set()
             self.display.say("Stopping after this step. Signal again to stop at once.")
             self.control.stop()
 
@@ -154,12 +159,14 @@ class Driver:
         ending = "Stopped early, without improvement," if result.stopped_early else "Finished"
         skipped = f" {result.skipped_steps} non-finite steps were skipped." if result.skipped_steps else ""
         self.display.say(f"\n{ending} at step {result.step} after {duration(result.seconds)}.{skipped}\n")
-        best = self.run.checkpoints.best()
-        self.display.metrics(result.metrics, best.state.metrics if best else {}, result.best_step)
+        self.display.metrics(result.metrics, result.best_metrics, result.best_step)
         profile = Profile.of(read_rows(self.run.metrics_file)) if self.recipe.profile else None
         if profile and profile.milliseconds:
             self.display.say("")
             self.display.table(*profile.table())
             self.display.say(f"{profile.verdict()}\nTrace, for Perfetto or chrome://tracing: {self.run.trace_file}")
-        self.display.say(f"\nWeights:  {self.run.place / result.weights}")
+        if result.best_step not in (None, result.step):
+            metric = self.recipe.validation.metric
+            self.display.say(f"\nStep {result.best_step} is delivered: its {metric} beats the last by more than noise.")
+        self.display.say(f"\nWeights:  {self.run.place / (result.best_weights or result.weights)}")
         self.display.next_commands(self.run, result.step)

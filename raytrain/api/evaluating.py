@@ -96,7 +96,8 @@ class Evaluator:
         display: Display,
         stack: contextlib.ExitStack,
     ) -> None:
-        self.display, self.exam = display, prepare_exam(first.recipe, first.tasks, split, display.warn)
+        self.display = display
+        self.exam = prepare_exam(first.recipe, first.tasks, first.stored_tasks, first.overridden, split, display.warn)
         self.own = Examiner(self.exam, own_device(0 if workers else None))
         first.fill(self.own.model.weights())
         self._remote = None

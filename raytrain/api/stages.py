@@ -7,7 +7,8 @@ from raytrain.api.driver import Driver
 from raytrain.data.samples import Dataset
 from raytrain.engine import datasets
 from raytrain.errors import InputError, some
-from raytrain.recipe.changes import differences, fixed_keys
+from raytrain.recipe.changes import continuing, differences, fixed_keys
+from raytrain.recipe.fields import flatten
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.schema import Recipe, WarmStart
 from raytrain.tracking.display import Display
@@ -28,6 +29,8 @@ def train_stages(
     names, whole = list(recipes), RunFolder(folder.place)
     ours = (whole.identity_file, whole.result_file, folder.place / "sweep.json")
     refuse_foreign_files(folder.place, folder.file, ours, "staged run")
+    stored = folder.stored() if folder.exists() and folder.run(folder.current()).has_progress() else {}
+    recipes = {name: continuing(recipe, flatten(stored.get(name, {}))) for name, recipe in recipes.items()}
     begun = [name for name in names if folder.run(name).has_progress()]
     settled = names[: names.index(begun[-1])] if begun else []
     _refuse_changes(folder, recipes, [name for name in settled if name in begun])

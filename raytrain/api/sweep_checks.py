@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from raytrain.engine import datasets, preparing
 from raytrain.engine.job import Job
-from raytrain.engine.validation import headlines, metric_names
+from raytrain.engine.judging import directions, headlines
 from raytrain.errors import InputError, suggest
 from raytrain.plan import search
 from raytrain.plan.sharding import refuse_unshared
@@ -48,7 +48,7 @@ def first_job(sweep: Sweep, recipe: Recipe, say: Callable[[str], None]) -> tuple
     first = load_recipe(recipe, search.random_config(sweep.space, recipe.seed, 0))
     job, model = preparing.prepare_job(first, datasets.prepare_data(first, say), say)
     preparing.refuse_unfit(job, model, sweep.workers)
-    return job, scorer_of(sweep, metric_names(job.tasks), headlines(job.tasks))
+    return job, scorer_of(sweep, directions(job.tasks), headlines(job.tasks))
 
 
 def scheduled(sweep: Sweep, recipe: Recipe, job: Job) -> Recipe:

@@ -10,9 +10,9 @@ from raytrain.cluster import resources, session
 from raytrain.cluster.population import Population
 from raytrain.cluster.reach import within_reach
 from raytrain.engine import datasets
-from raytrain.engine.validation import headlines
+from raytrain.engine.judging import headlines
 from raytrain.errors import Stopped, TrainingError
-from raytrain.recipe.changes import fixed_keys
+from raytrain.recipe.changes import continuing, fixed_keys
 from raytrain.recipe.fields import flatten
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.sweep import Sweep
@@ -29,9 +29,10 @@ from raytrain.tracking.sweep_folder import SweepFolder, SweepResult
 def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | None, display: Display) -> SweepResult:
     signals, address = Signals(), session.cluster_address(address)
     with signals.caught(), contextlib.ExitStack() as stack:
+        folder.refuse_foreign_files()
+        recipe = continuing(recipe, folder.definition())
         sweep_checks.refuse_bad_space(sweep, recipe)
         plan = None if address or session.is_connected() else resources.private_trials(recipe, sweep)
-        folder.refuse_foreign_files()
         job, scorer = sweep_checks.first_job(sweep, recipe, display.say)
         recipe = sweep_checks.scheduled(sweep, recipe, job)
         stack.enter_context(locked(folder.place))

@@ -2,11 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 from raytrain.api.signals import Signals
 from raytrain.engine.checkpoints import Damaged
 from raytrain.engine.scoreboard import BEAT_SECONDS, Scores
+from raytrain.engine.state import State
 from raytrain.errors import InputError, redact
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.recipe.loading import Overrides, load_recipe, parse_overrides
@@ -19,6 +21,7 @@ from raytrain.tracking.control import Control
 from raytrain.tracking.display import Display
 from raytrain.tracking.locking import locked
 from raytrain.tracking.mlflow_sync import ScoresMirror, following
+from raytrain.tracking.report import write_report
 from raytrain.tracking.run_folder import RunFolder
 
 _POLL_SECONDS = 0.25
@@ -66,7 +69,7 @@ def watch(
             rows.append(evaluator(trained))
             scores.rows.append(rows[-1])
             if recipe.validation.watcher and split == "val" and not (tasks or overrides):
-                scores.best_step = _best(scores, recipe.validation)
+                _judge(scores, recipe.validation, trained.tasks)
             with refusing_unwritable(board.file):
                 board.write(scores)
             if on_scores:
@@ -74,8 +77,9 @@ def watch(
             if len(rows) == count:
                 break
         if folder.result_file.is_file() and (last := folder.checkpoints.latest(verify=False)):
-            folder.checkpoints.prune(recipe.keep_checkpoints, last.state.best_step, expects_watcher=True)
+            folder.checkpoints.prune(recipe.keep_checkpoints, last.state, expects_watcher=True)
             folder.name_best()
+            write_report(folder, recipe)
     return rows
 
 
@@ -116,9 +120,12 @@ def _unscored(folder: RunFolder, done: set[int]) -> Iterator[int]:
             time.sleep(_POLL_SECONDS if folder.place.is_local else 10 * _POLL_SECONDS)
 
 
-def _best(scores: Scores, spec: Validation) -> int | None:
-    best, value = None, None
+def _judge(scores: Scores, spec: Validation, tasks: Mapping[str, Any]) -> None:
+    """As training would have."""
+    from raytrain.engine.judging import noise_of
+
+    state = State()
     for row in scores.rows:
-        if spec.metric in row and spec.is_better(row[spec.metric], value):
-            best, value = int(row["step"]), row[spec.metric]
-    return best
+        state.step = int(row["step"])
+        state.record(row, spec, noise_of(spec.metric, row, tasks))
+    scores.best_step, scores.peak_step = state.best_step, state.peak_step

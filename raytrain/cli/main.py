@@ -33,7 +33,8 @@ Overrides = Annotated[
 Workers = Annotated[
     str | None,
     typer.Option(
-        metavar="N|MIN:MAX", help="Ray Train workers; 0 trains in this process. Default: one per GPU, else 1."
+        metavar="N|MIN:MAX",
+        help="Ray Train workers; 0 trains in this process. Default: the GPUs that suit the batches, else 1.",
     ),
 ]
 TrustCode = Annotated[

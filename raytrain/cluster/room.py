@@ -22,7 +22,7 @@ _SECONDS_FOR_VERSION_1_TO_ACT = 20.0  # it gives no refusal, and looks every 5 s
 
 
 class Demand:
-    """Groups of workers. A group is placed whole or not at all, so no node is paid for that cannot be used."""
+    """Groups of workers. An autoscaler adds nodes for a whole group or not at all."""
 
     def __init__(self, worker: WorkerSize) -> None:
         self.worker = worker

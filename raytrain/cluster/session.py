@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -84,8 +85,13 @@ def _appending(file: Place) -> Iterator[TextIO]:
 def _start_private(cpus: int, folder: Path) -> None:
     import ray
 
-    with compat.kept_local() as options:
-        ray.init(address="local", num_cpus=cpus, include_dashboard=False, _temp_dir=str(folder), **options)
+    # Ray's processes inherit the mask, and so outlive a closed terminal until the run has been saved.
+    unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        with compat.kept_local() as options:
+            ray.init(address="local", num_cpus=cpus, include_dashboard=False, _temp_dir=str(folder), **options)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
 
 
 def _join(address: str) -> None:

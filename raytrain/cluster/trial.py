@@ -97,7 +97,7 @@ class TrialActor(tune.Trainable):
 
     def _prepared(self, leg: Leg, run: RunFolder) -> Job:
         recipe = load_recipe(self.setting.recipe, leg.overrides)
-        checkpoint = run.checkpoints.latest()
+        checkpoint = run.to_resume()
         data = datasets.prepare_data(recipe, print, self.datasets, checkpoint)
         job, model = preparing.prepare_job(recipe, data, print, resuming=checkpoint is not None)
         preparing.refuse_unfit(job, model, self.setting.request.most)

@@ -160,6 +160,10 @@ def fingerprint(table: pa.Table) -> int:
     return key_of(len(table), checksum)
 
 
+def split_fingerprint(train: pa.Table, val: pa.Table) -> int:
+    return key_of(fingerprint(train), fingerprint(val))
+
+
 def _as_part(reference: str, kind: re.Pattern[str]) -> re.Match[str] | None:
     return kind.fullmatch(reference) if reference.endswith("]") else None
 

@@ -14,15 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 from raytrain.engine.scoreboard import Scoreboard
 from raytrain.engine.state import State
-from raytrain.errors import refuse_newer
-from raytrain.storage import Place
+from raytrain.errors import InputError, refuse_newer
+from raytrain.storage import Place, whole_name
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, WEIGHTS, TRAINING = "checkpoint.json", "weights.safetensors", "training.safetensors"
 Tensors = dict[str, "Tensor"]
+EXPORT_KEY = "raytrain"
 _NAME = r"step-(\d{8,})"
 
 
@@ -102,6 +103,23 @@ class Checkpoints:
                 say(f"{error}; passing over that checkpoint.")
         return None
 
+    def to_resume(self, say: Callable[[str], None], has_finished: bool) -> Checkpoint | None:
+        """The newest whole checkpoint. A resume removes later ones, so it is refused where that would lose weights."""
+        whole, written = self.latest(say), self.steps()
+        later = [step for step in self._begun() if step > (whole.state.step if whole else -1)]
+        for step in reversed([step for step in later if (self.place(step) / WEIGHTS).is_file()]):
+            was_trimmed = step in written and not (self.place(step) / TRAINING).is_file()
+            was_cut_short = step not in written and len(later) == 1 and not has_finished
+            if was_trimmed or not (whole or was_cut_short):
+                raise InputError(
+                    f"{self.place(step)} has its weights, but not all that a resume needs: {TRAINING} or {MANIFEST} is "
+                    f"missing or damaged. Restore it, or start a new run from those weights, with another --out and "
+                    f"warm_start={self.place(step) / WEIGHTS}"
+                )
+        if has_finished and not whole:
+            raise InputError(f"{self.folder} has no whole checkpoint left to resume from; choose another --out")
+        return whole
+
     def best(self) -> Checkpoint | None:
         latest = self.latest(verify=False)
         best = latest and (self.scoreboard.read().best_step or latest.state.best_step)
@@ -120,9 +138,11 @@ class Checkpoints:
         manifest = {"format": FORMAT, "state": state, "about": snapshot.about, "files": checksums}
         (folder / MANIFEST).write(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode())
 
-    def prune(self, latest: int, best: int | None, expects_watcher: bool = False) -> None:
+    def prune(self, latest: int, state: State, expects_watcher: bool = False) -> None:
         steps = self.steps()
-        self._keep_only({*steps[-latest:], best, *self.scoreboard.spared(steps, expects_watcher)})
+        self._keep_only(
+            {*steps[-latest:], state.best_step, state.peak_step, *self.scoreboard.spared(steps, expects_watcher)}
+        )
 
     def drop_after(self, step: int) -> None:
         """Remove what a resume at `step` has passed over."""
@@ -131,12 +151,26 @@ class Checkpoints:
     def _keep_only(self, steps: Collection[int | None]) -> None:
         for step in self._begun():
             if step not in steps:
-                (self.place(step) / MANIFEST).remove()
-                self.place(step).remove()
+                self._remove(self.place(step))
+
+    def _remove(self, folder: Place) -> None:
+        """Without what a user has put there. The manifest goes first, since it vouches for the others."""
+        files = folder.children()
+        ours = [file for file in files if whole_name(file.name) in (MANIFEST, WEIGHTS, TRAINING)]
+        for file in sorted(ours, key=lambda file: file.name != MANIFEST):
+            file.remove()
+        if len(ours) == len(files):
+            folder.remove()
 
     def _begun(self) -> list[int]:
         names = (re.fullmatch(_NAME, folder.name) for folder in self.folder.folders())
         return sorted(int(name[1]) for name in names if name)
+
+
+def description_of(export: bytes) -> Any:
+    """What a safetensors export holds in place of a manifest."""
+    header = json.loads(export[8 : 8 + int.from_bytes(export[:8], "little")])
+    return json.loads(header["__metadata__"][EXPORT_KEY])
 
 
 def _checksum(manifest: dict[str, Any]) -> int:

@@ -12,14 +12,17 @@ from raytrain import registry
 from raytrain.data.bit_depth import rendering_of
 from raytrain.data.reader import refuse_unreadable
 from raytrain.data.rendering import Rendering
-from raytrain.data.samples import Dataset, fingerprint
+from raytrain.data.samples import Dataset, split_fingerprint
 from raytrain.data.split import Split, cache_bytes
 from raytrain.engine.checkpoints import Checkpoint
 from raytrain.engine.job import TaskData
 from raytrain.engine.labels import with_tidy_labels
+from raytrain.engine.leaks import leaks_of
+from raytrain.engine.relabelling import label_digests
+from raytrain.engine.remembered_split import memory_of
+from raytrain.engine.splitting import split_alone, split_together
 from raytrain.errors import InputError, some
 from raytrain.formats.names import refusing_undecodable_names
-from raytrain.plan.seeds import key_of
 from raytrain.recipe.schema import Recipe
 from raytrain.tasks.base import Task
 from raytrain.tasks.tables import shuffled
@@ -41,11 +44,19 @@ def prepare_data(
         rendering = Rendering.recalled(next(iter(checkpoint.about["tasks"].values())))
     else:
         rendering = rendering_of({name: datasets[name] for name, task in tasks.items() if task.uses_encoder})
+    # Runs of format 1 split each task by itself, and go on so.
+    is_apart = any(
+        not stored.get("splits_together") for stored in (checkpoint.about["tasks"] if checkpoint else {}).values()
+    )
+    sides = {} if is_apart else split_together(tasks, datasets, say)
     tables = {}
     for name, task in tasks.items():
         task.rendering = rendering
         with naming(name):
-            tables[name] = _tables(task, with_val(task, datasets[name]))
+            if not checkpoint and (unfit := [*datasets[name].unfit_keys, *task.unfit_keys(datasets[name])]):
+                raise InputError(some(unfit, separator="\n"))
+            sides[name] = sides.get(name) or split_alone(task, datasets[name])
+            tables[name] = _tables(task, sides[name].of(datasets[name]))
     share = cached_share(recipe, [(tasks[name], datasets[name], sum(map(len, each))) for name, each in tables.items()])
     prepared = {}
     for name, task in tasks.items():
@@ -55,8 +66,14 @@ def prepare_data(
                 for index, table in enumerate(tables.pop(name))
             )
             task.order(train.table, 0)  # it may refuse the data
-            identity = key_of(fingerprint(train.table), fingerprint(val.table))
-            prepared[name] = TaskData(task, train, val, part[0] if part else None, identity)
+            record = {
+                "fingerprint": split_fingerprint(train.table, val.table),
+                "label_files": label_digests(task, [train, val]),
+                "split": memory_of(task, datasets[name], sides[name]),
+                "splits_together": not is_apart,
+            }
+            leaks = leaks_of(task, sides[name])
+            prepared[name] = TaskData(task, train, val, part[0] if part else None, record, leaks)
     return prepared
 
 
@@ -88,11 +105,6 @@ def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
     return dataset
 
 
-def with_val(task: Task, dataset: Dataset) -> Dataset:
-    train, val = (dataset.train, dataset.val) if dataset.val else task.split(dataset.train)
-    return dataclasses.replace(dataset, train=train, val=val)
-
-
 def cached_share(recipe: Recipe, wanted: Iterable[tuple[Task, Dataset, int]]) -> float:
     """How much of these numbers of samples fits the cache."""
     needed = sum(cache_bytes(rows, task.decoders(dataset)) for task, dataset, rows in wanted)
@@ -120,13 +132,11 @@ def naming(task: str) -> Iterator[None]:
         with refusing_undecodable_names():
             yield
     except (InputError, OSError) as error:
-        raise InputError(f"tasks.{task}: {error}") from None
+        raise InputError(f"tasks.{task}: {str(error).removeprefix(f'tasks.{task}: ')}") from None
 
 
 def _tables(task: Task, dataset: Dataset) -> list[pa.Table]:
     """To train on, to validate and, if asked for, the part of the former to score too."""
-    if dataset.unfit_keys:
-        raise InputError(some(dataset.unfit_keys, separator="\n"))
     task.learn(dataset)
     tables = [task.table(dataset, dataset.train, True), task.table(dataset, dataset.val, False)]
     if count := math.ceil(task.spec.train_eval * len(dataset.train)):

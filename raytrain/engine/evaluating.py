@@ -1,7 +1,9 @@
 """Scores stored weights on a split, with the code that validates during training."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -13,6 +15,8 @@ from raytrain.engine import datasets
 from raytrain.engine.checkpoints import Tensors
 from raytrain.engine.machine import chosen_precision, tuned
 from raytrain.engine.model import Model
+from raytrain.engine.remembered_split import recalled_sides
+from raytrain.engine.splitting import split_together
 from raytrain.engine.validation import Share, Validator
 from raytrain.errors import InputError
 from raytrain.recipe.schema import Recipe
@@ -28,8 +32,16 @@ class Exam:
     splits: Mapping[str, Split]
 
 
-def prepare_exam(recipe: Recipe, tasks: Mapping[str, Task], split: str, say: datasets.Say) -> Exam:
-    """`split` is `val`, `train`, `all`, or the name of another folder or list."""
+def prepare_exam(
+    recipe: Recipe,
+    tasks: Mapping[str, Task],
+    stored: Mapping[str, Mapping[str, Any]],
+    overridden: Collection[str],
+    split: str,
+    say: datasets.Say,
+) -> Exam:
+    """`split` is `val`, `train`, `all`, or the name of another folder or list. `stored` is a checkpoint's record of the
+    tasks, and those `overridden` may have other data."""
     chosen = {}
     for name, task in tasks.items():
         with datasets.naming(name):
@@ -38,7 +50,19 @@ def prepare_exam(recipe: Recipe, tasks: Mapping[str, Task], split: str, say: dat
                 raise InputError(f"the format {data.format} has only the splits {', '.join(_OWN_SPLITS)}")
             found = data.read() if split in _OWN_SPLITS else data.model_copy(update={"val": split}).read()
             found = datasets.usable(task, found, recipe.cache_gb, say)
-            chosen[name] = found, task.table(found, _samples(name, task, found, split, say), training=False)
+            if split not in _OWN_SPLITS and not found.val:
+                raise InputError(f"the data has no split '{split}'")
+            if split in ("train", "val"):
+                sides = recalled_sides(
+                    task, found, stored[name], name not in overridden, functools.partial(_of, name, say)
+                )
+                samples = getattr(sides, split)
+            elif split == "all":
+                samples = _everything(found)
+            else:  # a run of format 1 is scored as it was
+                is_checked = name not in overridden and stored[name].get("splits_together")
+                samples = split_together({name: task}, {name: found}, say)[name].val if is_checked else found.val
+            chosen[name] = found, task.table(found, samples, training=False)
     share = datasets.cached_share(recipe, [(tasks[name], found, len(table)) for name, (found, table) in chosen.items()])
     splits = {}
     for name, (found, table) in chosen.items():
@@ -47,17 +71,14 @@ def prepare_exam(recipe: Recipe, tasks: Mapping[str, Task], split: str, say: dat
     return Exam(recipe, tasks, splits)
 
 
-def _samples(name: str, task: Task, dataset: Dataset, split: str, say: datasets.Say) -> pa.Table:
-    if split == "all":
-        if dataset.val and dataset.val.schema != dataset.train.schema:
-            raise InputError("its splits follow different protocols, so they cannot be scored as one")
-        return pa.concat_tables([dataset.train, *([dataset.val] if dataset.val else [])])
-    if split == "val" and not dataset.val:
-        say(f"{name}: the data has no validation split, so its seeded share is scored; --split all takes everything.")
-    elif split != "train" and not dataset.val:
-        raise InputError(f"the data has no split '{split}'")
-    whole = datasets.with_val(task, dataset)
-    return whole.train if split == "train" else whole.val
+def _of(task: str, say: datasets.Say, message: str) -> None:
+    say(f"{task}: {message}")
+
+
+def _everything(dataset: Dataset) -> pa.Table:
+    if dataset.val and dataset.val.schema != dataset.train.schema:
+        raise InputError("its splits follow different protocols, so they cannot be scored as one")
+    return pa.concat_tables([dataset.train, *([dataset.val] if dataset.val else [])])
 
 
 class Examiner:

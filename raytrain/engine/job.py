@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from raytrain.data.split import Split
+from raytrain.engine.leaks import Leaks
 from raytrain.recipe.schema import Recipe
 from raytrain.tasks.base import Task
 
@@ -17,8 +19,13 @@ class TaskData:
     val: Split
     train_eval: Split | None
     """The training samples that are scored too."""
-    fingerprint: int
-    """Of the sample tables. Positions in the plan mean the same samples only while it is the same."""
+    record: dict[str, Any]
+    """Of the samples and their split. Positions in the plan mean the same samples only while it is the same."""
+    leaks: Leaks
+
+    def stored(self) -> dict[str, Any]:
+        """What a checkpoint holds of the task, as JSON."""
+        return self.task.memory() | self.record
 
     @property
     def pass_length(self) -> int:

@@ -13,6 +13,7 @@ from raytrain.engine.checkpoints import TRAINING, WEIGHTS, Checkpoint, Snapshot,
 from raytrain.engine.clock import Clock, Tracer
 from raytrain.engine.features import compute_features
 from raytrain.engine.job import Job
+from raytrain.engine.judging import noise_of
 from raytrain.engine.machine import chosen_precision, common_precision, compiles
 from raytrain.engine.meters import Meters
 from raytrain.engine.model import Model
@@ -24,11 +25,12 @@ from raytrain.engine.streams import Stream
 from raytrain.engine.team import Team
 from raytrain.engine.validation import Validator
 from raytrain.engine.viewing import View
-from raytrain.errors import TrainingError
+from raytrain.errors import InputError, TrainingError, some
 from raytrain.plan.selection import Selection
 
 _STEPS_BETWEEN_STREAK_CHECKS = 10  # reading the count waits for the device
 _STEPS_PLANNED_AHEAD = 100_000
+_OF_LOSS_SCALING = ("optimizer.loss_scale", "optimizer.steps_at_scale")
 
 
 class Journal(Protocol):
@@ -39,7 +41,7 @@ class Journal(Protocol):
     def rewind(self) -> Checkpoint | None:
         """Return the newest whole checkpoint, and forget whatever was recorded after it."""
 
-    def log(self, row: Mapping[str, float], views: Mapping[str, View]) -> None: ...
+    def log(self, row: Mapping[str, float], views: Mapping[str, View], is_peak: bool) -> None: ...
 
     def save(self, take: Callable[[], Snapshot]) -> None:
         """`take` is called once the checkpoint before has been written."""
@@ -104,10 +106,12 @@ class Trainer:
                 figures, views = self._validate() if validating else ({}, {})
                 if self.journal:
                     seconds = round(time.monotonic() - origin, 3)
-                    self.journal.log({"step": state.step, "seconds": seconds, **row, **figures}, views)
+                    self.journal.log(
+                        {"step": state.step, "seconds": seconds, **row, **figures}, views, state.peak_step == state.step
+                    )
                 pace.restart()
             state.seconds = time.monotonic() - origin
-            if saving or self.is_finished or state.best_step == state.step:
+            if saving or self.is_finished or state.peak_step == state.step:
                 self.save()
             if validating and pause_at_validation:
                 break
@@ -157,7 +161,8 @@ class Trainer:
         with self.step.average.applied():
             scores = self.validator(self.team)
             on_train = self.train_validator(self.team, drawing=False).metrics if self.train_validator.splits else {}
-        smoothed = self.state.record(scores.metrics, self.job.recipe.validation)
+        spec = self.job.recipe.validation
+        smoothed = self.state.record(scores.metrics, spec, noise_of(spec.metric, scores.metrics, self.job.tasks))
         return scores.metrics | smoothed | on_train | scores.speeds, scores.views
 
     def _batches_ahead(self) -> dict[str, int]:
@@ -186,7 +191,7 @@ class Trainer:
         self.state.meters = self.meters.read()
         with self.step.average.applied():
             weights = self._staging.copied(self.model.weights())
-        tasks = {name: {**each.task.memory(), "fingerprint": each.fingerprint} for name, each in self.job.data.items()}
+        tasks = {name: each.stored() for name, each in self.job.data.items()}
         about = {
             "recipe": self._recipe_text,
             "tasks": tasks,
@@ -204,14 +209,26 @@ class Trainer:
         weights = checkpoint.tensors(WEIGHTS) if checkpoint else self.job.first_weights
         if not weights:
             raise TrainingError("every checkpoint was lost since this run was resumed; the same command starts it over")
+        _refuse_unfitting(weights, self.model.weights())
         self.model.fill(weights)
         if self.job.recipe.ema:
             with self.step.average.applied():
                 self.model.fill(weights)
         if checkpoint:
             saved, own = checkpoint.tensors(TRAINING), self._training_tensors()
-            for name in own.keys() & saved.keys():  # a run that moves to float16 has no loss scale yet
-                own[name].copy_(saved[name])
+            # A run that moves to float16 has no loss scale yet.
+            own = {name: tensor for name, tensor in own.items() if name in saved or name not in _OF_LOSS_SCALING}
+            _refuse_unfitting(saved, own)
+            for name, tensor in own.items():
+                tensor.copy_(saved[name])
+
+
+def _refuse_unfitting(saved: Tensors, wanted: Tensors) -> None:
+    if unfit := [name for name, tensor in wanted.items() if name not in saved or saved[name].shape != tensor.shape]:
+        raise InputError(
+            f"the checkpoint lacks {some(unfit)}, or has another shape, so it cannot resume exactly. If the model's "
+            "code has changed, restore it, or start a new run with warm_start"
+        )
 
 
 class _Pace:

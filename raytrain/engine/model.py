@@ -92,6 +92,11 @@ class Model:
         uses_encoder = any(self.tasks[task].uses_encoder for task in tasks)
         return ["encoder"] * uses_encoder + [f"heads.{task}" for task in tasks]
 
+    @property
+    def statistics_owners(self) -> list[str]:
+        """The first one's statistics are the encoder's own tensors."""
+        return list(self._statistics["encoder"].kept)
+
     def statistics_of(self, task: str) -> list[tuple[Statistics, str]]:
         """The batch-norm statistics that a task's forward pass uses, each with the owner it is kept under."""
         return [

@@ -9,32 +9,31 @@ import torch
 
 from raytrain.data.augment import DRAWS
 from raytrain.data.device import Uploader
+from raytrain.engine import judging
 from raytrain.engine.datasets import Say
 from raytrain.engine.features import reuses_features
 from raytrain.engine.inputs import Inputs
 from raytrain.engine.job import Job, TaskData
 from raytrain.engine.model import Model
-from raytrain.engine.validation import metric_names
 from raytrain.engine.warm_start import warm_start
-from raytrain.errors import InputError, suggest
+from raytrain.errors import InputError
 from raytrain.plan.order import described
 from raytrain.plan.selection import Selection
 from raytrain.plan.sharding import group_count, refuse_unshared, sharing_counts
 from raytrain.recipe.fields import passes_in
 from raytrain.recipe.schema import Recipe
+from raytrain.recipe.updating import RATES, WEIGHT_DECAYS
 from raytrain.tasks.base import Task
 
 LEAST_FOR_BATCH_NORM = 16
-_RATES = {"adamw": 3e-3, "adam": 3e-3, "sgd": 0.05, "rmsprop": 5e-4}
-_WEIGHT_DECAYS = {"adamw": 0.05, "sgd": 1e-4}
 
 
 def prepare_job(recipe: Recipe, data: dict[str, TaskData], say: Say, resuming: bool = False) -> tuple[Job, Model]:
     """A resume needs no first weights, so it downloads nothing and ignores the warm start."""
     tasks = {name: each.task for name, each in data.items()}
-    if recipe.validation.metric not in (known := metric_names(tasks)):
-        metric = recipe.validation.metric
-        raise InputError(f"validation.metric: no task logs '{metric}'; {suggest(metric, known)}")
+    mode = judging.deciding_direction(recipe.validation.metric, recipe.validation.mode, tasks)
+    if not resuming:
+        judging.refuse_undirected_headlines(tasks)
     for key, reason in recipe.idle_keys().items():
         say(f"{key} has no effect, because {reason}.")
     with torch.random.fork_rng([]):
@@ -54,6 +53,7 @@ def prepare_job(recipe: Recipe, data: dict[str, TaskData], say: Say, resuming: b
     steps = recipe.steps or _steps_in(recipe, first, recipe.epochs or 0)
     reusing = [name for name, each in data.items() if reuses_features(recipe, name, each, model)]
     resolved = _with_defaults(recipe, steps, model, first)
+    resolved.validation.mode = mode
     return Job(resolved, steps, data, {} if resuming else model.weights(), reusing), model
 
 
@@ -117,12 +117,14 @@ def _with_defaults(recipe: Recipe, steps: int, model: Model, first: TaskData) ->
     trained = model.parts["encoder"] if model.trainable["encoder"] else None  # heads alone take the higher rate
     has_batch_norm = not trained or any(isinstance(each, torch.nn.BatchNorm2d) for each in trained.modules())
     divisor = 1 if has_batch_norm else 10
-    optimizer.lr = _RATES[optimizer.type] / divisor if optimizer.lr is None else optimizer.lr
+    optimizer.lr = RATES[optimizer.type] / divisor if optimizer.lr is None else optimizer.lr
     for own in (task.optimizer for task in recipe.tasks.values()):
-        if own and own.lr is None and own.type and own.type != optimizer.type:
-            own.lr = _RATES[own.type] / divisor
+        if own and own.type and own.type != optimizer.type:  # one rule's rate and decay do not suit another
+            own.lr = RATES[own.type] / divisor if own.lr is None else own.lr
+            if own.weight_decay is None:
+                own.weight_decay = WEIGHT_DECAYS[own.type] if optimizer.weight_decay is None else optimizer.weight_decay
     if optimizer.weight_decay is None:
-        optimizer.weight_decay = _WEIGHT_DECAYS.get(optimizer.type, 0.0)
+        optimizer.weight_decay = WEIGHT_DECAYS[optimizer.type]
     for key, cadence in every:
         if isinstance(cadence, str):
             setattr(every, key, _steps_in(recipe, first, passes_in(cadence)))

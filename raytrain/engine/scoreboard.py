@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from raytrain.storage import Place, stored_json
 
-FORMAT = 1
+FORMAT = 2
 BEAT_SECONDS = 5.0
 _SILENCE_OF_A_DEAD_WATCHER = 120.0
 
@@ -20,7 +20,8 @@ class Scores:
     """Which data and settings they are of."""
     rows: list[dict[str, float]] = field(default_factory=list)
     best_step: int | None = None
-    """Only where training leaves validation to the watcher."""
+    peak_step: int | None = None
+    """As in `State`, and only where training leaves validation to the watcher."""
 
     @property
     def steps(self) -> set[int]:
@@ -38,7 +39,7 @@ class Scoreboard:
             return Scores(**stored)
 
     def write(self, scores: Scores) -> None:
-        self.file.write(json.dumps(dataclasses.asdict(scores), indent=1).encode())
+        self.file.write(json.dumps(dataclasses.asdict(scores) | {"format": FORMAT}, indent=1).encode())
 
     def beat(self) -> None:
         self._pulse.write(str(time.time()).encode())
@@ -51,4 +52,4 @@ class Scoreboard:
         if not (expects_watcher or is_watched):
             return set()
         scores = self.read()
-        return {scores.best_step, *(set(steps) - scores.steps)}
+        return {scores.best_step, scores.peak_step, *(set(steps) - scores.steps)}

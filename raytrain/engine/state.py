@@ -23,19 +23,29 @@ class State:
     recent: dict[str, list[float]] = field(default_factory=dict)
     losses: dict[str, float] = field(default_factory=dict)
     best_step: int | None = None
+    """The one to deliver: the last that was validated, unless the peak beats it by more than noise."""
+    peak_step: int | None = None
     best_value: float | None = None
+    peak_noise: float | None = None
+    """These three are of the validation with the best value."""
     renewed_at: float | None = None
     """The value that last renewed the patience."""
     stale_validations: int = 0
 
-    def record(self, metrics: dict[str, float], spec: Validation) -> dict[str, float]:
+    def __post_init__(self) -> None:
+        self.peak_step = self.peak_step or self.best_step  # in format 1 the peak was always delivered
+
+    def record(self, metrics: dict[str, float], spec: Validation, noise: float = 0.0) -> dict[str, float]:
         """Take in a validation, and return its smoothed figures."""
         self.metrics = metrics
         self.recent = {name: [*self.recent.get(name, []), value][-spec.smoothing :] for name, value in metrics.items()}
         value = metrics.get(spec.metric)
         self.stale_validations += 1
         if value is not None and spec.is_better(value, self.best_value):
-            self.best_step, self.best_value = self.step, value
+            self.peak_step, self.best_value, self.peak_noise = self.step, value, noise
+        if value is not None and self.best_value is not None:
+            peak_wins = spec.is_better(self.best_value, value, self.peak_noise or noise)
+            self.best_step = self.peak_step if peak_wins else self.step
         if value is not None and spec.is_better(value, self.renewed_at, spec.min_delta):
             self.renewed_at, self.stale_validations = value, 0
         return {name.replace("val/", "smoothed/", 1): statistics.median(each) for name, each in self.recent.items()}

@@ -21,16 +21,7 @@ from raytrain.engine.model import CPU, Model
 from raytrain.engine.team import Team
 from raytrain.engine.viewing import View, view_of
 from raytrain.plan.sharding import whole_batches
-from raytrain.recipe.fields import is_cost
-from raytrain.tasks.base import Outputs, Tally, Task
-
-
-def metric_names(tasks: Mapping[str, Task]) -> list[str]:
-    return ["val/score", *(f"val/{name}/{metric}" for name, task in tasks.items() for metric in task.metric_names)]
-
-
-def headlines(tasks: Mapping[str, Task]) -> dict[str, str]:
-    return {name: f"val/{name}/{task.metric_names[0]}" for name, task in tasks.items() if task.metric_names}
+from raytrain.tasks.base import Outputs, Tally
 
 
 @dataclass
@@ -84,7 +75,7 @@ class Validator:
             }
             scores.metrics |= {f"{self.prefix}/{name}/{metric}": value for metric, value in own.items()}
             headline = next(iter(own))
-            merits.append(-own[headline] if is_cost(headline) else own[headline])
+            merits.append(-own[headline] if task.direction(headline) == "min" else own[headline])
             seconds = statistics.median(each for share in shares for each in share[name].seconds_per_sample)
             scores.speeds[f"speed/{name}/ms_per_image"] = 1000 * seconds
             if drawing:

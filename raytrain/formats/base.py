@@ -16,6 +16,7 @@ from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.names import refusing_undecodable_names
+from raytrain.formats.own_outputs import without_own_outputs
 from raytrain.recipe.fields import Location
 from raytrain.recipe.task_spec import DataSpec
 from raytrain.storage import Place
@@ -116,7 +117,8 @@ def is_stray(relative_path: str) -> bool:
 
 def files_in(folder: Place, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
     start = len(folder.path) + 1
-    return [path for path in folder.files() if path.lower().endswith(suffixes) and not is_stray(path[start:])]
+    paths = without_own_outputs(folder, folder.files())
+    return [path for path in paths if path.lower().endswith(suffixes) and not is_stray(path[start:])]
 
 
 def child(folder: Place, *names: str) -> Place | None:

@@ -1,10 +1,13 @@
 """Which differences between two recipes still let one continue the other's run."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from raytrain.errors import InputError, some
 from raytrain.recipe import yaml_text
 from raytrain.recipe.fields import flatten
+from raytrain.recipe.loading import load_recipe
+from raytrain.recipe.migration import defaults_to_keep, is_gone
 from raytrain.recipe.schema import Recipe
 
 # These leave the weights alone. The length does not, and `refuse_changes` lets it rise only.
@@ -12,14 +15,6 @@ _FREE = (
     *("name", "every", "keep_checkpoints", "cache_gb", "tracking", "cluster", "python_path", "warm_start"),
     *("steps", "epochs", "validation.patience", "optimizer.max_skipped", "gpu", "profile"),
 )
-# A run goes on across these changes: from an earlier default to the present one, or to a key that states what it did.
-_CONTINUED = {
-    "max_boxes": (100, None),
-    "augment.flip": (0.5, "auto"),
-    "data.ignore": (None, 255),
-    "data.stretch_masks": (None, True),
-    "data.slots": (None, 4),
-}
 
 
 def is_free(key: str) -> bool:
@@ -38,10 +33,14 @@ def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 
 def _continues(key: str, old: Any, new: Any) -> bool:
-    task_key = key.split(".", 2)[-1] if key.startswith("tasks.") else ""
-    if task_key == "positive" and old and new:  # dropping a label that samples have shows in the data's fingerprint
-        return set(new) <= set(old)
-    return bool(old == new or _CONTINUED.get(task_key) == (old, new))
+    """Data may move, since a checkpoint knows its samples. `ignore: 255` only states what masks were read as."""
+    return bool(old == new or is_gone(old) or (key.endswith(".data.ignore") and (old, new) == (None, 255)))
+
+
+def continuing(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
+    """The recipe with the defaults that a run began with. `stored` are that run's dotted keys."""
+    kept = defaults_to_keep(stored, flatten(recipe.as_dict()))
+    return load_recipe(recipe, kept) if kept else recipe
 
 
 def refuse_changes(stored: Recipe, given: Recipe, where: object) -> None:

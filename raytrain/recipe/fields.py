@@ -139,8 +139,3 @@ def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
-
-
-def is_cost(metric: str) -> bool:
-    """Whether lower is better."""
-    return metric.endswith(("loss", "error", "fpr95"))

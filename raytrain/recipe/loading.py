@@ -13,6 +13,7 @@ from raytrain.errors import InputError, some, suggest
 from raytrain.recipe import files, trust, yaml_text
 from raytrain.recipe.extending import merged
 from raytrain.recipe.fields import Section, absolute, flatten, plain_numbers
+from raytrain.recipe.migration import added_since_format_1, moved_paths
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import Augment
 from raytrain.storage import moved_into_job
@@ -45,6 +46,9 @@ class StoredKeys(dict[str, Any]):
         if not (isinstance(keys, dict) and _section(keys, "tasks")) or keys.get("extends") or keys.get("stages"):
             raise InputError(f"{origin} is damaged: it does not hold a recipe as raytrain stores it")
         _expand(keys, Path.cwd())
+        dotted = flatten(keys)
+        for key, value in (added_since_format_1(dotted) | moved_paths(dotted, origin)).items():
+            set_key(keys, key, value)
         super().__init__(keys)
         self.origin = origin
 

@@ -18,7 +18,6 @@ from raytrain.recipe.fields import (
     Positive,
     Schedule,
     Section,
-    is_cost,
     values_of,
 )
 from raytrain.recipe.task_spec import Mining, TaskSpec
@@ -87,9 +86,10 @@ class Every(Section):
 
 class Validation(Section):
     metric: str = "val/score"
-    """Decides the best checkpoint and early stopping. `val/score` is the mean of the tasks' headline metrics."""
+    """Decides early stopping, and whether an earlier checkpoint beats the last by more than noise and is delivered.
+    `val/score` is the mean of the tasks' headline metrics."""
     mode: Literal["max", "min"] | None = None
-    """Which way is better: by default `min` for a metric that ends in `loss`, `error` or `fpr95`, else `max`."""
+    """Which way is better: by default as the metric's task declares."""
     smoothing: Count = 5
     """The `smoothed/` figures are the median of this many validations."""
     patience: Count | None = None
@@ -100,8 +100,7 @@ class Validation(Section):
     """Validate only the last step, and keep each checkpoint until `raytrain eval --watch` has scored it."""
 
     @model_validator(mode="after")
-    def _losses_fall(self) -> Self:
-        self.mode = self.mode or ("min" if is_cost(self.metric) else "max")
+    def _patience_has_validations(self) -> Self:
         if self.watcher and self.patience:
             raise ValueError("patience needs training to validate, which watcher: true turns off")
         return self

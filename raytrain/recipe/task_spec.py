@@ -28,6 +28,9 @@ class DataSpec(Section):
     """The share held out for validation when the data has no such split."""
     split_seed: int = 0
     """Chooses that share. It is apart from `seed`, so that runs of several seeds are scored on the same samples."""
+    hold_out: Literal["by_name", "shuffled"] = "by_name"
+    """`by_name` draws each file's, identity's or recording's side from its own name, so that new data moves no other.
+    `shuffled` takes an exact share of each class, but any new sample moves many."""
     exact_labels: bool = False
     """Take labels as they are written, even `cat` beside `Cat`, or `#N/A`."""
     skip_unreadable: bool = False

@@ -7,6 +7,8 @@ from pydantic import Field, field_validator
 from raytrain.recipe.fields import Amount, BelowOne, Count, Fraction, Positive, Schedule, Section, flatten
 
 RuleName = Literal["adamw", "adam", "sgd", "rmsprop"]
+RATES = {"adamw": 3e-3, "adam": 3e-3, "sgd": 0.05, "rmsprop": 5e-4}
+WEIGHT_DECAYS = {"adamw": 0.05, "adam": 0.0, "sgd": 1e-4, "rmsprop": 0.0}
 
 
 class OptimizerSpec(Section):
@@ -70,6 +72,8 @@ class OwnOptimizer(Section):
     """The update rule."""
     lr: Schedule | None = None
     """The peak rate."""
+    weight_decay: Schedule | None = None
+    """By default `optimizer.weight_decay` if that is given, and else the default of this rule."""
     eps: Positive | None = None
     """Added to the denominator."""
     clip: Amount | None = None

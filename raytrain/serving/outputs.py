@@ -21,11 +21,10 @@ from typing import TypeVar
 
 from raytrain.errors import InputError, some
 from raytrain.formats.base import is_stray
-from raytrain.storage import PARTIAL, Place, stored_json
+from raytrain.formats.own_outputs import RECORD_FORMAT, RECORDS, read_record
+from raytrain.storage import PARTIAL, Place, whole_name
 
-FORMAT = 1
-_RECORDS, _STAGING = ".raytrain/records", ".raytrain/staging"
-_PARTIAL_SUFFIX = re.compile(rf"\.\w+{re.escape(PARTIAL)}$")
+_STAGING = ".raytrain/staging"
 _REQUESTS_AT_ONCE = 32
 _CHUNK_BYTES = 4 << 20
 T = TypeVar("T")
@@ -53,7 +52,7 @@ class OutputFolder:
         """The files of these names, or in folders of these names, that raytrain did not write as they are now."""
 
         def is_foreign(name: str) -> bool:
-            written = checksums.get(_PARTIAL_SUFFIX.sub("", name))
+            written = checksums.get(whole_name(name))
             if not written:
                 return not is_stray(name)
             return not name.endswith(PARTIAL) and _checksum_of(self.place / name) not in written
@@ -71,7 +70,7 @@ class OutputFolder:
             )
         recorded = {file.path for file in self.recorded()}
         files = [self.place / name for name in self._files(names)]
-        return [file for file in files if _PARTIAL_SUFFIX.sub("", file.path) in recorded]
+        return [file for file in files if whole_name(file.path) in recorded]
 
     def begin(self) -> Place:
         """Shows before the work that the folder can be written to. Returns a new file in it."""
@@ -124,19 +123,19 @@ class OutputFolder:
         return [self.place.relative(path) for path in paths]
 
     def _record(self, checksums: Mapping[str, list[str]], durable: bool = False) -> Place:
-        record = self.place / _RECORDS / self.command / f"{uuid.uuid4().hex}.json"
+        record = self.place / RECORDS / self.command / f"{uuid.uuid4().hex}.json"
         with record.writing(durable) as file:
-            file.write(json.dumps({"format": FORMAT, "files": checksums}).encode())
+            file.write(json.dumps({"format": RECORD_FORMAT, "files": checksums}).encode())
         return record
 
     def _record_files(self, command: str = "") -> list[Place]:
         """By default those of every command."""
-        return [self.place.at(path) for path in (self.place / _RECORDS / command).files() if path.endswith(".json")]
+        return [self.place.at(path) for path in (self.place / RECORDS / command).files() if path.endswith(".json")]
 
     def _checksums(self, records: Iterable[Place]) -> dict[str, set[str]]:
         """For each name, those of every content that was written under it."""
         checksums = collections.defaultdict(set)
-        for record in self._map(_read_record, records):
+        for record in self._map(read_record, records):
             for name, written in record.items():
                 checksums[name].update(written)
         return dict(checksums)
@@ -158,14 +157,6 @@ def refusing_unwritable(out: Place) -> Iterator[None]:
 def real_path(file: Place) -> str:
     """The same for every way to one file."""
     return os.path.realpath(file.path) if file.is_local else file.path
-
-
-def _read_record(record: Place) -> dict[str, list[str]]:
-    try:
-        with stored_json(record, FORMAT) as stored:
-            return {name: list(written) for name, written in dict(stored["files"]).items()}
-    except FileNotFoundError:  # another process has just merged it
-        return {}
 
 
 def _move(source: Place, target: Place) -> None:

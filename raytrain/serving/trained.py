@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from raytrain import registry
-from raytrain.engine.checkpoints import WEIGHTS, Checkpoint, Tensors
+from raytrain.engine.checkpoints import EXPORT_KEY, WEIGHTS, Checkpoint, Tensors, description_of
 from raytrain.engine.model import Model
 from raytrain.errors import InputError, refuse_newer, some, suggest
 from raytrain.recipe import yaml_text
+from raytrain.recipe.fields import flatten
 from raytrain.recipe.loading import Overrides, StoredKeys, load_recipe, parse_overrides
 from raytrain.recipe.schema import Recipe
 from raytrain.storage import Place
 from raytrain.tasks.base import Task
 
-FORMAT = 1
-_METADATA_KEY = "raytrain"
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,10 @@ class Trained:
     step: int
     metrics: dict[str, float]
     """Of the last validation up to that step."""
+    stored_tasks: Mapping[str, Mapping[str, Any]]
+    """What is stored of each task, with its memory of the split."""
+    overridden: Collection[str]
+    """The tasks whose keys are not the stored ones, so that their data may be other than what was trained on."""
 
     @classmethod
     def of_checkpoint(
@@ -49,8 +53,7 @@ class Trained:
         content = file.read()
         try:
             weights = safetensors.torch.load(content)
-            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-            about = json.loads(header["__metadata__"][_METADATA_KEY])
+            about = description_of(content)
         except safetensors.SafetensorError as error:
             raise InputError(
                 f"{file} is not a safetensors file ({error}). Give a run, a checkpoint or a safetensors export; "
@@ -89,7 +92,8 @@ class Trained:
         }
         if not tasks:
             raise InputError(f"the overrides leave no task of {origin}; keep one of {some(list(about['tasks']))}")
-        return cls(origin, recipe, tasks, weights, about["step"], about["metrics"])
+        overridden = {name for name in tasks for key in flatten(changes) if f"{key}.".startswith(f"tasks.{name}.")}
+        return cls(origin, recipe, tasks, weights, about["step"], about["metrics"], about["tasks"], overridden)
 
     def model(self, device: torch.device, precision: str) -> Model:
         """As training holds it."""
@@ -114,7 +118,10 @@ class Trained:
         for task in keys["tasks"].values():
             task["data"] |= {key: "/" for key in ("root",) if key in task["data"]}
         about = {"format": FORMAT, "recipe": yaml_text.dump(keys), "step": self.step, "metrics": self.metrics}
-        about["tasks"] = {name: task.memory() for name, task in self.tasks.items()}
+        about["tasks"] = {
+            name: task.memory() | {"split": self.stored_tasks[name].get("split", {})}
+            for name, task in self.tasks.items()
+        }
         unused = tuple(f"heads.{name}." for name in self.recipe.tasks if name not in self.tasks)
         kept = {name: each for name, each in self.weights.items() if not name.startswith(unused)}
-        return safetensors.torch.save(kept, {**description, _METADATA_KEY: json.dumps(about)})
+        return safetensors.torch.save(kept, {**description, EXPORT_KEY: json.dumps(about)})

@@ -1,8 +1,8 @@
 """The interface between the engine and a task type."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 import pyarrow as pa
 import torch
@@ -26,6 +26,15 @@ from raytrain.tasks.tables import hold_out
 Outputs = dict[str, Tensor]
 Look = Callable[[Sequence[int]], tuple[Batch, Outputs]]
 """Given validation rows, returns their batch, with uint8 images, and the model's outputs, both on the CPU."""
+Direction = Literal["max", "min"]
+_USUALLY_RISING = ("accuracy", "auc", "dice", "f1", "iou", "map", "miou", "precision", "psnr", "r2", "recall", "ssim")
+
+
+def declared(
+    names: Sequence[str], falling: Collection[str] = (), neither: Collection[str] = ()
+) -> dict[str, Direction | None]:
+    """The directions of metrics, of which all others are better when higher."""
+    return {name: None if name in neither else "min" if name in falling else "max" for name in names}
 
 
 @dataclass
@@ -66,7 +75,10 @@ class Task:
     gathered: tuple[str, ...] = ()
     """The outputs and targets that `batch_losses` needs of the whole global batch."""
     metric_names: tuple[str, ...] = ()
-    """The keys that `metrics` returns. The first is the headline: higher is better, unless `is_cost` says so."""
+    """The keys that `metrics` returns. The first is the headline, which chooses the checkpoint."""
+    directions: Mapping[str, Direction | None] = {}
+    """Whether each is better at its `max` or its `min`. It may be left out for the usual names, such as `accuracy` and
+    `iou`, and for those that end in `loss` or `error`."""
     classes: Sequence[str] = ()
     rendering: Rendering = DEFAULT
     """How images become 8-bit RGB. The engine sets it, to the same for all tasks."""
@@ -76,6 +88,8 @@ class Task:
     """Those that go through the encoder."""
     kept_apart: tuple[str, ...] = ("image",)
     """The format's columns in which training and validation should share no value."""
+    split_by = "image"
+    """The column whose values `split` keeps on one side."""
     replayable: ClassVar[bool] = False
     """Whether a training step is tensor operations alone, so that a CUDA graph can stand for it. Not inherited."""
 
@@ -93,6 +107,10 @@ class Task:
     def is_replayable(self) -> bool:
         return bool(vars(type(self)).get("replayable"))
 
+    def direction(self, metric: str) -> Direction | None:
+        usual = "max" if metric in _USUALLY_RISING else "min" if metric.endswith(("loss", "error", "fpr95")) else None
+        return self.directions.get(metric, cast(Direction | None, usual))
+
     def memory(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.remembered} | self.rendering.memory()
 
@@ -101,6 +119,10 @@ class Task:
     def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
         """Training and validation samples, for data that has no such split."""
         return hold_out(samples, self.spec.data)
+
+    def unfit_keys(self, dataset: Dataset) -> Sequence[str]:
+        """Errors about keys that name what the data lacks. They stop a new run."""
+        return ()
 
     def learn(self, dataset: Dataset) -> None:
         """Take from the training data what the model depends on, such as its classes."""

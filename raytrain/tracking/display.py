@@ -93,7 +93,7 @@ class Display:
             ]
             for name, value in last.items()
         ]
-        self.table(["task", "metric", "last", f"at the best step ({best_step})"], rows)
+        self.table(["task", "metric", "last", f"delivered (step {best_step})"], rows)
 
     def next_commands(self, run: RunFolder, steps: int) -> None:
         folder = shlex.quote(str(run))

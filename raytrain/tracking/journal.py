@@ -10,7 +10,7 @@ from raytrain.engine.viewing import View
 from raytrain.errors import TrainingError
 from raytrain.object_store import best_effort
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import PARTIAL
+from raytrain.storage import whole_name
 from raytrain.tasks.reporting import png
 from raytrain.tracking.background import repeating, throttled
 from raytrain.tracking.control import Control
@@ -40,26 +40,27 @@ class FolderJournal:
 
     def rewind(self) -> Checkpoint | None:
         self._refuse_if_replaced()
-        checkpoint = self.run.checkpoints.latest()
+        checkpoint = self.run.to_resume()
         step = checkpoint.state.step if checkpoint else 0
         self.run.checkpoints.drop_after(step)
         for shown_at, files in self.run.previews_by_step().items():
             for file in files if shown_at > step else ():
                 file.remove()
         for file in (*self.run.place.children(), *self.run.previews.children(), *self.run.details.children()):
-            if file.name.endswith(PARTIAL) and not file.name.startswith((".", "mlflow")):  # cut short by a kill
+            if whole_name(file.name) != file.name and not file.name.startswith((".", "mlflow")):  # cut short by a kill
                 file.remove()
         self._metrics = MetricsWriter(self.run.metrics_file, step)
         return checkpoint
 
-    def log(self, row: Mapping[str, float], views: Mapping[str, View]) -> None:
+    def log(self, row: Mapping[str, float], views: Mapping[str, View], is_peak: bool = False) -> None:
         def write() -> None:
             for task, view in views.items():
-                files = {self.run.preview(task, int(row["step"])): view.preview, self.run.worst_file(task): view.worst}
-                for file, picture in files.items():
-                    if picture:
-                        file.write(png(picture))
-                write_json(self.run.details_file(task), view.details)
+                if view.preview:
+                    self.run.preview(task, int(row["step"])).write(png(view.preview))
+                for of_peak in {False, is_peak}:
+                    if view.worst:
+                        self.run.worst_file(task, of_peak).write(png(view.worst))
+                    write_json(self.run.details_file(task, of_peak), {"step": row["step"], **view.details})
             self._metrics.append(row)
             if not self.run.place.is_local and self._is_upload_due():
                 with best_effort():  # the rows stay in memory, and the next checkpoint waits for them
@@ -77,7 +78,7 @@ class FolderJournal:
             self._metrics.make_durable()
             self.run.checkpoints.write(snapshot)
             keep, expects_watcher = self.recipe.keep_checkpoints, self.recipe.validation.watcher
-            self.run.checkpoints.prune(keep, snapshot.state.best_step, expects_watcher)
+            self.run.checkpoints.prune(keep, snapshot.state, expects_watcher)
 
         self._saving = self._submit(write)
 

@@ -79,7 +79,7 @@ def _on_disk(location: str) -> Iterator[Place]:
     if not (uri := os.environ.get("MLFLOW_TRACKING_URI") or next(iter(stores), None)):
         raise InputError(f"set MLFLOW_TRACKING_URI to the store that holds {location}")
     wanted = inside if inside.startswith("checkpoints/") else "checkpoints/best"
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mlflow_store.settings():
         try:
             client = mlflow_store.connect(uri)
             own_folder = client.get_run(run_id).data.tags.get("folder", "")

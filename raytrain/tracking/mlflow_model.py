@@ -1,4 +1,4 @@
-"""Logs a run's final model to MLflow."""
+"""Logs a run's delivered model to MLflow."""
 
 import tempfile
 from pathlib import Path
@@ -11,7 +11,7 @@ MODEL_NAME = "model"
 
 
 def log_model(remote: Remote, checkpoint: Checkpoint) -> None:
-    """Once per step: `runs:/<id>/model` is the one of the highest step."""
+    """Once per step. `runs:/<id>/model` is the one of the highest step, so none of a later step may stay."""
     from mlflow.entities import LoggedModelOutput
     from mlflow.models import Model
 
@@ -20,7 +20,12 @@ def log_model(remote: Remote, checkpoint: Checkpoint) -> None:
     from raytrain.serving.trained import Trained
 
     client, step, run = remote.client, checkpoint.state.step, remote.client.get_run(remote.id)
-    if any(each.step == step for each in (run.outputs.model_outputs if run.outputs else ())):
+    logged_steps = {output.model_id: output.step for output in (run.outputs.model_outputs if run.outputs else ())}
+    models = client.search_logged_models([run.info.experiment_id], f"source_run_id = '{remote.id}'")
+    ours = {model.model_id: logged_steps.get(model.model_id, -1) for model in models if model.name == MODEL_NAME}
+    for superseded in (model_id for model_id, logged_at in ours.items() if logged_at > step):
+        client.delete_logged_model(superseded)
+    if step in ours.values():
         return
     trained = Trained.of_checkpoint(checkpoint)
     try:

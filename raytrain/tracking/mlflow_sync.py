@@ -171,6 +171,12 @@ class RunCopier:
                     for name in (WEIGHTS, MANIFEST):
                         self.remote.upload(checkpoint.folder / name, f"checkpoints/{role}")
 
+    def send_model(self) -> None:
+        if best := self.run.checkpoints.best():
+            self.remote.describe({}, {"delivered_step": best.state.step})
+            self.send_checkpoints()
+            log_model(self.remote, best)
+
 
 class RunMirror:
     def __init__(self, run: RunFolder) -> None:
@@ -193,9 +199,8 @@ class RunMirror:
     def finish(self) -> None:
         self._copier.send()
         try:
-            if self.status == "FINISHED" and (last := self.run.checkpoints.latest(verify=False)):
-                self._copier.send_checkpoints()
-                log_model(self._copier.remote, last)
+            if self.status == "FINISHED":
+                self._copier.send_model()
         finally:  # a refused upload does not leave the run RUNNING
             self._copier.remote.set_status("KILLED" if self.is_stopping and self.status == "FAILED" else self.status)
 
@@ -221,4 +226,7 @@ class ScoresMirror:
                 if name != "step"
             )
 
-    finish = send
+    def finish(self) -> None:
+        self.send()
+        if self._remote and self.run.result_file.is_file() and self.run.checkpoints.scoreboard.read().best_step:
+            RunCopier(self.run, self._remote).send_model()  # the scores chose it after training had ended

@@ -2,6 +2,7 @@
 
 from raytrain.engine.checkpoints import Checkpoint
 from raytrain.engine.job import Job
+from raytrain.engine.relabelling import change_since
 from raytrain.errors import InputError
 from raytrain.recipe.changes import refuse_changes
 from raytrain.recipe.loading import load_recipe
@@ -19,9 +20,9 @@ def claim(run: RunFolder, job: Job, checkpoint: Checkpoint | None) -> None:
     if checkpoint and job.steps < checkpoint.state.step:
         raise InputError(f"{run} has done {checkpoint.state.step} steps, more than this recipe's {job.steps}")
     for name, each in job.data.items():
-        if checkpoint and checkpoint.about["tasks"][name]["fingerprint"] != each.fingerprint:
+        if checkpoint and (change := change_since(checkpoint.about["tasks"][name], each.stored())):
             raise InputError(
-                f"tasks.{name}.data: samples were added, removed or relabelled since {run} began, so it cannot resume "
+                f"tasks.{name}.data: {change} since {run} began, so it cannot resume "
                 f"exactly. Restore them, or start a new run from its weights with warm_start={run}"
             )
     same = continuing or (run.exists() and job.recipe.as_yaml() == run.recipe_file.read_text())
@@ -44,6 +45,7 @@ def conclude(run: RunFolder, steps: int, last: Checkpoint) -> Result:
         mlflow_run_id=read_link(run.place).run_id,
         best_step=best,
         best_weights=run.weights_at(best) if best else None,
+        best_metrics=run.metrics_at(best) if best else {},
         stopped_early=state.step < steps,
         skipped_steps=int(state.meters["skipped"]),
         seconds=round(state.seconds, 3),

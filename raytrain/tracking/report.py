@@ -19,10 +19,15 @@ def write_report(run: RunFolder, recipe: Recipe) -> None:
     for row in rows:
         for name, value in row.items():
             curves.setdefault(name, []).append((row["step"], value))
-    last = {name: points[-1][1] for name, points in curves.items() if name.startswith("val/")}
-    sections = {"Last validation": page.columns([_scores(task, last) for task in recipe.tasks])}
+    best = run.checkpoints.best()
+    step = best.state.step if best else 0
+    scores = run.metrics_at(step)
+    title = f"The delivered model, of step {step}"
+    if not scores:  # the run was stopped between validations
+        title, scores = "Last validation", {name: curves[name][-1][1] for name in curves if name.startswith("val/")}
+    sections = {title: page.columns([_scores(task, scores) for task in recipe.tasks])}
     for task in recipe.tasks:
-        sections[f"Task {task}"] = _curves(task, curves) + _pictures(run, task)
+        sections[f"Task {task}"] = _curves(task, curves) + _pictures(run, task, step)
     mining = {task: curves.get(f"train/{task}/mining_ratio", []) for task in recipe.tasks}
     charts = [page.chart("share of the steps", _shares(rows, list(recipe.tasks))), page.chart("mining ratio", mining)]
     charts += [page.chart(name, {"": curves.get(name, [])}) for name in ("train/lr", "train/gradient_norm")]
@@ -45,14 +50,18 @@ def _curves(task: str, curves: Curves) -> str:
     return "".join(charts)
 
 
-def _pictures(run: RunFolder, task: str) -> str:
-    previews = [
-        file for file in next(reversed(run.previews_by_step().values()), []) if file.name.rpartition("-")[0] == task
+def _pictures(run: RunFolder, task: str, step: int) -> str:
+    """Of that step, or else of the last validation."""
+    of_peak = json.loads(run.details_file(task, True).read_if_there() or "{}").get("step") == step
+    details, tables = json.loads(run.details_file(task, of_peak).read_if_there() or "{}"), []
+    shown = details.get("step") or max(run.previews_by_step(), default=0)
+    pictures = {
+        "Validation samples": run.preview(task, shown),
+        "The worst validation samples": run.worst_file(task, of_peak),
+    }
+    parts = [
+        page.picture(f"{title}, at step {shown}", file.read()) for title, file in pictures.items() if file.is_file()
     ]
-    parts = [page.picture("Validation samples", file.read()) for file in previews]
-    if worst := run.worst_file(task).read_if_there():
-        parts.append(page.picture("The worst validation samples", worst))
-    details, tables = json.loads(run.details_file(task).read_if_there() or "{}"), []
     if details.get("worst"):
         tables.append(
             page.table(

@@ -2,20 +2,22 @@
 
 import dataclasses
 import json
+import re
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raytrain.engine.checkpoints import WEIGHTS, Checkpoints
-from raytrain.errors import InputError, some
+from raytrain.engine.checkpoints import WEIGHTS, Checkpoint, Checkpoints
+from raytrain.errors import InputError, refuse_newer, some
 from raytrain.recipe.loading import StoredKeys
 from raytrain.recipe.schema import Recipe
 from raytrain.storage import Place, stored_json
+from raytrain.tracking.metrics_file import read_rows
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -39,6 +41,8 @@ class Result:
     mlflow_run_id: str | None
     best_step: int | None
     best_weights: str | None
+    best_metrics: dict[str, float]
+    """These three are of the delivered model, which `predict`, `export`, the report and MLflow mean."""
     stopped_early: bool
     skipped_steps: int
     seconds: float
@@ -75,28 +79,21 @@ class RunFolder:
         has_rows = self.metrics_file.is_file() and self.metrics_file.read()
         return self.exists() and bool(has_rows or self.checkpoints.steps())
 
+    def to_resume(self, say: Callable[[str], None] = lambda _: None) -> Checkpoint | None:
+        return self.checkpoints.to_resume(say, self.result_file.is_file())
+
     def refuse_foreign_files(self) -> None:
-        ours = (self.recipe_file, self.metrics_file, self.result_file, self.report_file, self.checkpoints.folder)
-        refuse_foreign_files(
-            self.place,
-            self.identity_file,
-            (
-                *ours,
-                self.previews,
-                self.details,
-                self.trace_file,
-                self.place / "sweep.json",
-                self.place / "stages.json",
-            ),
-            "run",
-        )
+        files = (self.recipe_file, self.metrics_file, self.result_file, self.report_file, self.trace_file, self.ray_log)
+        others = (self.place / name for name in ("mlflow.json", "sweep.json", "stages.json"))
+        ours = (*files, self.checkpoints.folder, self.previews, self.details, *others)
+        refuse_foreign_files(self.place, self.identity_file, ours, "run")
 
     def identity(self) -> Identity:
         with stored_json(self.identity_file, FORMAT) as stored:
             return Identity(**stored)
 
     def write_identity(self, identity: Identity) -> None:
-        write_json(self.identity_file, dataclasses.asdict(identity))
+        write_json(self.identity_file, dataclasses.asdict(identity) | {"format": FORMAT})
 
     def recipe_keys(self) -> StoredKeys:
         return StoredKeys(self.recipe_file.read_text(), str(self.recipe_file))
@@ -114,24 +111,33 @@ class RunFolder:
     def name_best(self) -> None:
         """Bring `result.json` up to date with a watcher that has outlasted training."""
         if step := self.checkpoints.scoreboard.read().best_step:
-            best = {"best_step": step, "best_weights": self.weights_at(step)}
+            best = {"best_step": step, "best_weights": self.weights_at(step), "best_metrics": self.metrics_at(step)}
             write_json(self.result_file, json.loads(self.result_file.read()) | best)
+
+    def metrics_at(self, step: int) -> dict[str, float]:
+        """The validation of that step, by training or by a watcher."""
+        rows = [
+            row
+            for row in (*self.checkpoints.scoreboard.read().rows, *read_rows(self.metrics_file))
+            if row["step"] == step
+        ]
+        return {name: value for row in rows for name, value in row.items() if name.startswith("val/")}
 
     def preview(self, task: str, step: int) -> Place:
         return self.previews / f"{task}-{step:08d}.png"
 
-    def worst_file(self, task: str) -> Place:
-        return self.details / f"{task}-worst.png"
+    def worst_file(self, task: str, of_peak: bool = False) -> Place:
+        """Of the last validation, or of the one with the best value."""
+        return self.details / f"{task}{'.peak' * of_peak}-worst.png"
 
-    def details_file(self, task: str) -> Place:
-        return self.details / f"{task}.json"
+    def details_file(self, task: str, of_peak: bool = False) -> Place:
+        return self.details / f"{task}{'.peak' * of_peak}.json"
 
     def previews_by_step(self) -> dict[int, list[Place]]:
         found: dict[int, list[Place]] = {}
         for file in self.previews.children():
-            step = file.name.removesuffix(".png").rpartition("-")[2]
-            if step.isdecimal():
-                found.setdefault(int(step), []).append(file)
+            if name := re.fullmatch(r".+-(\d{8,})\.png", file.name):
+                found.setdefault(int(name[1]), []).append(file)
         return dict(sorted(found.items()))
 
 
@@ -140,10 +146,22 @@ def write_json(file: Place, value: Any) -> None:
 
 
 def refuse_foreign_files(folder: Place, mark: Place, ours: Collection[Place], kind: str) -> None:
-    """A folder without the file `mark` may be written to only if it has none of the files `ours`."""
+    """A folder may hold the files `ours` only if raytrain wrote its file `mark`."""
     if folder.is_file():
         raise InputError(f"{folder} is a file; --out takes a folder")
-    if not mark.is_file() and (taken := [each.name for each in folder.children() if each in ours]):
+    if not _is_our_mark(mark) and (taken := [each.name for each in folder.children() if each in (mark, *ours)]):
         raise InputError(
             f"{folder} is not a {kind} folder, and a {kind} would overwrite its {some(taken)}; choose another --out"
         )
+
+
+def _is_our_mark(file: Place) -> bool:
+    """Any program may write a `run.json`. One of a newer format is refused as such."""
+    try:
+        content = json.loads(file.read()) if file.is_file() else None
+    except ValueError:
+        return False
+    if not (isinstance(content, dict) and isinstance(content.get("format"), int)):
+        return False
+    refuse_newer(content["format"], FORMAT, file)
+    return "stages" in content or content.keys() >= {"id", "created"}

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from raytrain.errors import InputError, suggest
-from raytrain.recipe.fields import is_cost
 from raytrain.recipe.sweep import Sweep
 from raytrain.storage import Place
 from raytrain.tracking.run_folder import RunFolder
@@ -24,10 +23,10 @@ class Scorer:
         return sum(factor * figures[name] for name, factor in self.factors.items())
 
 
-def scorer_of(sweep: Sweep, validated: list[str], headlines: Mapping[str, str]) -> Scorer:
-    """`validated` are the `val/` names that the recipe logs, and `headlines` each task's first."""
-    known = [*validated, *(name.replace("val/", "smoothed/", 1) for name in validated)]
-    known += [f"train/{task}/loss" for task in headlines]
+def scorer_of(sweep: Sweep, validated: Mapping[str, str | None], headlines: Mapping[str, str]) -> Scorer:
+    """`validated` has the direction of each `val/` name that the recipe logs, and `headlines` each task's first."""
+    known = {**validated, **{name.replace("val/", "smoothed/", 1): way for name, way in validated.items()}}
+    known |= {f"train/{task}/loss": "min" for task in headlines}
 
     def logged(name: str) -> str:
         if headlines.get(name, name) not in known:
@@ -38,7 +37,9 @@ def scorer_of(sweep: Sweep, validated: list[str], headlines: Mapping[str, str]) 
     alone = {logged(name): _reference(logged(name), given) for name, given in sweep.metric.relative_to.items()}
     if alone and alone.keys() != weights.keys():
         raise InputError(f"metric.relative_to: give one score for each of {', '.join(weights)}")
-    falling = set(map(is_cost, weights))
+    if not sweep.mode and (undirected := [name for name in weights if known[name] is None]):
+        raise InputError(f"metric: its task does not say which way '{undirected[0]}' is better; set mode")
+    falling = {known[name] == "min" for name in weights if known[name]}
     if len(falling) > 1:
         raise InputError(
             "metric: a mean cannot mix losses or errors, which should fall, with scores, which should rise"

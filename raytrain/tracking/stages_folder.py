@@ -7,7 +7,7 @@ from raytrain.recipe.schema import Recipe
 from raytrain.storage import Place, stored_json
 from raytrain.tracking.run_folder import RunFolder, write_json
 
-FORMAT = 1
+FORMAT = 2
 
 
 class StagesFolder:

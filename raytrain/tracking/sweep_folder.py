@@ -10,10 +10,11 @@ from raytrain.engine.checkpoints import MANIFEST, Checkpoint
 from raytrain.errors import InputError, some
 from raytrain.plan.search import Config
 from raytrain.recipe.changes import differences
+from raytrain.recipe.migration import added_since_format_1
 from raytrain.storage import Place, stored_json
 from raytrain.tracking.run_folder import RunFolder, refuse_foreign_files, write_json
 
-FORMAT = 1
+FORMAT = 2
 Status = Literal["pending", "running", "interrupted", "finished", "stopped", "failed"]
 ENDED = ("finished", "stopped", "failed")
 
@@ -94,21 +95,36 @@ class SweepFolder:
         return RunFolder(self.place / f"trials/{number:03d}")
 
     def refuse_foreign_files(self) -> None:
-        ours = (self.result_file, self.best_file, self.report_file, self.place / "trials", self.place / "run.json")
+        ours: tuple[Place, ...] = (
+            self.result_file,
+            self.best_file,
+            self.report_file,
+            self.place / "trials",
+            self.place / "run.json",
+        )
+        ours += (self.ray_log, self.place / "mlflow.json", self.place / "stages.json")
         refuse_foreign_files(self.place, self.ledger_file, ours, "sweep")
+
+    def definition(self) -> dict[str, Any]:
+        """Of the sweep that has begun here, if any."""
+        stored = self._stored_ledger()
+        return stored.definition if stored else {}
 
     def ledger(self, definition: dict[str, Any]) -> Ledger:
         """The stored ledger, if it is of this sweep, or a new one."""
+        ledger = self._stored_ledger() or Ledger(definition)
+        if changes := differences(ledger.definition, definition):
+            raise InputError(f"{self} holds another sweep: {some(changes, separator='; ')}. Choose another --out")
+        return dataclasses.replace(ledger, definition=definition, format=FORMAT)
+
+    def _stored_ledger(self) -> Ledger | None:
         if not self.ledger_file.is_file():
-            return Ledger(definition)
+            return None
         with stored_json(self.ledger_file, FORMAT) as stored:
             stored["trials"] = [Trial(**each) for each in stored["trials"]]
             ledger = Ledger(**stored)
-        if not ledger.trials:  # nothing has run, so a mended sweep may use the folder
-            return Ledger(definition)
-        if changes := differences(ledger.definition, definition):
-            raise InputError(f"{self} holds another sweep: {some(changes, separator='; ')}. Choose another --out")
-        return ledger
+            ledger.definition |= added_since_format_1(ledger.definition)
+        return ledger if ledger.trials else None  # where nothing has run, a mended sweep may use the folder
 
     def write_ledger(self, ledger: Ledger) -> None:
         write_json(self.ledger_file, dataclasses.asdict(ledger))

@@ -12,7 +12,7 @@ from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some, suggest
 from raytrain.plan.order import ByClass, Order
 from raytrain.tasks import drawing, sides, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task
+from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 from raytrain.tasks.classification.heads import Flattened, Pooled
 from raytrain.tasks.classification.spec import ClassificationSpec
 from raytrain.tasks.labels import LabelReporter, confusion_of
@@ -26,6 +26,7 @@ class Classification(Task):
     columns = ("image", "label")
     readings = ("accuracy",)
     metric_names = ("accuracy", "mean_class_accuracy", "precision", "recall", "loss")
+    directions = declared(metric_names, falling=["loss"])
 
     def __init__(self, spec: ClassificationSpec) -> None:
         super().__init__(spec)
@@ -34,14 +35,16 @@ class Classification(Task):
     def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
         return tables.hold_out(samples, self.spec.data, tables.label_indices(samples, tables.label_names(samples)))
 
+    def unfit_keys(self, dataset: Dataset) -> list[str]:
+        labels = _all_labels(dataset)
+        return [
+            f"positive: no sample in {dataset.root} has the label '{name}'; {suggest(name, labels)}"
+            for name in self.spec.positive or ()
+            if name not in labels
+        ]
+
     def learn(self, dataset: Dataset) -> None:
-        labels = {name for samples in (dataset.train, dataset.val) if samples for name in tables.label_names(samples)}
-        for name in self.spec.positive or ():
-            if name not in labels:
-                raise InputError(
-                    f"positive: no sample in {dataset.root} has the label '{name}'; {suggest(name, labels)}"
-                )
-        self.spec = sides.settled(self.spec, labels)
+        self.spec = sides.settled(self.spec, _all_labels(dataset))
         self.classes = tables.label_names(self._relabelled(dataset.train))
         if len(self.classes) < 2:
             raise InputError(f"classification needs at least 2 classes, but the data has only {some(self.classes)}")
@@ -104,3 +107,7 @@ class Classification(Task):
             else:
                 tiles.append(drawing.tile(image, f"{guess}, is {truth}", drawing.WRONG))
         return drawing.sheet(tiles, 6)
+
+
+def _all_labels(dataset: Dataset) -> set[str]:
+    return {name for samples in (dataset.train, dataset.val) if samples for name in tables.label_names(samples)}

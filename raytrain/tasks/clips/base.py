@@ -25,7 +25,7 @@ class ClipTask(Task):
 
     spec: ClipSpec
     remembered: ClassVar[tuple[str, ...]] = ("classes", "widths")
-    kept_apart = ("image", "group")
+    kept_apart, split_by = ("image", "group"), "group"
     crops, scored_count = 1, 1
     """Of each clip, and clips of each video, outside training."""
 

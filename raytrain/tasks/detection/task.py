@@ -15,7 +15,7 @@ from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.tasks import drawing, sides, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task
+from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 from raytrain.tasks.detection import anchor_free, fastbox, geometry, precision
 from raytrain.tasks.detection.merging import box_limit, merged
 from raytrain.tasks.detection.reporter import BoxReporter
@@ -42,6 +42,7 @@ class Detection(Task):
         super().__init__(spec)
         self._is_kitti = spec.data.format == "kitti_object"
         self.metric_names = precision.metric_names(self._is_kitti)
+        self.directions = declared(self.metric_names)
         self.most_objects = 0
         """In one image, of all the tables that were built: so a fuller dataset can be scored too."""
 

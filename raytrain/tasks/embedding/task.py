@@ -16,7 +16,7 @@ from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.plan.order import ByIdentity, Order
 from raytrain.tasks import drawing, sides, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task
+from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 from raytrain.tasks.embedding import losses, ranking
 from raytrain.tasks.embedding.reporter import FeatureReporter
 from raytrain.tasks.embedding.spec import EmbeddingSpec
@@ -57,7 +57,7 @@ class Embedding(Task):
     spec: EmbeddingSpec
     replayable = True
     columns = ("image", "label")
-    kept_apart = ("image", "label")
+    kept_apart, split_by = ("image", "label"), "label"
     gathered = ("features", "label")
     readings = ("accuracy", "scale", "plain_triplet", "plain_magnet", "hardest_positive", "hardest_negative", "active")
     metric_names: tuple[str, ...] = (
@@ -68,14 +68,22 @@ class Embedding(Task):
     def __init__(self, spec: EmbeddingSpec) -> None:
         super().__init__(spec)
         self.metric_names += ("rerank_rank1", "rerank_map") if spec.rerank else ()
+        self.directions = declared(
+            self.metric_names, falling=["threshold_false_accepts"], neither=["queries", "threshold"]
+        )
 
     def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
-        """Whole identities: with `split_seed` 1234, the ones that DeepSORT's trainer holds out."""
-        names = tables.label_names(_identified(samples))
-        images = np.bincount(tables.label_indices(_identified(samples), names))
-        identities = np.random.RandomState(self.spec.data.split_seed % 2**32).permutation(len(names))
-        chosen = identities[images[identities] > 1][: max(2, int(len(names) * self.spec.data.val_fraction))]
-        held = pc.is_in(samples["label"], pa.array([names[index] for index in chosen], pa.large_string()))
+        """Whole identities: with `hold_out: shuffled` and `split_seed: 1234`, those of DeepSORT's trainer."""
+        spec, names = self.spec.data, tables.label_names(_identified(samples))
+        has_pairs = np.bincount(tables.label_indices(_identified(samples), names)) > 1
+        identities = pa.table({"label": pa.array(names, samples["label"].type)})
+        if spec.hold_out == "shuffled":
+            order = np.random.RandomState(spec.split_seed % 2**32).permutation(len(names))
+            chosen = identities.take(order[has_pairs[order]][: max(2, int(len(names) * spec.val_fraction))])
+        else:
+            chosen = identities.filter(has_pairs)
+            chosen = tables.hold_out(chosen, spec, column="label", least=2)[1] if len(chosen) > 2 else chosen
+        held = pc.is_in(samples["label"], chosen["label"].combine_chunks())
         return samples.filter(pc.invert(held)), samples.filter(held)
 
     def learn(self, dataset: Dataset) -> None:

@@ -15,7 +15,7 @@ from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.tasks import drawing, pixels, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task
+from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 from raytrain.tasks.lanes import official, points
 from raytrain.tasks.lanes.head import Head
 from raytrain.tasks.lanes.reporter import LaneReporter
@@ -40,6 +40,9 @@ class Lanes(Task):
         super().__init__(spec)
         self.is_tusimple = spec.data.format == "tusimple"
         self.metric_names = (*_TUSIMPLE * self.is_tusimple, *_CULANE, *self.readings, "miou", "loss")
+        self.directions = declared(
+            self.metric_names, falling=["fp", "fn", "false_positives", "false_negatives", "loss"]
+        )
 
     def learn(self, dataset: Dataset) -> None:
         self.classes, own = list(dataset.classes), dataset.train["points"].combine_chunks()

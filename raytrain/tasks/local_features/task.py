@@ -18,7 +18,7 @@ from raytrain.errors import InputError
 from raytrain.plan.order import Order
 from raytrain.plan.seeds import Indices, key_of
 from raytrain.tasks import drawing, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task
+from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 from raytrain.tasks.local_features import jitter, losses, metrics
 from raytrain.tasks.local_features.networks import Head, crop
 from raytrain.tasks.local_features.quadruples import Quadruples, patch_table
@@ -41,6 +41,8 @@ class LocalFeatures(Task):
     replayable = True
     columns = ("image", "keypoint", "point")
     remembered = ("pixel_spread",)
+    split_by = "group"
+    directions = declared(("error", "fpr95"), falling=["error", "fpr95"])
 
     def __init__(self, spec: LocalFeaturesSpec) -> None:
         super().__init__(spec)

@@ -16,7 +16,7 @@ from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
 from raytrain.tasks import drawing, pixels, sides, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task
+from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 from raytrain.tasks.segmentation import losses, road_scores
 from raytrain.tasks.segmentation.class_values import values_by_recipe, values_in_masks
 from raytrain.tasks.segmentation.heads import Fcn8s, PyramidDecoder
@@ -38,6 +38,9 @@ class Segmentation(Task):
     metric_names = (
         *("miou", "max_f", "max_f_threshold", "average_precision", "precision", "recall"),
         *("false_positive_rate", "false_negative_rate", "pixel_accuracy", "loss"),
+    )
+    directions = declared(
+        metric_names, falling=["false_positive_rate", "false_negative_rate", "loss"], neither=["max_f_threshold"]
     )
 
     def __init__(self, spec: SegmentationSpec) -> None:

@@ -16,7 +16,7 @@ from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
 from raytrain.plan.order import Order
 from raytrain.tasks import drawing, sides, tables
-from raytrain.tasks.base import Look, Outputs, Tally
+from raytrain.tasks.base import Look, Outputs, Tally, declared
 from raytrain.tasks.clips import frames, sampling
 from raytrain.tasks.clips.base import ClipTask
 from raytrain.tasks.labels import LabelReporter, confusion_of
@@ -42,6 +42,7 @@ class Video(ClipTask):
     columns = ("image", "label", "frames")
     readings = ("accuracy", "loss_over_chance")
     metric_names = ("accuracy", "top5", "clip_accuracy", "loss")
+    directions = declared(metric_names, falling=["loss"])
 
     def __init__(self, spec: VideoSpec) -> None:
         super().__init__(spec, spec.streams)

@@ -1,0 +1,99 @@
+"""Finds the samples that are one file, or copies of one, across any number of tables."""
+
+import contextlib
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raytrain.data import samples
+from raytrain.data.host import on_all_cores
+from raytrain.data.samples import Reference
+from raytrain.plan.seeds import Indices
+from raytrain.storage import Place
+
+MOST_FILES_COMPARED = 200_000
+"""Of each table. Beyond these, only the same path is the same file."""
+_GLANCE_BYTES, _END_BYTES = 1 << 12, 1 << 20
+_FILES_PER_THREAD = 256
+
+
+def content_ids(columns: Sequence[tuple[Place, pa.ChunkedArray]]) -> list[Indices]:
+    """For each root and file column, a number per row. Equal numbers are equal bytes."""
+    names = [_full_names(root, column) for root, column in columns]
+    encoded = pa.chunked_array(names, pa.large_binary()).combine_chunks().dictionary_encode()
+    ids = np.split(encoded.indices.to_numpy().astype(np.int64), np.cumsum([len(each) for each in names])[:-1])
+    files: dict[int, Place] = {}
+    for (root, column), column_ids in zip(columns, ids, strict=True):
+        references = column.slice(0, MOST_FILES_COMPARED).to_pylist()
+        files |= {at: root / path for at, path in zip(column_ids.tolist(), references, strict=False) if _is_file(path)}
+    first_copy = np.arange(len(encoded.dictionary))
+    for copies in _copies(files):
+        first_copy[copies] = copies[0]
+    return [first_copy[column_ids] for column_ids in ids]
+
+
+def _is_file(reference: Reference) -> bool:
+    return isinstance(reference, str) and not reference.endswith("]")
+
+
+def _full_names(root: Place, column: pa.ChunkedArray) -> pa.Array:
+    """Paths from the top or, where the table holds the bytes, their digests."""
+    values = column.combine_chunks()
+    if not (pa.types.is_string(values.type) or pa.types.is_large_string(values.type)):
+        return pa.array(
+            [hashlib.blake2b(content, digest_size=16).digest() for content in values.to_pylist()], pa.large_binary()
+        )
+    prefix, separator = (pa.scalar(text, values.type) for text in (root.path, "/"))
+    if pc.any(pc.match_substring_regex(values, r"^/|\.\./")).as_py():
+        return pa.array([(root / path).path for path in values.to_pylist()], pa.large_binary())
+    return pc.binary_join_element_wise(prefix, values, separator).cast(pa.large_binary())
+
+
+def _copies(files: dict[int, Place]) -> list[list[int]]:
+    """Few files are read: only those of one size, and at first only a little of each."""
+    sizes = _sizes(files)
+    # In object storage each look is a request, so there a copy must also have kept its name.
+    groups = _alike([files], lambda at: at in sizes and (sizes[at], "" if files[at].is_local else files[at].name))
+    for length in (_GLANCE_BYTES, _END_BYTES):
+        suspects = [at for group in groups for at in group]
+        pieces = [suspects[start : start + _FILES_PER_THREAD] for start in range(0, len(suspects), _FILES_PER_THREAD)]
+        digests = on_all_cores(
+            lambda piece, length=length: {at: _digest(files[at], sizes[at], length) for at in piece}, pieces
+        )
+        groups = _alike(groups, {at: digest for piece in digests for at, digest in piece.items()}.get)
+    return groups
+
+
+def _alike(groups: Iterable[Iterable[int]], key: Callable[[int], Hashable]) -> list[list[int]]:
+    """Splits the groups by a key, and keeps those of several. A false key matches nothing."""
+    split: list[list[int]] = []
+    for group in groups:
+        by_key = defaultdict(list)
+        for at in group:
+            by_key[key(at)].append(at)
+        split += [members for found, members in by_key.items() if found and len(members) > 1]
+    return split
+
+
+def _sizes(files: dict[int, Place]) -> dict[int, int]:
+    by_store = defaultdict(list)
+    for at, file in files.items():
+        by_store[file.at("" if file.is_local else file.path.partition("/")[0])].append(at)
+    sizes: dict[int, int] = {}
+    for store, members in by_store.items():
+        found = store.sizes([files[at].path for at in members])
+        sizes |= {at: size for at, size in zip(members, found, strict=True) if size}
+    return sizes
+
+
+def _digest(file: Place, size: int, length: int) -> bytes | None:
+    """Of a long video, its two ends stand for the whole."""
+    with contextlib.suppress(OSError), samples.opened_lazily(file.parent, file.name) as opened:
+        start = opened.read(length)
+        opened.seek(max(len(start), size - length))
+        return hashlib.blake2b(start + opened.read(length)).digest()
+    return None

@@ -1,0 +1,35 @@
+"""Knows the pictures that raytrain itself wrote, which are no samples even when they lie in a dataset's folder."""
+
+import posixpath
+from collections.abc import Sequence
+
+from raytrain.storage import Place, stored_json
+
+RECORDS, RECORD_FORMAT = ".raytrain/records", 1
+
+
+def read_record(record: Place) -> dict[str, list[str]]:
+    """The files that a command wrote, from its output folder, each with its checksums."""
+    try:
+        with stored_json(record, RECORD_FORMAT) as stored:
+            return {name: list(written) for name, written in dict(stored["files"]).items()}
+    except FileNotFoundError:  # another process has just merged it
+        return {}
+
+
+def without_own_outputs(folder: Place, paths: Sequence[str]) -> Sequence[str]:
+    """`paths` are all files below `folder`."""
+    marks = {path for path in paths if path.endswith((".json", "/recipe.yaml", "/mlflow.db"))}
+    folders, files = [], set()
+    for path in marks:
+        parent, name = posixpath.split(path)
+        if name == "run.json" and f"{parent}/recipe.yaml" in marks:
+            folders += [f"{parent}/previews/", f"{parent}/details/"]
+        elif name == "mlflow.db":
+            folders.append(f"{parent}/mlflow-artifacts/")
+        elif f"/{RECORDS}/" in path:
+            files |= {f"{path.rpartition(f'/{RECORDS}/')[0]}/{name}" for name in read_record(folder.at(path))}
+    prefixes = tuple(folders)
+    return (
+        [path for path in paths if path not in files and not path.startswith(prefixes)] if prefixes or files else paths
+    )
