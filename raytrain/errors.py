@@ -13,7 +13,7 @@ _AZURE_OPTIONS = re.compile(
 
 def redact(text: str) -> str:
     """Remove the user, password and signature from every URI in `text`."""
-    text = _AZURE_URI.sub(_without_azure_secrets, text)
+    text = re.sub(r"(?<=[?&]sig=)[^&\s]+", "", _AZURE_URI.sub(_without_azure_secrets, text))
     return re.sub(r"(?<=://)(?<!abfs://)(?<!abfss://)(?:[^/\s:@]*:[^\s@]*|[^/\s@]*)@", "", text)
 
 
@@ -32,6 +32,9 @@ class InputError(Exception):
 
 class TrainingError(Exception):
     """Training could not go on."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class StorageError(TrainingError):

@@ -100,20 +100,20 @@ class ObjectStore:
                 return answer
 
     def _raise_unless_patient(self, error: OSError, waited: float) -> None:
-        now = time.monotonic()
+        now, cause = time.monotonic(), redact(str(error))  # Azure's errors hold the signed URL
         if _is_best_effort.get():
-            raise StorageError(f"{self._name} is failing: {error}") from None
-        if _NO_CONNECTION.search(str(error)) and not (self._has_answered or self.is_worker_process):
-            raise InputError(f"cannot reach {self._name}: {error}") from None
+            raise StorageError(f"{self._name} is failing: {cause}") from None
+        if _NO_CONNECTION.search(cause) and not (self._has_answered or self.is_worker_process):
+            raise InputError(f"cannot reach {self._name}: {cause}") from None
         if waited > OUTAGE_SECONDS or now - self._gave_up_at < _SECONDS_AFTER_GIVING_UP:
             self._gave_up_at = now  # the requests that clean up after this one do not wait again
             raise StorageError(
-                f"{self._name} has been failing for {OUTAGE_SECONDS:.0f} s: {error}. "
+                f"{self._name} has been failing for {OUTAGE_SECONDS:.0f} s: {cause}. "
                 "Once it is back, the same command continues from the last checkpoint"
             ) from None
         if now - self._warned_at > OUTAGE_SECONDS:
             self._warned_at = now
-            print(f"{self._name} is failing; trying for up to {OUTAGE_SECONDS:.0f} s. {error}", file=sys.__stderr__)
+            print(f"{self._name} is failing; trying for up to {OUTAGE_SECONDS:.0f} s. {cause}", file=sys.__stderr__)
 
     def _put(self, path: str, content: Any) -> None:
         # Opening a blob on Azure empties it at once, while a copy replaces it in one step.

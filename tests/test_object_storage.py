@@ -150,3 +150,9 @@ def test_other_stores_uris(uri, inner, shown):
     file = Place.parse(uri) / "a"
     assert file._store._inner(file.path) == inner
     assert redact(f"in {uri} there") == f"in {shown or uri} there"
+
+
+def test_a_signature_in_an_error_is_not_shown():
+    assert "secret" not in redact(
+        "Failed to list https://me.blob.core.windows.net/box?se=2030&sig=secret&sp=r Azure Error"
+    )

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from raytrain.engine.scoreboard import Scoreboard
 from raytrain.engine.state import State
 from raytrain.errors import InputError, refuse_newer
+from raytrain.object_store import best_effort
 from raytrain.storage import Place, whole_name
 
 if TYPE_CHECKING:
@@ -160,7 +161,8 @@ class Checkpoints:
         for file in sorted(ours, key=lambda file: file.name != MANIFEST):
             file.remove()
         if len(ours) == len(files):
-            folder.remove()
+            with best_effort():  # a store may allow deleting objects, but not their folder's marker
+                folder.remove()
 
     def _begun(self) -> list[int]:
         names = (re.fullmatch(_NAME, folder.name) for folder in self.folder.folders())
