@@ -37,6 +37,7 @@ bench: install
 
 bench-gpu: install
 	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.gpu_workers
 
 bench-parts: install
 	$(RUN) $(BIN)/python -m benchmarks.batches $(DATA)/market1501

@@ -6,6 +6,7 @@ import shutil
 import socket
 from pathlib import Path
 
+import mlflow
 import pytest
 from helpers import recipe, rows, task, train
 
@@ -97,6 +98,17 @@ def test_a_copy_gets_a_run_of_its_own_and_a_moved_folder_keeps_its_run(tmp_path,
     assert raytrain.resume(tmp_path / "link", quiet=True).mlflow_run_id == original
     (tmp_path / "run").rename(tmp_path / "moved")
     assert raytrain.resume(tmp_path / "moved", quiet=True).mlflow_run_id == original
+
+
+def test_a_renamed_project_keeps_its_run_and_its_artifacts(tmp_path, mlflow_template, without_model):
+    (tmp_path / "old").mkdir()
+    shutil.copy(mlflow_template, tmp_path / "old")
+    run_id = train(tmp_path / "old/run", TRACKED).mlflow_run_id
+    (tmp_path / "old").rename(tmp_path / "new")
+    mlflow.tracking._tracking_service.utils._artifact_repos_cache.clear()  # as in a new process
+    assert raytrain.resume(tmp_path / "new/run", ["steps=4"], quiet=True).mlflow_run_id == run_id
+    assert list(tmp_path.glob("new/mlflow-artifacts/**/previews/shape-00000004.png"))
+    assert not (tmp_path / "old").exists()
 
 
 def test_a_run_catches_up_after_its_store_or_its_record_was_deleted(tmp_path, mlflow_client, without_model):

@@ -59,8 +59,8 @@ def test_a_head_alone_without_an_autoscaler_is_refused(cluster_of):
 @pytest.mark.parametrize(
     ("gpus", "task_keys", "recipe_keys", "workers"),
     [
-        (8, {"batch": 64}, {}, 4),
-        (3, {"batch": 64}, {}, 2),
+        (8, {"batch": 128}, {}, 4),
+        (3, {"batch": 128}, {}, 2),
         (4, {"batch": 4}, {}, 1),
         (8, {"batch": 12, "micro_batch": 2}, {}, 6),
         (8, {"batch": 12}, {"freeze": "encoder"}, 6),

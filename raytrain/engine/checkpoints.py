@@ -108,7 +108,8 @@ class Checkpoints:
         """The newest whole checkpoint. A resume removes later ones, so it is refused where that would lose weights."""
         whole, written = self.latest(say), self.steps()
         later = [step for step in self._begun() if step > (whole.state.step if whole else -1)]
-        for step in reversed([step for step in later if (self.place(step) / WEIGHTS).is_file()]):
+        later = [step for step in later if (self.place(step) / WEIGHTS).is_file()]
+        for step in reversed(later):
             was_trimmed = step in written and not (self.place(step) / TRAINING).is_file()
             was_cut_short = step not in written and len(later) == 1 and not has_finished
             if was_trimmed or not (whole or was_cut_short):

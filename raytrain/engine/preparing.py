@@ -25,7 +25,7 @@ from raytrain.recipe.schema import Recipe
 from raytrain.recipe.updating import RATES, WEIGHT_DECAYS
 from raytrain.tasks.base import Task
 
-LEAST_FOR_BATCH_NORM = 16
+LEAST_FOR_BATCH_NORM = 32
 
 
 def prepare_job(recipe: Recipe, data: dict[str, TaskData], say: Say, resuming: bool = False) -> tuple[Job, Model]:

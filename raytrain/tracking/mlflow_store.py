@@ -5,10 +5,12 @@ import functools
 import itertools
 import logging
 import os
+import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from filelock import FileLock
 
@@ -24,6 +26,8 @@ _SETTINGS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
     TIMEOUT_VARIABLE: REQUEST_SECONDS,
 }
+_ARTIFACTS = "mlflow-artifacts"
+_PLACES = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}
 _databases_made: Counter[Path] = Counter()
 
 
@@ -53,6 +57,8 @@ class Store:
         self.database = Path(uri.removeprefix("sqlite:///")) if uri.startswith("sqlite:///") else None
         with self._locked():
             self.client = connect(_as_new_connection(self.database) if self.database else uri)
+            if self.database:
+                _follow_moved_artifacts(self.database)
 
     def existing_run(self, run_id: str) -> Remote | None:
         """None if the run, or the store that held it, was deleted."""
@@ -106,7 +112,7 @@ class Store:
                     raise InputError(f"The experiment '{found.name}' was deleted; restore it, or name another")
             if candidate != name:
                 self.say(f"The MLflow experiment '{name}' was deleted, so this run goes to '{candidate}'.")
-            artifacts = (self.database.parent / "mlflow-artifacts").as_uri() if self.database else None
+            artifacts = (self.database.parent / _ARTIFACTS).as_uri() if self.database else None
             return str(found.experiment_id if found else self.client.create_experiment(candidate, artifacts))
 
     def _locked(self) -> contextlib.AbstractContextManager[Any]:
@@ -115,6 +121,19 @@ class Store:
             return contextlib.nullcontext()
         self.database.parent.mkdir(parents=True, exist_ok=True)
         return FileLock(self.database.with_name(f".{self.database.name}.lock"))
+
+
+def _follow_moved_artifacts(database: Path) -> None:
+    """MLflow stores their folder's full path, and would make it anew after the project has been renamed."""
+    beside = database.parent / _ARTIFACTS
+    with contextlib.closing(sqlite3.connect(database, 20)) as store, store:
+        query = (
+            f"SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE 'file://%/{_ARTIFACTS}'"
+        )
+        for (old,) in store.execute(query).fetchall():
+            if beside.is_dir() and not os.path.isdir(unquote(old.removeprefix("file://"))):
+                for table, column in _PLACES.items():
+                    store.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, beside.as_uri()))
 
 
 def _as_new_connection(database: Path) -> str:

@@ -48,7 +48,7 @@ def read_link(folder: Place) -> Link:
 def linked_run(store: Store, folder: Place, key: str, name: str, parent_id: str | None = None) -> Remote:
     """A folder keeps its MLflow run when it moves. A copy gets one of its own."""
     link, is_stage = read_link(folder), (folder.parent / "stages.json").is_file()
-    remote = store.existing_run(link.run_id) if link.run_id and link.uri == store.uri else None
+    remote = store.existing_run(link.run_id) if link.run_id else None
     remote = remote or store.run(key, name, parent_id, is_stage)
     if _belongs_elsewhere(remote, folder):
         remote = store.run(f"{key}-{key_of(str(folder)):016x}", name, parent_id, is_stage)
@@ -73,7 +73,9 @@ def tracking_uri(folder: Place) -> str:
     if given and given.startswith("sqlite:///"):
         given = f"sqlite:///{os.path.abspath(given.removeprefix('sqlite:///'))}"
     beside = folder.parent.path if folder.is_local else Path.home() / ".local/share/raytrain"
-    return given or read_link(folder).uri or f"sqlite:///{beside}/mlflow.db"
+    linked = read_link(folder).uri or ""
+    is_gone = linked.startswith("sqlite:///") and not os.path.isfile(linked.removeprefix("sqlite:///"))
+    return given or (not is_gone and linked) or f"sqlite:///{beside}/mlflow.db"
 
 
 class Mirror(Protocol):
