@@ -150,7 +150,9 @@ def test_on_databricks_an_experiment_is_a_path(mlflow_client, monkeypatch, given
     assert mlflow_client.get_experiment(run.info.experiment_id).name == name
 
 
-def test_a_notebook_keeps_its_settings(tmp_path, mlflow_client, without_model):
+def test_a_notebook_keeps_its_settings(tmp_path, mlflow_client, monkeypatch, without_model):
+    monkeypatch.delenv("MLFLOW_HTTP_REQUEST_TIMEOUT", raising=False)
+
     def settings():
         return {k: v for k, v in os.environ.items() if k.startswith("MLFLOW")}, logging.getLogger("mlflow").level
 

@@ -30,6 +30,7 @@ def inspect(run: Location, *, quiet: bool = False) -> Inspection:
     folder, display = RunFolder.existing(own_run(Place.parse(run)).uri), Display(quiet)
     identity, recipe, rows = folder.identity(), folder.recipe_keys(), read_rows(folder.metrics_file)
     last, link = folder.checkpoints.latest(display.say), read_link(folder.place)
+    newest = folder.checkpoints.latest(verify=False)  # its weights may serve, though it cannot be resumed
     validations = {
         row["step"]: kept for row in rows if (kept := {k: v for k, v in row.items() if k.startswith("val/")})
     }
@@ -39,7 +40,7 @@ def inspect(run: Location, *, quiet: bool = False) -> Inspection:
         step=max(int(rows[-1]["step"]) if rows else 0, last.state.step if last else 0),
         steps=identity.steps,
         checkpoints=folder.checkpoints.steps(),
-        best_step=last.state.best_step if last else None,
+        best_step=folder.checkpoints.scoreboard.read().best_step or (newest.state.best_step if newest else None),
         metrics=next(reversed(validations.values()), {}),
         mlflow_run_id=link.run_id,
         recipe=dict(recipe),
@@ -57,5 +58,5 @@ def inspect(run: Location, *, quiet: bool = False) -> Inspection:
         display.say(f"MLflow: run {link.run_id} in {link.uri}")
     if found.metrics:
         display.say("")
-        display.metrics(found.metrics, validations.get(found.best_step or 0, {}), found.best_step)
+        display.metrics(found.metrics, folder.metrics_at(found.best_step or 0), found.best_step)
     return found
