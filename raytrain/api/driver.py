@@ -134,7 +134,7 @@ class Driver:
         if (places := nodes.capacity(nodes.live_nodes(), request.worker)) > request.most:
             self.display.say(
                 f"The GPUs hold {places} workers, but more than {request.most} could not share the batches, or would "
-                f"give batch norm fewer than {preparing.LEAST_FOR_BATCH_NORM} samples. Raise batch, or give --workers."
+                "leave batch norm too few samples. Raise batch, or give --workers."
             )
 
     def _follow(self, work: Callable[[], None], job: Job, first_step: int, mirror: RunMirror) -> None:

@@ -25,7 +25,8 @@ from raytrain.recipe.schema import Recipe
 from raytrain.recipe.updating import RATES, WEIGHT_DECAYS
 from raytrain.tasks.base import Task
 
-LEAST_FOR_BATCH_NORM = 32
+# Samples per worker. A loss that compares samples suffers sooner when they are normalised apart.
+_LEAST_FOR_BATCH_NORM, _LEAST_IF_COMPARED = 32, 64
 
 
 def prepare_job(recipe: Recipe, data: dict[str, TaskData], say: Say, resuming: bool = False) -> tuple[Job, Model]:
@@ -68,10 +69,12 @@ def _refuse_untrained(tasks: Mapping[str, Task]) -> None:
 
 def harmless_counts(job: Job, model: Model) -> list[int]:
     """The worker counts that share every batch, and leave each worker's batch norm enough samples."""
-    normalized = [
-        spec.batch for name, spec in job.recipe.tasks.items() if not spec.micro_batch and model.trains_batch_norm(name)
+    limits = [
+        max(1, task.spec.batch // (_LEAST_IF_COMPARED if task.gathered else _LEAST_FOR_BATCH_NORM))
+        for name, task in job.tasks.items()
+        if not task.spec.micro_batch and model.trains_batch_norm(name)
     ]
-    most = min((max(1, batch // LEAST_FOR_BATCH_NORM) for batch in normalized), default=math.inf)
+    most = min(limits, default=math.inf)
     return [count for count in sharing_counts(job.recipe) if count <= most]
 
 
