@@ -39,22 +39,22 @@ def data_loader(root: Path, augmented: bool) -> float:
 
 
 def prepared(root: Path, cache_gb: float):
-    from raytrain.engine.datasets import prepare_data
     from raytrain.recipe.loading import load_recipe
+    from raytrain.splits.datasets import prepare_data
 
     recipe = load_recipe("reid", {"tasks.people.data.root": root, "tasks.people.batch": BATCH, "cache_gb": cache_gb})
     return prepare_data(recipe, print)["people"]
 
 
 def ray_data(root: Path, augmented: bool, cache_gb: float) -> float:
-    from raytrain.cluster.chatter import diverted
+    from raytrain.cluster.ray_log import diverted
     from raytrain.cluster.session import ray_session
     from raytrain.data.augment import Augmenter, Normalizer
-    from raytrain.data.device import Uploader
-    from raytrain.data.host import core_count, keep_freed_memory
-    from raytrain.engine.model import CPU
+    from raytrain.data.batch import Uploader
+    from raytrain.distributed.context import DistributedContext
     from raytrain.engine.streams import Stream
-    from raytrain.engine.team import Team
+    from raytrain.host import core_count, keep_freed_memory
+    from raytrain.models.multitask import CPU
 
     keep_freed_memory()
     data = prepared(root, cache_gb)
@@ -62,7 +62,7 @@ def ray_data(root: Path, augmented: bool, cache_gb: float) -> float:
     with open(os.devnull, "w") as log, diverted(log), ray_session(None, core_count(), log):
         from raytrain.data.ray_source import RaySource
 
-        stream, upload = Stream("people", data, 0, Team(CPU), RaySource(), 0, 10**9), Uploader(CPU)
+        stream, upload = Stream("people", data, 0, DistributedContext(CPU), RaySource(), 0, 10**9), Uploader(CPU)
         augment = (
             Augmenter(data.task.spec, {}, Normalizer([0.5] * 3, [0.25] * 3, None), CPU)
             if augmented

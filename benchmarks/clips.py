@@ -52,11 +52,11 @@ def our_clips(root: Path) -> float:
     import torch
 
     import raytrain.tasks.video.task  # noqa: F401
-    from raytrain.data.feed import read_here
-    from raytrain.engine import datasets
+    from raytrain.data.prefetcher import read_here
+    from raytrain.distributed.context import DistributedContext
     from raytrain.engine.streams import Stream
-    from raytrain.engine.team import Team
     from raytrain.recipe.loading import load_recipe
+    from raytrain.splits import datasets
 
     task = {"type": "video", "data": {"format": "ucf101", "root": root}, "size": SIZE, "clip": CLIP, "stride": STRIDE}
     recipe = load_recipe({"steps": 1, "tasks": {"a": task | {"batch": BATCH}}})
@@ -64,8 +64,8 @@ def our_clips(root: Path) -> float:
         started = time.perf_counter()
         data = datasets.prepare_data(recipe, print)["a"]
         data.train.scan(len(data.train))
-        steps = PASSES * data.pass_length // BATCH
-        stream = Stream("a", data, 0, Team(torch.device("cpu")), read_here, 0, steps)
+        steps = PASSES * data.epoch_length // BATCH
+        stream = Stream("a", data, 0, DistributedContext(torch.device("cpu")), read_here, 0, steps)
         delivered = sum(len(clips) for clips in (stream.take(BATCH)["image"] for _ in range(steps)) if clips.max() >= 0)
         return delivered / (time.perf_counter() - started)
 
@@ -74,7 +74,7 @@ def frozen_run(root: Path, reuses: bool) -> float:
     """A whole run, with its decoding, validation and checkpoint."""
     import timm  # noqa: F401
 
-    import raytrain.api.driver
+    import raytrain.runs.driver
 
     keys = {"tasks.actions.data.root": root, "epochs": FROZEN_PASSES, "every.validate": f"{FROZEN_PASSES} passes"}
     keys |= {"reuse_features": reuses, "encoder.pretrained": False, "tracking.mlflow": False}

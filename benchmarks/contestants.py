@@ -67,7 +67,7 @@ def _call(command: list[str], variables: dict[str, str]) -> None:
 
 @contextlib.contextmanager
 def _standing_cluster(folder: Path, variables: dict[str, str]):
-    from raytrain.data.host import core_count
+    from raytrain.host import core_count
 
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # or Ray asks which cloud it is in
     own = {"HOME": str(folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}

@@ -93,7 +93,7 @@ def our_step(photos: Path, run: Path, precision: str) -> float:
 
 def sampling_share(photos: Path, run: Path) -> None:
     from raytrain.data.split import rows_of
-    from raytrain.plan.order import described
+    from raytrain.plan.samplers import described
 
     trainer = trainer_of(joint_keys(photos, run, "auto"))
     split, order = trainer.job.data["a"].train, trainer.streams["a"].order

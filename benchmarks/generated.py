@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from raytrain.data.host import on_all_cores
+from raytrain.host import on_all_cores
 
 
 def _picture(size: tuple[int, int], seed: int, label: int) -> tuple[Image.Image, Image.Image]:

@@ -13,7 +13,7 @@ import torch
 
 from benchmarks import contestants, generated
 from benchmarks.table import heading, ratio, row, spread
-from raytrain.data.host import core_count
+from raytrain.host import core_count
 
 TARGETS, MOST_WAITING = {"resnet18": 3, "resnet50": 2}, 0.03
 WARM_UP, LOG = 40, 10

@@ -14,11 +14,12 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from torch import distributed
 
-from raytrain.data.feed import read_here
-from raytrain.engine import datasets, preparing
-from raytrain.engine.loop import Trainer
-from raytrain.engine.team import Team
+from raytrain.data.prefetcher import read_here
+from raytrain.distributed.context import DistributedContext
+from raytrain.engine import preflight
+from raytrain.engine.trainer import Trainer
 from raytrain.recipe.loading import load_recipe
+from raytrain.splits import datasets
 
 MOST_RATIO, WARM_UP, STEPS = 1.5, 40, 400
 RECIPE = {
@@ -35,9 +36,12 @@ def milliseconds(rank: int, workers: int, meeting: str, gpus: int) -> float:
         torch.cuda.set_device(device)
     backend = "nccl" if gpus >= workers else "gloo"
     distributed.init_process_group(backend, f"file://{meeting}", rank=rank, world_size=workers)
-    team, recipe = Team(device, rank, workers, None, distributed.new_group(backend="gloo")), load_recipe(RECIPE)
-    job, _ = preparing.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
-    with contextlib.closing(Trainer(job, team, read_here, None)) as trainer:
+    dist, recipe = (
+        DistributedContext(device, rank, workers, None, distributed.new_group(backend="gloo")),
+        load_recipe(RECIPE),
+    )
+    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
+    with contextlib.closing(Trainer(job, dist, read_here, None)) as trainer:
         trainer.run(WARM_UP)
         started = time.perf_counter()
         trainer.run(WARM_UP + STEPS)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from raytrain.data.host import core_count
+from raytrain.host import core_count
 
 
 def isolated(measure: Callable[[], float]) -> float:
@@ -41,8 +41,8 @@ def processor() -> str:
 
 
 def has_bfloat16() -> bool:
-    from raytrain.engine.machine import chosen_precision
-    from raytrain.engine.model import CPU
+    from raytrain.devices import chosen_precision
+    from raytrain.models.multitask import CPU
 
     return chosen_precision("auto", CPU) == "bfloat16"
 

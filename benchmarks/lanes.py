@@ -17,7 +17,7 @@ def passing_ms(ours: bool, batch: int, bfloat16: bool) -> float:
     import torch
     from torch import nn
 
-    from raytrain.data.host import keep_freed_memory
+    from raytrain.host import keep_freed_memory
     from raytrain.tasks.lanes.messages import MessagePassing
 
     convs = [nn.Conv2d(128, 128, kernel, padding="same", bias=False) for kernel in ((1, 9), (1, 9), (9, 1), (9, 1))]

@@ -53,20 +53,21 @@ def plain(root: Path) -> float:
 
 
 def ours(root: Path, precision: str) -> float:
-    from raytrain.data.feed import read_here
-    from raytrain.engine import datasets, preparing
-    from raytrain.engine.loop import Trainer
-    from raytrain.engine.machine import tuned
-    from raytrain.engine.model import CPU
-    from raytrain.engine.team import Team
+    from raytrain.data.prefetcher import read_here
+    from raytrain.devices import tuned
+    from raytrain.distributed.context import DistributedContext
+    from raytrain.engine import preflight
+    from raytrain.engine.trainer import Trainer
+    from raytrain.models.multitask import CPU
     from raytrain.recipe.loading import load_recipe
+    from raytrain.splits import datasets
 
     mining = {"schedule": "step", "base": RATIO, "step": 1, "ceil": RATIO}
     task = {"type": "embedding", "data": {"format": "market1501", "root": root}, "batch": BATCH, "mining": mining}
     task |= {"per_identity": 4, "pooling": "average"}
     recipe = load_recipe({"steps": 600, "encoder": "deepsort", "precision": precision, "tasks": {"people": task}})
-    job, _ = preparing.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
-    with tuned(CPU), contextlib.closing(Trainer(job, Team(CPU), read_here, None)) as trainer:
+    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
+    with tuned(CPU), contextlib.closing(Trainer(job, DistributedContext(CPU), read_here, None)) as trainer:
         return steps_per_minute(trainer.step)
 
 

@@ -26,7 +26,7 @@ def inference(run: Path, apart: bool) -> float:
     import numpy as np
 
     import raytrain
-    from raytrain.data.host import keep_freed_memory
+    from raytrain.host import keep_freed_memory
 
     keep_freed_memory()
     models = (
@@ -38,17 +38,18 @@ def inference(run: Path, apart: bool) -> float:
 
 
 def ready_trainer(recipe):
-    from raytrain.data.feed import read_here
-    from raytrain.data.host import keep_freed_memory
-    from raytrain.engine import datasets, preparing
-    from raytrain.engine.loop import Trainer
-    from raytrain.engine.model import CPU
-    from raytrain.engine.team import Team
+    from raytrain.data.prefetcher import read_here
+    from raytrain.distributed.context import DistributedContext
+    from raytrain.engine import preflight
+    from raytrain.engine.trainer import Trainer
+    from raytrain.host import keep_freed_memory
+    from raytrain.models.multitask import CPU
+    from raytrain.splits import datasets
 
     keep_freed_memory()
-    job, _ = preparing.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
+    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
     datasets.fill_caches(job.data)
-    return Trainer(job, Team(CPU), read_here, None)
+    return Trainer(job, DistributedContext(CPU), read_here, None)
 
 
 def trainer_of(data: Path, overrides: dict):
@@ -70,7 +71,7 @@ def detection_share(data: Path, head: str) -> None:
     """With untrained weights, where nearly every cell is a candidate: the slowest case for merging."""
     import torch
 
-    from raytrain.data.device import Uploader
+    from raytrain.data.batch import Uploader
     from raytrain.tasks.detection import anchor_free, fastbox
 
     trainer = trainer_of(
@@ -78,7 +79,7 @@ def detection_share(data: Path, head: str) -> None:
     )
     task, step = trainer.job.tasks["cars"], median_ms(partial(trainer.step, 0))
     batch = trainer.step.inputs["cars"].augmented(
-        Uploader(trainer.team.device)(trainer.streams["cars"].take(task.spec.batch)), 0
+        Uploader(trainer.dist.device)(trainer.streams["cars"].take(task.spec.batch)), 0
     )
     with torch.no_grad():
         outputs = trainer.model("cars", batch)

@@ -16,14 +16,15 @@ from PIL import Image
 from torch import nn
 
 from raytrain.data.decoders import IGNORE, ImageDecoder, MaskDecoder
-from raytrain.data.host import core_count
-from raytrain.data.keypoints import PatchDecoder
+from raytrain.data.labels.keypoints import PatchDecoder
 from raytrain.data.split import Split, rows_of
-from raytrain.engine import datasets, preparing
-from raytrain.engine.model import CPU, encoder_for
+from raytrain.engine import preflight
 from raytrain.engine.streams import describer
+from raytrain.host import core_count
+from raytrain.models.multitask import CPU, encoder_for
 from raytrain.plan.schedules import rate_factor
 from raytrain.recipe.loading import load_recipe
+from raytrain.splits import datasets
 
 
 class PlainImage(ImageDecoder):
@@ -98,7 +99,7 @@ class Peer:
 
     def __post_init__(self):
         recipe = load_recipe(self.keys)
-        self.job, _ = preparing.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
+        self.job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
         self.network = Network(self.job, torch.channels_last if self.tuned else torch.contiguous_format)
         self.batches, self.is_mixed = Batches(self.job, self.network.maps_of), recipe.precision == "bfloat16"
         self.device, self.losses, self.times = "cuda" if torch.cuda.is_available() else "cpu", [], {}

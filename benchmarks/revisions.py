@@ -25,7 +25,10 @@ TASKS = {
     "captioning": {"data": CLIPS, "hidden": 16, "word_width": 8, "rare": 0},
     "local_features": {
         "data": {"format": "textures", "photos": 4, "points": 12, "views": 2},
-        **{"size": 64, "descriptor": "l2net", "width": 4, "loss": "hardest"},
+        "size": 64,
+        "descriptor": "l2net",
+        "width": 4,
+        "loss": "hardest",
     },
 }
 TINY = {"model": "resnet10t", "options": {"channels": [8, 8, 16, 16], "stem_width": 8}}

@@ -12,18 +12,19 @@ def seconds() -> tuple[list[float], ...]:
     import torch
 
     from raytrain.cluster.worker import opened_trainer
-    from raytrain.data.feed import read_here
-    from raytrain.engine import datasets, preparing
-    from raytrain.engine.model import CPU
-    from raytrain.engine.team import Team
+    from raytrain.data.prefetcher import read_here
+    from raytrain.distributed.context import DistributedContext
+    from raytrain.engine import preflight
+    from raytrain.folders.control import Control
+    from raytrain.folders.run import RunFolder
+    from raytrain.models.multitask import CPU
     from raytrain.recipe.loading import load_recipe
-    from raytrain.storage import Place
-    from raytrain.tracking.control import Control
-    from raytrain.tracking.run_folder import RunFolder
+    from raytrain.splits import datasets
+    from raytrain.storage import StoragePath
 
     task = {"type": "classification", "data": {"format": "shapes"}, "size": 64, "batch": 16}
     recipe = load_recipe({"steps": 1000, "encoder": ENCODER, "tasks": {"a": task}, "keep_checkpoints": 1})
-    job, _ = preparing.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
+    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
     saves, pauses, losses = [], [], []
 
     def timed(work) -> float:
@@ -32,8 +33,8 @@ def seconds() -> tuple[list[float], ...]:
         return time.perf_counter() - started
 
     with tempfile.TemporaryDirectory() as folder:
-        run = RunFolder(Place.parse(folder))
-        with opened_trainer(job, run, Control(run).new_turn(), Team(CPU), read_here, None) as trainer:
+        run = RunFolder(StoragePath.parse(folder))
+        with opened_trainer(job, run, Control(run).new_attempt(), DistributedContext(CPU), read_here, None) as trainer:
 
             def steps() -> None:
                 for _ in range(CADENCE):

@@ -31,8 +31,8 @@ def write_list(root: Path) -> None:
 def plan(root: Path) -> str:
     import numpy as np
 
-    from raytrain.engine.datasets import prepare_data
     from raytrain.recipe.loading import load_recipe
+    from raytrain.splits.datasets import prepare_data
 
     started = time.perf_counter()
     task = {"type": "classification", "data": {"format": "image_list", "root": root}}
@@ -46,13 +46,13 @@ def plan(root: Path) -> str:
 def resume(root: Path, step: int) -> str:
     """The run's state is set to `step`, with the rows to match, and one more step is timed."""
     import raytrain
-    from raytrain.engine.checkpoints import Snapshot
-    from raytrain.storage import Place
-    from raytrain.tracking.run_folder import RunFolder
+    from raytrain.checkpoint.store import Snapshot
+    from raytrain.folders.run import RunFolder
+    from raytrain.storage import StoragePath
 
     out = root / f"run-{step}"
     raytrain.train("demo", ["steps=1", "tracking.mlflow=false"], workers=0, out=out, quiet=True)
-    checkpoints, row = RunFolder(Place.parse(out)).checkpoints, json.loads((out / "metrics.jsonl").read_text())
+    checkpoints, row = RunFolder(StoragePath.parse(out)).checkpoints, json.loads((out / "metrics.jsonl").read_text())
     row = {name: value for name, value in row.items() if not name.startswith(("val/", "smoothed/"))}
     first = checkpoints.latest()
     positions = {name: step * count for name, count in first.state.positions.items()}
@@ -71,7 +71,7 @@ def stream(root: Path) -> str:
     from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
     import raytrain
-    from raytrain.tracking.background import repeating
+    from raytrain.background import repeating
 
     lines = (root / "train.txt").open().readlines(2_000_000)[:22_000]
     (root / "short.txt").write_text("".join(lines))

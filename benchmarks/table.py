@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks import contestants, saving, time_to_score, workloads
 from benchmarks.contestants import Run
 from benchmarks.harness import isolated, processor
-from raytrain.data.host import core_count
+from raytrain.host import core_count
 
 PEERS = ("plain loop", "Lightning", "Ray Train")
 ROUNDS = 2

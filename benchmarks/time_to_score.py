@@ -48,8 +48,8 @@ def plain_road(root: Path) -> tuple[float, float]:
     """The plain loop in float32. It is lent the recipe's head, augmentation, rate and length."""
     started = time.perf_counter()
     from benchmarks import peers
-    from raytrain.engine.evaluating import Exam, Examiner
-    from raytrain.engine.model import CPU
+    from raytrain.evaluation.offline import Exam, Examiner
+    from raytrain.models.multitask import CPU
     from raytrain.recipe.loading import load_recipe
 
     recipe = load_recipe("kitti_seg_small", {"tasks.road.data.root": root / "kitti_road", "precision": "float32"})

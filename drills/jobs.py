@@ -16,7 +16,7 @@ from benchmarks.harness import write_pictures
 from drills.bucket import Bucket
 from drills.rig import BRIDGE, HEAD, Node, Rig, cluster, isolate, wait_until
 from raytrain.formats.shapes import Shapes
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 S3 = {
     "AWS_ENDPOINT_URL": f"http://{BRIDGE}:9000",
@@ -70,7 +70,7 @@ class Job:
 
 
 def through_failures(rig: Rig, project: Path, folder: Path) -> None:
-    head, out = rig.nodes[0], Place.parse(BUCKET.format("run"))
+    head, out = rig.nodes[0], StoragePath.parse(BUCKET.format("run"))
     arguments = ("train", "recipe.yaml", "--workers", "1:2", "--out", out.uri)
 
     def await_rows(count: int = 6) -> None:
@@ -168,7 +168,7 @@ def main() -> None:
         stack.callback(Bucket("drill", BRIDGE, 9000).stop)
         write_pictures(folder / "pictures", Shapes(format="shapes", samples=60).read().train)
         for file in folder.glob("pictures/*/*"):
-            Place.parse(BUCKET.format(file.relative_to(folder))).write(file.read_bytes())
+            StoragePath.parse(BUCKET.format(file.relative_to(folder))).write(file.read_bytes())
         (project := folder / "project").mkdir()
         (project / "recipe.yaml").write_text(yaml.safe_dump(RECIPE))
         shutil.copy(Path(__file__).with_name("own_task.py"), project)

@@ -17,7 +17,7 @@ from drills import tracking_server
 from drills.bucket import Bucket
 from drills.rig import isolate, wait_until
 from raytrain.formats.shapes import Shapes
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 PORT, OUTAGE_SECONDS = 5000, 120
 URI = f"http://127.0.0.1:{PORT}"
@@ -94,11 +94,11 @@ def lose_the_bucket(folder: Path) -> None:
     bucket = Bucket("drill")
     write_pictures(folder / "pictures", Shapes(format="shapes", samples=60).read().train)
     for file in folder.glob("pictures/*/*"):
-        Place.parse(bucket.uri(file.relative_to(folder))).write(file.read_bytes())
+        StoragePath.parse(bucket.uri(file.relative_to(folder))).write(file.read_bytes())
     task = TASK | {"data": {"format": "image_folder", "root": bucket.uri("pictures")}, "micro_batch": 4, "pause": 0.2}
     keys = {"steps": 300, "encoder": "deepsort", "tasks": {"a": task}, "every": {"checkpoint": 20}, "cache_gb": 0}
     (recipe := folder / "s3.yaml").write_text(yaml.safe_dump(keys | {"tracking": {"mlflow": False}}))
-    out, log = Place.parse(bucket.uri("run")), folder / "s3.log"
+    out, log = StoragePath.parse(bucket.uri("run")), folder / "s3.log"
     with log.open("w") as printed:
         driver = subprocess.Popen(training(recipe, out.uri, 2), stdout=printed, stderr=printed)
     wait_until(lambda: any("checkpoint.json" in request for request in bucket.requests) or driver.poll(), pause=0.1)
@@ -123,7 +123,7 @@ def lose_the_bucket(folder: Path) -> None:
     driver = subprocess.Popen(
         [*training(recipe, bucket.uri("counted"), 2), *endless], env=environment, stdout=subprocess.DEVNULL
     )
-    wait_until(Place.parse(bucket.uri("counted/metrics.jsonl")).read_if_there, pause=1)
+    wait_until(StoragePath.parse(bucket.uri("counted/metrics.jsonl")).read_if_there, pause=1)
     time.sleep(15)
     bucket.requests.clear()
     time.sleep(60)

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 from raytrain.errors import InputError, Stopped, TrainingError
 
 if TYPE_CHECKING:
-    from raytrain.api.checking import check
-    from raytrain.api.converting import from_torch
-    from raytrain.api.evaluating import evaluate, evaluate_last
-    from raytrain.api.exporting import export
-    from raytrain.api.importing import import_hypes
-    from raytrain.api.inspecting import inspect
-    from raytrain.api.listing import catalogue, schema
-    from raytrain.api.predicting import load, predict
-    from raytrain.api.scoring import score
-    from raytrain.api.starting import init
-    from raytrain.api.trackers import box_encoder, embed_detections
-    from raytrain.api.training import resume, train
-    from raytrain.api.tuning import tune
-    from raytrain.api.watching import watch
+    from raytrain.hypes.command import import_hypes
+    from raytrain.inference.evaluate import evaluate, evaluate_last
+    from raytrain.inference.export import export
+    from raytrain.inference.predict import load, predict
+    from raytrain.inference.trackers import box_encoder, embed_detections
+    from raytrain.inference.watch import watch
+    from raytrain.runs.catalogue import catalogue, schema
+    from raytrain.runs.check import check
+    from raytrain.runs.from_torch import from_torch
+    from raytrain.runs.init import init
+    from raytrain.runs.inspect import inspect
+    from raytrain.runs.train import resume, train
+    from raytrain.scorers.command import score
+    from raytrain.sweeps.tune import tune
 
 __all__ = [
     "InputError",
@@ -48,24 +48,25 @@ __all__ = [
 
 # Imported on first use, so that `--help` and Ray's helper processes never load torch.
 _FUNCTIONS = {
-    "checking": ("check",),
-    "converting": ("from_torch",),
-    "evaluating": ("evaluate", "evaluate_last"),
-    "exporting": ("export",),
-    "importing": ("import_hypes",),
-    "inspecting": ("inspect",),
-    "listing": ("catalogue", "schema"),
-    "predicting": ("load", "predict"),
-    "scoring": ("score",),
-    "starting": ("init",),
-    "trackers": ("box_encoder", "embed_detections"),
-    "training": ("resume", "train"),
-    "tuning": ("tune",),
-    "watching": ("watch",),
+    "hypes.command": ("import_hypes",),
+    "inference.evaluate": ("evaluate", "evaluate_last"),
+    "inference.export": ("export",),
+    "inference.predict": ("load", "predict"),
+    "inference.trackers": ("box_encoder", "embed_detections"),
+    "inference.watch": ("watch",),
+    "runs.catalogue": ("catalogue", "schema"),
+    "runs.check": ("check",),
+    "runs.from_torch": ("from_torch",),
+    "runs.init": ("init",),
+    "runs.inspect": ("inspect",),
+    "runs.train": ("resume", "train"),
+    "scorers.command": ("score",),
+    "sweeps.tune": ("tune",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    for module in (module for module, functions in _FUNCTIONS.items() if name in functions):
-        return getattr(importlib.import_module(f"raytrain.api.{module}"), name)
+    for module, functions in _FUNCTIONS.items():
+        if name in functions:
+            return getattr(importlib.import_module(f"raytrain.{module}"), name)
     raise AttributeError(f"module 'raytrain' has no attribute {name!r}")

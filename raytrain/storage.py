@@ -30,7 +30,7 @@ _REMOTE_POLL_SECONDS = 10.0
 
 
 @dataclass(frozen=True, repr=False)
-class Place:
+class StoragePath:
     """A path in a file system. It prints without credentials."""
 
     path: str
@@ -38,7 +38,7 @@ class Place:
     query: str = ""
 
     @classmethod
-    def parse(cls, text: "str | os.PathLike[str]") -> "Place":
+    def parse(cls, text: "str | os.PathLike[str]") -> "StoragePath":
         text = os.fspath(text).removeprefix("file://")
         if match := _URI.fullmatch(text):
             return cls(match["path"].rstrip("/"), match["head"], match["query"] or "")
@@ -57,7 +57,7 @@ class Place:
         return posixpath.basename(self.path)
 
     @property
-    def parent(self) -> "Place":
+    def parent(self) -> "StoragePath":
         return self.at(posixpath.dirname(self.path))
 
     @property
@@ -71,12 +71,12 @@ class Place:
     def __repr__(self) -> str:
         return redact(self.uri)
 
-    def __truediv__(self, name: str) -> "Place":
+    def __truediv__(self, name: str) -> "StoragePath":
         return self.at(posixpath.normpath(posixpath.join(self.path, name)))
 
-    def at(self, path: str) -> "Place":
+    def at(self, path: str) -> "StoragePath":
         """Another path in the same file system."""
-        return Place(path, self.head, self.query)
+        return StoragePath(path, self.head, self.query)
 
     def is_file(self) -> bool:
         return bool(self._info().is_file)
@@ -84,10 +84,10 @@ class Place:
     def is_folder(self) -> bool:
         return bool(self._info().type == fs.FileType.Directory)
 
-    def children(self) -> list["Place"]:
+    def children(self) -> list["StoragePath"]:
         return [self.at(path) for path in sorted(self._list(recursive=False))]
 
-    def folders(self) -> list["Place"]:
+    def folders(self) -> list["StoragePath"]:
         infos = self._list(recursive=False)
         return [self.at(path) for path in sorted(infos) if infos[path].type == fs.FileType.Directory]
 
@@ -227,7 +227,7 @@ def refuse_larger(size: int, most_bytes: int) -> None:
 
 
 @contextlib.contextmanager
-def stored_json(file: Place, known_format: int) -> Iterator[dict[str, Any]]:
+def stored_json(file: StoragePath, known_format: int) -> Iterator[dict[str, Any]]:
     """One of raytrain's own files. Whatever goes wrong in taking its content apart is reported as damage."""
     try:
         content = json.loads(file.read())

@@ -87,6 +87,6 @@ def mlflow_client(mlflow_template, tmp_path):
 @pytest.fixture
 def without_noise(monkeypatch):
     """Any better score wins, as it would with very many validation samples."""
-    from raytrain.engine import judging
+    from raytrain.evaluation import metrics
 
-    monkeypatch.setattr(judging, "_STANDARD_ERRORS", 0)
+    monkeypatch.setattr(metrics, "_STANDARD_ERRORS", 0)

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from raytrain.engine.replay import Chance
+from raytrain.engine.cuda_graphs import StepRNG
 
 
 class Graph(TorchDispatchMode):
@@ -62,4 +62,4 @@ def install(set_attribute):
     set_attribute(torch.cuda, "graph_pool_handle", lambda: None)
     set_attribute(torch.cuda, "get_sync_debug_mode", lambda: 0)
     set_attribute(torch.cuda, "set_sync_debug_mode", lambda mode: None)
-    set_attribute(Chance, "drawn_from", lambda *_: contextlib.nullcontext())
+    set_attribute(StepRNG, "drawn_from", lambda *_: contextlib.nullcontext())

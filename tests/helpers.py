@@ -16,15 +16,16 @@ from PIL import Image
 from safetensors.torch import load
 
 import raytrain
-from raytrain.data.device import Uploader
-from raytrain.data.feed import read_here
+from raytrain.data.batch import Uploader
+from raytrain.data.prefetcher import read_here
+from raytrain.distributed.context import DistributedContext
 from raytrain.encoders.base import Maps
-from raytrain.engine import datasets, preparing
-from raytrain.engine.loop import Trainer
-from raytrain.engine.model import CPU
+from raytrain.engine import preflight
 from raytrain.engine.streams import Stream
-from raytrain.engine.team import Team
+from raytrain.engine.trainer import Trainer
+from raytrain.models.multitask import CPU
 from raytrain.recipe.loading import load_recipe
+from raytrain.splits import datasets
 
 ENCODER = {"model": "resnet10t", "options": {"channels": [8, 8, 16, 16], "stem_width": 8}}
 # Registering a task type without a line here fails the shared tests, which so cover every type.
@@ -71,7 +72,7 @@ def train(out, keys, overrides=(), workers=0):
 
 def job_of(keys, overrides=()):
     loaded = load_recipe(keys, overrides)
-    return preparing.prepare_job(loaded, datasets.prepare_data(loaded, print), print)[0]
+    return preflight.prepare_job(loaded, datasets.prepare_data(loaded, print), print)[0]
 
 
 def weights(result):
@@ -130,12 +131,12 @@ def finish(process, timeout=180):
 
 
 def trainer_of(keys, overrides=(), device=CPU):
-    return contextlib.closing(Trainer(job_of(keys, overrides), Team(device), read_here, None))
+    return contextlib.closing(Trainer(job_of(keys, overrides), DistributedContext(device), read_here, None))
 
 
 def batches(trainer, name):
     """The augmented batches that a fresh trainer is about to see."""
-    stream = Stream(name, trainer.job.data[name], 0, trainer.team, read_here, 0, 1)
+    stream = Stream(name, trainer.job.data[name], 0, trainer.dist, read_here, 0, 1)
     while True:
         yield trainer.step.inputs[name].augmented(Uploader(CPU)(stream.take(trainer.job.recipe.tasks[name].batch)), 0)
 

@@ -10,12 +10,12 @@ import ray
 import ray.train
 from ray.train.backend import Backend, BackendConfig
 
-from raytrain.data.host import quick_imports
 from raytrain.errors import InputError
+from raytrain.host import quick_imports
 
 
 @dataclass
-class Meeting(BackendConfig):
+class Rendezvous(BackendConfig):
     gpus: float = 0
     """Per worker."""
     file: str | None = None
@@ -36,7 +36,7 @@ class _Joining(Backend):
 
     share_cuda_visible_devices = True
 
-    def on_start(self, worker_group: Any, backend_config: Meeting) -> None:
+    def on_start(self, worker_group: Any, backend_config: Rendezvous) -> None:
         if blind := [address for address in worker_group.execute(_lacking_cuda, backend_config.gpus) if address]:
             raise InputError(
                 f"the node {blind[0]} declares a GPU, but torch finds none there. Install NVIDIA's driver and a CUDA "
@@ -64,7 +64,7 @@ def _free_address() -> str:
         return f"tcp://{f'[{host}]' if ':' in host else host}:{server.getsockname()[1]}"
 
 
-def _join(meeting: Meeting, url: str) -> None:
+def _join(meeting: Rendezvous, url: str) -> None:
     import torch
     from ray.train.torch import get_device
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from raytrain.data.host import environment
 from raytrain.errors import InputError
+from raytrain.host import environment
 
 T = TypeVar("T")
 _MISSING = (ImportError, AttributeError, KeyError, TypeError)

@@ -8,22 +8,22 @@ from typing import Any
 
 import pyarrow as pa
 
+from raytrain.checkpoint.store import Tensors
 from raytrain.cluster import nodes, resources, session
 from raytrain.cluster.reach import refuse_unseen
 from raytrain.cluster.scratch import scratch
 from raytrain.cluster.worker import own_device
-from raytrain.data.host import core_count
-from raytrain.engine.checkpoints import Tensors
-from raytrain.engine.evaluating import Exam, Examiner
-from raytrain.engine.validation import Share
 from raytrain.errors import InputError
+from raytrain.evaluation.evaluator import Share
+from raytrain.evaluation.offline import Exam, Examiner
+from raytrain.host import core_count
 from raytrain.recipe.loading import extend_import_path
 from raytrain.recipe.schema import Recipe
 from raytrain.serving.inputs import Input
 from raytrain.serving.predictor import Predictor
 from raytrain.serving.trained import Trained
 from raytrain.serving.writing import Destination, Writer
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _IMAGES_PER_BLOCK = 1024
 _CORES_PER_WORKER = 4
@@ -47,7 +47,9 @@ def connected(recipe: Recipe, workers: int | None, address: str | None) -> Itera
     with (
         scratch() as folder,
         session.logged_session(
-            session.cluster_address(address), request.private_cpus if request else 0, Place.parse(folder / "ray.log")
+            session.cluster_address(address),
+            request.private_cpus if request else 0,
+            StoragePath.parse(folder / "ray.log"),
         ),
     ):
         request = request or resources.shared_request(recipe, say, counts, _ANY_COUNT)
@@ -104,7 +106,7 @@ class _Predicting:
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         yield from self.writer.tables(
-            [Input(Place.parse(row["uri"]), row["name"], row["is_video"]) for row in block.to_pylist()]
+            [Input(StoragePath.parse(row["uri"]), row["name"], row["is_video"]) for row in block.to_pylist()]
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raytrain.cluster import compat
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _ANSWER_SECONDS = 60
 
@@ -85,7 +85,7 @@ def own_node_id() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
-def blind_to(files: Sequence[Place]) -> list[list[Node]]:
+def blind_to(files: Sequence[StoragePath]) -> list[list[Node]]:
     """For each file, the other nodes with CPUs at which it is missing or differs from the driver's."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -109,8 +109,8 @@ def blind_to(files: Sequence[Place]) -> list[list[Node]]:
     return [[node for node in answers if answers[node][index] != own] for index, own in enumerate(_beginnings(files))]
 
 
-def _beginnings(files: Sequence[Place]) -> list[bytes | None]:
-    def beginning(file: Place) -> bytes | None:
+def _beginnings(files: Sequence[StoragePath]) -> list[bytes | None]:
+    def beginning(file: StoragePath) -> bytes | None:
         try:
             with file.open() as opened:
                 return bytes(opened.read(4096))

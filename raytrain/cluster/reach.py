@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from raytrain.cluster import nodes
-from raytrain.engine import datasets
 from raytrain.engine.job import Job
 from raytrain.errors import InputError, some
-from raytrain.storage import Place
+from raytrain.splits import datasets
+from raytrain.storage import StoragePath
 
 MOST_BYTES_SHIPPED = 256 << 20
 _REMEDY = "Put it on a disk that all nodes share, or in object storage (s3://...) that all have the keys to"
 
 
-def within_reach(job: Job, marker: Place, say: Callable[[str], None], may_ship: bool = True) -> Job:
+def within_reach(job: Job, marker: StoragePath, say: Callable[[str], None], may_ship: bool = True) -> Job:
     """`marker` is a file, new and unique, in the output folder."""
     samples = {name: file for name, each in job.data.items() if (file := each.train.first_file())}
     at_folder, *at_data = nodes.blind_to([marker, *samples.values()])
@@ -36,11 +36,11 @@ def within_reach(job: Job, marker: Place, say: Callable[[str], None], may_ship: 
     return dataclasses.replace(job, data=data)
 
 
-def unseen(out: Place, *addresses: str) -> InputError:
+def unseen(out: StoragePath, *addresses: str) -> InputError:
     return InputError(f"--out {out} cannot be seen from {_named_addresses(addresses)}. {_REMEDY}")
 
 
-def refuse_unseen(files: Sequence[Place]) -> None:
+def refuse_unseen(files: Sequence[StoragePath]) -> None:
     for file, blind in zip(files, nodes.blind_to(files), strict=True):
         if blind:
             raise InputError(f"{file} cannot be seen from {_named(blind)}. {_REMEDY}, or use --workers 0")

@@ -9,8 +9,8 @@ import torch
 from raytrain.cluster import compat
 from raytrain.cluster.nodes import Node, WorkerSize, capacity, live_nodes
 from raytrain.cluster.room import NoRoom, largest_within, wait_for_room
-from raytrain.data.host import core_count
 from raytrain.errors import InputError, TrainingError
+from raytrain.host import core_count
 from raytrain.plan.sharding import usable_counts
 from raytrain.recipe.schema import Cluster, Recipe
 from raytrain.recipe.sweep import Sweep

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TextIO
 
 from raytrain.cluster import compat
-from raytrain.cluster.chatter import descriptors_diverted, diverted
+from raytrain.cluster.ray_log import descriptors_diverted, diverted
 from raytrain.cluster.scratch import scratch
-from raytrain.data.host import default_environment
 from raytrain.errors import InputError
+from raytrain.host import default_environment
 from raytrain.object_store import best_effort
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 # Ray reads most of these when it is imported. A value that the user has set wins.
 _SETTINGS = {
@@ -61,14 +61,14 @@ def ray_session(address: str | None, local_cpus: int, log: TextIO) -> Iterator[N
 
 
 @contextlib.contextmanager
-def logged_session(address: str | None, local_cpus: int, log_file: Place) -> Iterator[None]:
+def logged_session(address: str | None, local_cpus: int, log_file: StoragePath) -> Iterator[None]:
     """A session in which all that Ray prints goes to `log_file`."""
     with _appending(log_file) as log, diverted(log), ray_session(address, local_cpus, log):
         yield
 
 
 @contextlib.contextmanager
-def _appending(file: Place) -> Iterator[TextIO]:
+def _appending(file: StoragePath) -> Iterator[TextIO]:
     if file.is_local:
         with open(file.path, "a", buffering=1) as log:
             yield log

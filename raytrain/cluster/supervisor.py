@@ -13,19 +13,19 @@ import ray
 import ray.train
 import torch
 
+from raytrain.background import in_background, throttled
 from raytrain.cluster import compat, nodes
 from raytrain.cluster.reach import within_reach
 from raytrain.cluster.resources import Request
 from raytrain.cluster.room import SECONDS_FOR_MORE_NODES, Demand, NoRoom, largest_within, steps_between, wait_for_room
 from raytrain.cluster.torch_trainer import Assignment, fit
-from raytrain.data.feed import WINDOWS_AHEAD
+from raytrain.data.prefetcher import WINDOWS_AHEAD
 from raytrain.data.ray_source import RaySource
+from raytrain.devices import is_exact
 from raytrain.engine.job import Job
-from raytrain.engine.machine import is_exact
 from raytrain.errors import InputError, TrainingError
-from raytrain.tracking.background import in_background, throttled
-from raytrain.tracking.control import Control
-from raytrain.tracking.run_folder import RunFolder
+from raytrain.folders.control import Control
+from raytrain.folders.run import RunFolder
 
 _POLL_SECONDS = 0.25
 _SECONDS_FOR_A_NODE_TO_RETURN = 20  # where no autoscaler could bring one
@@ -79,13 +79,13 @@ class Supervisor:
         return self.control.is_stopped() or (has_arrived(verify=False) and has_arrived(verify=True))
 
     def _take_turn(self, workers: int) -> None:
-        request, turn = self.request, self.control.new_turn()
-        job = self.job = within_reach(self.job, self.control.turn_file, self.say)
+        request, attempt_id = self.request, self.control.new_attempt()
+        job = self.job = within_reach(self.job, self.control.attempt_file, self.say)
         spare_cpus = sum(node.cpus for node in nodes.live_nodes()) - workers * request.cpus
         # A task has a window in use and some on their way, and as many again while it is validated.
         window = _STORE_SHARE_FOR_WINDOWS * nodes.smallest_object_store() / (2 * (1 + WINDOWS_AHEAD) * len(job.data))
         source = RaySource(cpus_per_task=int(spare_cpus >= 1), window_bytes=int(window))
-        assignment = Assignment(ray.put(job), job.recipe.python_path, self.run, turn, request, source, self.until)
+        assignment = Assignment(ray.put(job), job.recipe.python_path, self.run, attempt_id, request, source, self.until)
         exact = is_exact(job.recipe, torch.device("cuda" if request.gpus else "cpu"))
         earlier_groups = nodes.placed_groups().keys()
         training = in_background(lambda: fit(assignment, workers, exact))
@@ -94,12 +94,12 @@ class Supervisor:
                 growth = _Growth(demand, request.counts, workers, earlier_groups)
                 while futures.wait([training], _POLL_SECONDS).not_done:
                     if self.control.stopping.is_set() or self._must_leave() or self._can_grow(growth):
-                        compat.set_flag(turn)
-                        self.control.pause(turn)
+                        compat.set_flag(attempt_id)
+                        self.control.pause(attempt_id)
                         break
                 training.result()
         finally:
-            compat.clear_flag(turn)
+            compat.clear_flag(attempt_id)
 
     def _can_grow(self, growth: "_Growth") -> bool:
         if can_grow := growth.has_room():

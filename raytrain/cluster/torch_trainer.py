@@ -16,16 +16,16 @@ from ray.exceptions import RayError, RayTaskError
 from torch import distributed
 
 from raytrain.cluster import compat
-from raytrain.cluster.backend import Meeting
+from raytrain.cluster.backend import Rendezvous
 from raytrain.cluster.resources import Request
 from raytrain.cluster.scratch import scratch
 from raytrain.cluster.worker import opened_trainer
-from raytrain.data.host import core_count
 from raytrain.data.ray_source import RaySource
-from raytrain.engine.team import PeerLost, Team
+from raytrain.distributed.context import DistributedContext, PeerLost
 from raytrain.errors import InputError, TrainingError
+from raytrain.folders.run import RunFolder
+from raytrain.host import core_count
 from raytrain.recipe.loading import extend_import_path
-from raytrain.tracking.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Assignment:
     job: ray.ObjectRef
     python_path: list[str]
     run: RunFolder
-    turn: str
+    attempt_id: str
     request: Request
     source: RaySource
     until: int | None
@@ -56,11 +56,13 @@ class Assignment:
         device = ray.train.torch.get_device()
         if request.gpus:
             torch.cuda.set_device(device)  # which holds per thread
-        team = Team(device, context.get_world_rank(), context.get_world_size(), None, host_group)
+        dist = DistributedContext(device, context.get_world_rank(), context.get_world_size(), None, host_group)
         threads = min(request.threads, max(1, core_count() // context.get_local_world_size()))
         source = self.source.shared_by(context.get_local_world_size())
-        is_recalled = functools.partial(compat.is_flag_set, self.turn)
-        with opened_trainer(ray.get(self.job), self.run, self.turn, team, source, threads, is_recalled) as trainer:
+        is_recalled = functools.partial(compat.is_flag_set, self.attempt_id)
+        with opened_trainer(
+            ray.get(self.job), self.run, self.attempt_id, dist, source, threads, is_recalled
+        ) as trainer:
             trainer.run(self.until)
 
 
@@ -73,7 +75,7 @@ def fit(assignment: Assignment, workers: int, exact: bool) -> None:
         meeting_file = str(folder / "meeting") if request.private else None
         compat.lean_torch_trainer()(
             assignment.work,
-            torch_config=Meeting(request.gpus, meeting_file),
+            torch_config=Rendezvous(request.gpus, meeting_file),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers, use_gpu=bool(request.gpus), resources_per_worker=request.worker.bundle
             ),

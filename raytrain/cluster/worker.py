@@ -5,33 +5,33 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from raytrain.data.feed import read_here
+from raytrain.data.prefetcher import read_here
 from raytrain.data.reader import Source
+from raytrain.devices import thread_count, tuned
+from raytrain.distributed.context import DistributedContext
 from raytrain.engine.job import Job
-from raytrain.engine.loop import Trainer
-from raytrain.engine.machine import thread_count, tuned
-from raytrain.engine.team import Team
+from raytrain.engine.trainer import Trainer
 from raytrain.errors import InputError
-from raytrain.tracking.control import Control
-from raytrain.tracking.journal import FolderJournal
-from raytrain.tracking.run_folder import RunFolder
+from raytrain.folders.control import Control
+from raytrain.folders.run import RunFolder
+from raytrain.folders.run_writer import RunWriter
 
 
 @contextlib.contextmanager
 def opened_trainer(
     job: Job,
     run: RunFolder,
-    turn: str,
-    team: Team,
+    attempt_id: str,
+    dist: DistributedContext,
     source: Source,
     threads: int | None,
     is_recalled: Callable[[], bool] = bool,
 ) -> Iterator[Trainer]:
-    journal = FolderJournal(run, turn, job.recipe, is_recalled) if team.is_leader else None
+    journal = RunWriter(run, attempt_id, job.recipe, is_recalled) if dist.is_rank_zero else None
     with (
-        tuned(team.device, thread_count(job.recipe, team.device, threads)),
+        tuned(dist.device, thread_count(job.recipe, dist.device, threads)),
         journal.opened() if journal else contextlib.nullcontext(),
-        contextlib.closing(Trainer(job, team, source, journal)) as trainer,
+        contextlib.closing(Trainer(job, dist, source, journal)) as trainer,
     ):
         yield trainer
 
@@ -47,6 +47,6 @@ def own_device(gpus: float | None) -> torch.device:
 
 
 def train_here(job: Job, run: RunFolder, control: Control) -> None:
-    team = Team(own_device(job.recipe.cluster.gpus_per_worker))
-    with opened_trainer(job, run, control.new_turn(), team, read_here, None, control.stopping.is_set) as trainer:
+    dist = DistributedContext(own_device(job.recipe.cluster.gpus_per_worker))
+    with opened_trainer(job, run, control.new_attempt(), dist, read_here, None, control.stopping.is_set) as trainer:
         trainer.run()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.data import warp
-from raytrain.data.device import Batch
+from raytrain.data.batch import Batch
 from raytrain.recipe.task_spec import TaskSpec
 
 Geometry = Literal["mask", "points", "boxes"]

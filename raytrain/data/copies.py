@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain.data import samples
-from raytrain.data.host import on_all_cores
 from raytrain.data.samples import Reference
+from raytrain.host import on_all_cores
 from raytrain.plan.seeds import Indices
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 MOST_FILES_COMPARED = 200_000
 """Of each table. Beyond these, only the same path is the same file."""
@@ -21,12 +21,12 @@ _GLANCE_BYTES, _END_BYTES = 1 << 12, 1 << 20
 _FILES_PER_THREAD = 256
 
 
-def content_ids(columns: Sequence[tuple[Place, pa.ChunkedArray]]) -> list[Indices]:
+def content_ids(columns: Sequence[tuple[StoragePath, pa.ChunkedArray]]) -> list[Indices]:
     """For each root and file column, a number per row. Equal numbers are equal bytes."""
     names = [_full_names(root, column) for root, column in columns]
     encoded = pa.chunked_array(names, pa.large_binary()).combine_chunks().dictionary_encode()
     ids = np.split(encoded.indices.to_numpy().astype(np.int64), np.cumsum([len(each) for each in names])[:-1])
-    files: dict[int, Place] = {}
+    files: dict[int, StoragePath] = {}
     for (root, column), column_ids in zip(columns, ids, strict=True):
         references = column.slice(0, MOST_FILES_COMPARED).to_pylist()
         files |= {at: root / path for at, path in zip(column_ids.tolist(), references, strict=False) if _is_file(path)}
@@ -40,7 +40,7 @@ def _is_file(reference: Reference) -> bool:
     return isinstance(reference, str) and not reference.endswith("]")
 
 
-def _full_names(root: Place, column: pa.ChunkedArray) -> pa.Array:
+def _full_names(root: StoragePath, column: pa.ChunkedArray) -> pa.Array:
     """Paths from the top or, where the table holds the bytes, their digests."""
     values = column.combine_chunks()
     if not (pa.types.is_string(values.type) or pa.types.is_large_string(values.type)):
@@ -53,7 +53,7 @@ def _full_names(root: Place, column: pa.ChunkedArray) -> pa.Array:
     return pc.binary_join_element_wise(prefix, values, separator).cast(pa.large_binary())
 
 
-def _copies(files: dict[int, Place]) -> list[list[int]]:
+def _copies(files: dict[int, StoragePath]) -> list[list[int]]:
     """Few files are read: only those of one size, and at first only a little of each."""
     sizes = _sizes(files)
     # In object storage each look is a request, so there a copy must also have kept its name.
@@ -79,7 +79,7 @@ def _alike(groups: Iterable[Iterable[int]], key: Callable[[int], Hashable]) -> l
     return split
 
 
-def _sizes(files: dict[int, Place]) -> dict[int, int]:
+def _sizes(files: dict[int, StoragePath]) -> dict[int, int]:
     by_store = defaultdict(list)
     for at, file in files.items():
         by_store[file.at("" if file.is_local else file.path.partition("/")[0])].append(at)
@@ -90,7 +90,7 @@ def _sizes(files: dict[int, Place]) -> dict[int, int]:
     return sizes
 
 
-def _digest(file: Place, size: int, length: int) -> bytes | None:
+def _digest(file: StoragePath, size: int, length: int) -> bytes | None:
     """Of a long video, its two ends stand for the whole."""
     with contextlib.suppress(OSError), samples.opened_lazily(file.parent, file.name) as opened:
         start = opened.read(length)

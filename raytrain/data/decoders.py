@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
-from raytrain.data.rendering import DEFAULT, Rendering
+from raytrain.data.media.rendering import DEFAULT, Rendering
 from raytrain.errors import InputError, some
 
 IGNORE = 255

@@ -12,9 +12,9 @@ import ray
 import ray.data
 from ray.data.exceptions import ExecutionTimeoutError
 
-from raytrain.data.host import keep_freed_memory
 from raytrain.data.reader import WINDOW_BYTES, Block, Reader
 from raytrain.errors import InputError
+from raytrain.host import keep_freed_memory
 
 _SECONDS_WITHOUT_A_FREE_CPU = 60
 

@@ -22,7 +22,7 @@ from raytrain.data.decoders import (
     refuse_stretched,
 )
 from raytrain.errors import InputError, some
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 WINDOW_BYTES = 256 << 20
 Block = dict[str, NDArray[Any]]
@@ -49,7 +49,7 @@ class _LosslessBytes(np.ndarray):
 class Reader:
     """A request is a table with `row`, each file column, and that column's stamps."""
 
-    root: Place
+    root: StoragePath
     decoders: Mapping[str, Decoder]
     caches: Mapping[str, Cache]
 

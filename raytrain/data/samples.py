@@ -21,9 +21,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from raytrain.data.decoders import UNREADABLE, MaskCoding, open_rgb, upright_size
-from raytrain.data.video import VIDEO_SUFFIXES
+from raytrain.data.media.video import VIDEO_SUFFIXES
 from raytrain.plan.seeds import key_of
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 Reference = str | bytes
 _CELL = re.compile(r"(?P<path>.*)\[(?P<column>[^\[\]]*):(?P<group>\d+):(?P<row>\d+)\]")
@@ -34,7 +34,7 @@ _CROP = re.compile(r"(?P<path>.*)\[(?P<box>\d+,\d+,\d+,\d+)\]")
 class Dataset:
     """What a format found."""
 
-    root: Place
+    root: StoragePath
     """Paths in the tables count from here."""
     train: pa.Table
     val: pa.Table | None = None
@@ -69,7 +69,7 @@ def crop_reference(path: str, box: Sequence[int]) -> str:
     return f"{path}[{','.join(map(str, box))}]"
 
 
-def load(root: Place, reference: Reference) -> bytes:
+def load(root: StoragePath, reference: Reference) -> bytes:
     if isinstance(reference, bytes):
         return reference
     if crop := _as_part(reference, _CROP):
@@ -82,13 +82,13 @@ def load(root: Place, reference: Reference) -> bytes:
     return (root / reference).read_within()
 
 
-def opened(root: Place, reference: Reference) -> IO[bytes]:
+def opened(root: StoragePath, reference: Reference) -> IO[bytes]:
     """Only a video may be of any length."""
     is_video = isinstance(reference, str) and reference.lower().endswith(VIDEO_SUFFIXES)
     return (root / str(reference)).open() if is_video else io.BytesIO(load(root, reference))
 
 
-def opened_lazily(root: Place, reference: Reference) -> IO[bytes]:
+def opened_lazily(root: StoragePath, reference: Reference) -> IO[bytes]:
     """For reading a header: a whole file is not loaded."""
     if isinstance(reference, bytes) or reference.endswith("]"):
         return io.BytesIO(load(root, reference))
@@ -96,7 +96,7 @@ def opened_lazily(root: Place, reference: Reference) -> IO[bytes]:
     return open(file.path, "rb") if file.is_local else file.open()
 
 
-def picture_size(root: Place, reference: Reference) -> tuple[int, int] | None:
+def picture_size(root: StoragePath, reference: Reference) -> tuple[int, int] | None:
     """Height and width, or None for what is no readable picture."""
     try:
         with opened_lazily(root, reference) as file:
@@ -105,14 +105,14 @@ def picture_size(root: Place, reference: Reference) -> tuple[int, int] | None:
         return None
 
 
-def file_of(root: Place, reference: Reference) -> Place | None:
+def file_of(root: StoragePath, reference: Reference) -> StoragePath | None:
     if isinstance(reference, bytes):
         return None
     part = _as_part(reference, _CELL) or _as_part(reference, _CROP)
     return root / (part["path"] if part else reference)
 
 
-def stamps_of(root: Place, references: Sequence[Reference]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def stamps_of(root: StoragePath, references: Sequence[Reference]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Per file, two numbers that change with its content, and are 0 for a missing one.
 
     The first is of its size and time, which a copy can keep. The second, for the cache, also changes when another file
@@ -169,14 +169,14 @@ def _as_part(reference: str, kind: re.Pattern[str]) -> re.Match[str] | None:
 
 
 @functools.lru_cache(maxsize=16)
-def _picture(file: Place) -> Image.Image:
+def _picture(file: StoragePath) -> Image.Image:
     image = open_rgb(file.read_within())
     image.load()
     return image
 
 
 @functools.lru_cache(maxsize=4)
-def _row_group(file: Place, column: str, group: int) -> Any:
+def _row_group(file: StoragePath, column: str, group: int) -> Any:
     import pyarrow.parquet as pq
 
     with file.open() as opened:

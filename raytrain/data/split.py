@@ -12,10 +12,10 @@ from raytrain.data import samples
 from raytrain.data.cache import Cache
 from raytrain.data.decoder_key import decoder_key
 from raytrain.data.decoders import Decoder, context_of, covered_by
-from raytrain.data.host import core_count, on_all_cores
 from raytrain.data.reader import Block, Faults, Reader, stamp_column
+from raytrain.host import core_count, on_all_cores
 from raytrain.plan.seeds import Indices, key_of
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 # Looking up every file of a larger list would take minutes, so later rows are checked when they are first read.
 _ROWS_CHECKED_AHEAD = 200_000
@@ -36,7 +36,7 @@ class Split:
     """A sample is one row of the table or, like a clip of frames, several: its members."""
 
     def __init__(
-        self, root: Place, table: pa.Table, decoders: Mapping[str, Decoder], cached_share: float, budget: int
+        self, root: StoragePath, table: pa.Table, decoders: Mapping[str, Decoder], cached_share: float, budget: int
     ) -> None:
         self.members: Indices | None = None
         """Samples x members, for a split that is scored in such samples."""
@@ -152,7 +152,7 @@ class Split:
         reference = self.table["image"][int(rows_of(self.describe(np.array([sample])))[0])].as_py()
         return reference if isinstance(reference, str) else f"sample {sample}"
 
-    def first_file(self) -> Place | None:
+    def first_file(self) -> StoragePath | None:
         """A file that a machine must see to read this split, if there is any."""
         return samples.file_of(self.reader.root, self.table["image"][0].as_py())
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from raytrain.data.host import quick_imports
 from raytrain.encoders.base import Encoder, Features
 from raytrain.errors import InputError, some, suggest
+from raytrain.host import quick_imports
 from raytrain.recipe.schema import EncoderSpec
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -1,1 +1,1 @@
-"""The training loop. It knows no task type, no Ray and no MLflow."""
+"""The training loop and its step."""

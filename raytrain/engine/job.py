@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from raytrain.data.split import Split
-from raytrain.engine.leaks import Leaks
 from raytrain.recipe.schema import Recipe
+from raytrain.splits.leaks import Leaks
 from raytrain.tasks.base import Task
 
 
@@ -28,8 +28,8 @@ class TaskData:
         return self.task.memory() | self.record
 
     @property
-    def pass_length(self) -> int:
-        return self.task.pass_length(self.train.table)
+    def epoch_length(self) -> int:
+        return self.task.epoch_length(self.train.table)
 
     def splits(self) -> dict[str, Split]:
         return {name: each for name, each in vars(self).items() if isinstance(each, Split)}

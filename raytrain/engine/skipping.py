@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raytrain.plan.order import Order
+from raytrain.plan.samplers import Sampler
 from raytrain.plan.seeds import Indices, uniform
 
 
 class Skipper:
-    def __init__(self, order: Order, chance: float, key: int, device: torch.device) -> None:
+    def __init__(self, order: Sampler, chance: float, key: int, device: torch.device) -> None:
         self.order, self.chance, self.key = order, chance, key
         self.last_loss = torch.full((order.kind_count,), torch.nan, device=device)
         self.easy = torch.zeros(order.kind_count, dtype=torch.bool)

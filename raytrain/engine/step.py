@@ -6,22 +6,22 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from raytrain.data.device import Batch
-from raytrain.engine.averaging import Average
-from raytrain.engine.balancing import Balancer, holds_gradients_apart
-from raytrain.engine.clock import Clock
-from raytrain.engine.exchange import Exchange
-from raytrain.engine.gradients import Backpropagation, Shares
-from raytrain.engine.inputs import Inputs
+from raytrain.data.batch import Batch
+from raytrain.devices import is_exact
+from raytrain.distributed.context import DistributedContext
+from raytrain.distributed.reducer import GradientReducer
+from raytrain.engine.backward import Backpropagation, Shares
+from raytrain.engine.cuda_graphs import Batches, CudaGraphRunner, StepRNG
 from raytrain.engine.job import Job
-from raytrain.engine.machine import is_exact
 from raytrain.engine.meters import Meters
 from raytrain.engine.mining import Miner
-from raytrain.engine.model import Model
-from raytrain.engine.optimizer import Optimizer
-from raytrain.engine.replay import Batches, Chance, Replayer
+from raytrain.engine.profiler import PhaseTimer
 from raytrain.engine.streams import Stream
-from raytrain.engine.team import Team
+from raytrain.inputs.preprocessing import Inputs
+from raytrain.models.multitask import Model
+from raytrain.optim.balancer import Balancer, holds_gradients_apart
+from raytrain.optim.ema import ModelEMA
+from raytrain.optim.optimizer import Optimizer
 from raytrain.plan.schedules import value_at
 from raytrain.plan.selection import Selection
 from raytrain.recipe.schema import JOINT
@@ -30,24 +30,26 @@ _ACCEPTED = "was accepted"
 
 
 class Step:
-    def __init__(self, job: Job, model: Model, team: Team, streams: Mapping[str, Stream], meters: Meters) -> None:
+    def __init__(
+        self, job: Job, model: Model, dist: DistributedContext, streams: Mapping[str, Stream], meters: Meters
+    ) -> None:
         recipe = job.recipe
-        self.recipe, self.model, self.team, self.meters = recipe, model, team, meters
-        self.selection, self.chance = Selection(recipe), Chance(team.device, recipe.seed)
-        self.clock = Clock(team.device, recipe.profile)
-        self.exchange = Exchange(model, team, is_exact(recipe, team.device), holds_gradients_apart(recipe))
+        self.recipe, self.model, self.dist, self.meters = recipe, model, dist, meters
+        self.selection, self.chance = Selection(recipe), StepRNG(dist.device, recipe.seed)
+        self.clock = PhaseTimer(dist.device, recipe.profile)
+        self.exchange = GradientReducer(model, dist, is_exact(recipe, dist.device), holds_gradients_apart(recipe))
         self.inputs = {name: Inputs(task, model) for name, task in job.tasks.items()}
         self.miners = {
             name: Miner(name, streams[name], model, self.inputs[name], self.clock, recipe.seed, job.steps)
             for name in job.tasks
         }
-        self.backpropagate = {name: Backpropagation(name, model, team, self.chance, self.clock) for name in job.tasks}
+        self.backpropagate = {name: Backpropagation(name, model, dist, self.chance, self.clock) for name in job.tasks}
         self.balancer = Balancer(recipe, self.exchange)
         self.optimizer = Optimizer(recipe, model, job.steps)
-        self.average = Average(model, job.tasks, recipe.ema)
-        self.weights = {name: torch.ones((), dtype=torch.float64, device=team.device) for name in job.tasks}
-        has_graphs = team.device.type == "cuda" and recipe.gpu.graphs and not recipe.profile
-        self.replayer = Replayer(self.chance, team) if has_graphs and self.balancer.method.replayable else None
+        self.average = ModelEMA(model, job.tasks, recipe.ema)
+        self.weights = {name: torch.ones((), dtype=torch.float64, device=dist.device) for name in job.tasks}
+        has_graphs = dist.device.type == "cuda" and recipe.gpu.graphs and not recipe.profile
+        self.replayer = CudaGraphRunner(self.chance, dist) if has_graphs and self.balancer.method.replayable else None
 
     def __call__(self, step: int) -> list[str]:
         """Make the update that follows `step` finished ones, and return its tasks. Nothing here waits for a GPU."""
@@ -99,7 +101,7 @@ class Step:
             for name in tasks:
                 self.backpropagate[name].align(shares[name])
             figures = [tensor for each in shares.values() for tensor in each.tensors()]
-            self.exchange.add_up(figures, apart)
+            self.exchange.all_reduce(figures, apart)
 
         with self.clock("update"):
             losses = {name: self.weights[name] * shares[name].total() for name in tasks}
@@ -115,7 +117,7 @@ class Step:
     @torch.no_grad()
     def _losses_again(self, groups: Mapping[str, list[Batch]]) -> dict[str, Tensor]:
         losses = {name: self.weights[name] * self.backpropagate[name](own, 0.0).total() for name, own in groups.items()}
-        self.team.add_up(list(losses.values()))
+        self.dist.all_reduce(list(losses.values()))
         return losses
 
     def _measure(self, shares: Mapping[str, Shares], figures: dict[str, Tensor], accepted: Tensor) -> None:

@@ -11,15 +11,15 @@ import pyarrow as pa
 from pydantic import field_validator
 
 from raytrain.data.decoders import UNREADABLE
-from raytrain.data.host import on_all_cores
 from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.formats.own_outputs import without_own_outputs
+from raytrain.host import on_all_cores
 from raytrain.recipe.fields import Location
 from raytrain.recipe.task_spec import DataSpec
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif")
 ANY_IMAGE_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
@@ -56,27 +56,27 @@ class FolderFormat(Format):
         with refusing_undecodable_names():
             return root.encode().decode()
 
-    def folder(self) -> Place:
-        place = Place.parse(self.root)
+    def folder(self) -> StoragePath:
+        place = StoragePath.parse(self.root)
         if not place.is_folder():
             raise InputError(f"root {place} is not a folder")
         return place
 
     def splits(
         self,
-        parent: Place,
+        parent: StoragePath,
         suffixes: Sequence[str] = ("",),
         usual: Sequence[Sequence[str]] = (TRAIN_NAMES, VAL_NAMES),
         aliases: Mapping[str, str] | None = None,
-    ) -> tuple[Place | None, Place | None]:
+    ) -> tuple[StoragePath | None, StoragePath | None]:
         """The training and validation folders or lists in `parent`. Their names may leave out one of `suffixes`."""
 
-        def find(given: str | None, names: Sequence[str]) -> Place | None:
+        def find(given: str | None, names: Sequence[str]) -> StoragePath | None:
             if given == HELD_OUT:
                 return None
             names = [(aliases or {}).get(given, given).lower()] if given else names
             found = child(parent, *(name + suffix for name in names for suffix in suffixes))
-            places = [found, *(each / given for each in (parent, Place.parse(self.root)) if given)]
+            places = [found, *(each / given for each in (parent, StoragePath.parse(self.root)) if given)]
             found = next((each for each in places if each and (each.is_file() or each.is_folder())), None)
             if given and not found:
                 raise InputError(f"{parent} has no split '{given}'; it holds {_listing(parent)}")
@@ -84,7 +84,7 @@ class FolderFormat(Format):
 
         return find(self.train, usual[0]), find(self.val, usual[1])
 
-    def splits_by_word(self, root: Place, files: Sequence[str]) -> tuple[list[str], list[str]]:
+    def splits_by_word(self, root: StoragePath, files: Sequence[str]) -> tuple[list[str], list[str]]:
         """The training and validation files, by a word in their paths. A file without any such word trains."""
 
         def words(path: str) -> set[str]:
@@ -102,11 +102,11 @@ class FolderFormat(Format):
         return [path for path in train if path not in val], val
 
     def wrong_layout(self, expected: str) -> InputError:
-        root = Place.parse(self.root)
+        root = StoragePath.parse(self.root)
         return InputError(f"{root} is not in the {self.format} layout: expected {expected}, found {_listing(root)}")
 
 
-def _listing(folder: Place) -> str:
+def _listing(folder: StoragePath) -> str:
     return some([each.name for each in folder.children()], 8) or "nothing"
 
 
@@ -115,13 +115,13 @@ def is_stray(relative_path: str) -> bool:
     return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in relative_path.split("/"))
 
 
-def files_in(folder: Place, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
+def files_in(folder: StoragePath, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
     start = len(folder.path) + 1
     paths = without_own_outputs(folder, folder.files())
     return [path for path in paths if path.lower().endswith(suffixes) and not is_stray(path[start:])]
 
 
-def child(folder: Place, *names: str) -> Place | None:
+def child(folder: StoragePath, *names: str) -> StoragePath | None:
     """The first of `names` that the folder holds, in any letter case."""
     children = {each.name.lower(): each for each in folder.children()}
     return next((children[name] for name in names if name in children), None)
@@ -131,14 +131,14 @@ def stem(path: str) -> str:
     return posixpath.splitext(path)[0]
 
 
-def lines_of(file: Place) -> Iterator[tuple[int, str]]:
+def lines_of(file: StoragePath) -> Iterator[tuple[int, str]]:
     """The numbered lines of a list, without blank ones and # comments."""
     for number, line in enumerate(file.read_text().splitlines(), 1):
         if line.strip().strip(' \t,;"') and not line.lstrip().startswith("#"):
             yield number, line.strip()
 
 
-def fields_of(file: Place) -> Iterator[tuple[str, list[str]]]:
+def fields_of(file: StoragePath) -> Iterator[tuple[str, list[str]]]:
     """Each line's place, for errors, and its fields. Spaces, tabs, commas and semicolons all separate."""
     name = str(file)
     for number, line in lines_of(file):
@@ -175,7 +175,7 @@ def file_column(files: Sequence[str | bytes]) -> pa.Array:
     return pa.array(files, pa.large_binary() if isinstance(files[0], bytes) else pa.large_string())
 
 
-def path_column(root: Place, paths: Sequence[str]) -> pa.Array:
+def path_column(root: StoragePath, paths: Sequence[str]) -> pa.Array:
     """Paths are kept as they count from the root, so that they are short and the same on every machine."""
     return text_column([root.relative(path) for path in paths])
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from raytrain.data.objects import Role
+from raytrain.data.labels.objects import Role
 from raytrain.data.samples import picture_size
 from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, path_column
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 MOST_OBJECTS = 5000
 _REQUESTS_AT_ONCE = 32
@@ -32,7 +32,9 @@ class BoxFormat(FolderFormat):
     clip_boxes: bool = False
     """Cut boxes that reach beyond their image, instead of refusing them."""
 
-    def table(self, root: Place, images: Sequence[str], boxes_of: Callable[[int, Frame], Iterable[Box]]) -> pa.Table:
+    def table(
+        self, root: StoragePath, images: Sequence[str], boxes_of: Callable[[int, Frame], Iterable[Box]]
+    ) -> pa.Table:
         """`boxes_of` is given an image's index and its height and width."""
 
         def read(index: int) -> tuple[Frame, list[Box]]:
@@ -71,7 +73,7 @@ class LabelFiles(BoxFormat):
     unlabelled_is_empty: bool = False
     """Take an image without a label file to have no objects, instead of refusing it."""
 
-    def present(self, root: Place, images: Sequence[str], labels: Sequence[str]) -> list[bool]:
+    def present(self, root: StoragePath, images: Sequence[str], labels: Sequence[str]) -> list[bool]:
         found = [version is not None for version in root.versions(labels)]
         lone = [
             f"{image} ({label})" for image, label, is_there in zip(images, labels, found, strict=True) if not is_there
@@ -84,7 +86,7 @@ class LabelFiles(BoxFormat):
         return found
 
 
-def frame_of(image: Place) -> Frame | None:
+def frame_of(image: StoragePath) -> Frame | None:
     return picture_size(image.parent, image.name)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from raytrain.data.objects import Role
+from raytrain.data.labels.objects import Role
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import child, files_in
 from raytrain.formats.boxes import Box, BoxFormat, Frame
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _OTHER_KINDS = re.compile(r"captions|keypoints|panoptic|stuff|image_info")
 _ASPECT_SLACK = 0.02
@@ -38,7 +38,7 @@ class Coco(BoxFormat):
         table, classes = self._table(root, root.at(train[0]))
         return Dataset(root, table, self._table(root, root.at(val[0]))[0] if val else None, classes=classes)
 
-    def _table(self, root: Place, file: Place) -> tuple[pa.Table, dict[str, int]]:
+    def _table(self, root: StoragePath, file: StoragePath) -> tuple[pa.Table, dict[str, int]]:
         content = read_json(file)
         try:
             names = {each["id"]: _class_name(file, each) for each in content["categories"]}
@@ -73,7 +73,7 @@ class Coco(BoxFormat):
         return self.table(root, paths, boxes_of), {name: _whole(number) for number, name in names.items()}
 
 
-def _class_name(file: Place, category: dict[str, Any]) -> str:
+def _class_name(file: StoragePath, category: dict[str, Any]) -> str:
     if not (name := "" if category["name"] is None else str(category["name"]).strip()):
         raise InputError(f"{file}: the category {category['id']} has no name")
     return name
@@ -84,14 +84,14 @@ def _whole(number: Any) -> Any:
     return int(float(number)) if re.fullmatch(r"\d+(\.0)?", str(number)) else number
 
 
-def read_json(file: Place) -> Any:
+def read_json(file: StoragePath) -> Any:
     try:
         return json.loads(file.read_text())
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not JSON: {error}") from None
 
 
-def image_paths(root: Place, file: Place, names: list[str], given: str | None) -> list[str]:
+def image_paths(root: StoragePath, file: StoragePath, names: list[str], given: str | None) -> list[str]:
     """The JSON does not say which folder its names count from, so the usual ones are tried."""
     names, split = [name.replace("\\", "/") for name in names], posixpath.splitext(file.name)[0].rpartition("_")[2]
     usual = [root / split, root / "images" / split, file.parent, file.parent / "images", root / "images", root]
@@ -102,7 +102,7 @@ def image_paths(root: Place, file: Place, names: list[str], given: str | None) -
     return [(folder / name).path for name in names]
 
 
-def _scales(file: Place, image: dict[str, Any], frame: Frame) -> tuple[float, float]:
+def _scales(file: StoragePath, image: dict[str, Any], frame: Frame) -> tuple[float, float]:
     """Boxes are in the pixels that the JSON states, and the files may have been resized since."""
     height, width = float(image.get("height") or frame[0]), float(image.get("width") or frame[1])
     scale_x, scale_y = frame[1] / width, frame[0] / height

@@ -9,10 +9,10 @@ from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, files_in, stem
 from raytrain.formats.coco import image_paths, read_json
 from raytrain.formats.videos import Clip, clip_table
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 
-def captions_by_id(file: Place, annotations: Any) -> dict[str, list[str]]:
+def captions_by_id(file: StoragePath, annotations: Any) -> dict[str, list[str]]:
     captions: dict[str, list[str]] = {}
     for number, each in enumerate(annotations, 1):
         if not (isinstance(each, dict) and "image_id" in each and isinstance(each.get("caption"), str)):
@@ -37,7 +37,7 @@ class CocoCaptions(FolderFormat):
             raise InputError(f"{root} has {some([*train, *val])}; name one of each under the keys train and val")
         return Dataset(root, self._table(root, root.at(train[0])), self._table(root, root.at(val[0])) if val else None)
 
-    def _table(self, root: Place, file: Place) -> pa.Table:
+    def _table(self, root: StoragePath, file: StoragePath) -> pa.Table:
         content = read_json(file)
         try:
             captions, names = (

@@ -13,7 +13,7 @@ from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import IMAGE_SUFFIXES, child, each_readable, files_in, numbers_of
 from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table, with_background
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _OBSERVATION = np.dtype([("x", "<f8"), ("y", "<f8"), ("point", "<i8")])
 _MOST_BACKGROUND = 1000
@@ -58,7 +58,7 @@ class Colmap(KeypointFormat):
             root, table.set_column(table.schema.get_field_index("group"), "group", [groups]), unreadable=unreadable
         )
 
-    def _database(self, root: Place) -> Place:
+    def _database(self, root: StoragePath) -> StoragePath:
         found = [(root / self.database).path] if self.database else files_in(root, (".db",))
         if len(found) != 1 or not root.at(found[0]).is_file():
             raise InputError(
@@ -68,7 +68,7 @@ class Colmap(KeypointFormat):
         return root.at(found[0])
 
 
-def read_model(file: Place) -> Iterator[tuple[str, np.ndarray]]:
+def read_model(file: StoragePath) -> Iterator[tuple[str, np.ndarray]]:
     """Each image's name and observations, in the order of its keypoints."""
     try:
         yield from _binary(file.read()) if file.name.lower().endswith(".bin") else _text(file)
@@ -85,7 +85,7 @@ def _binary(content: bytes) -> Iterator[tuple[str, np.ndarray]]:
         at = end + 9 + count * _OBSERVATION.itemsize
 
 
-def _text(file: Place) -> Iterator[tuple[str, np.ndarray]]:
+def _text(file: StoragePath) -> Iterator[tuple[str, np.ndarray]]:
     name = None
     for number, line in enumerate(file.read_text().splitlines(), 1):
         fields = line.split(maxsplit=9)
@@ -100,7 +100,7 @@ def _text(file: Place) -> Iterator[tuple[str, np.ndarray]]:
             name = None
 
 
-def read_keypoints(database: Place) -> dict[str, np.ndarray]:
+def read_keypoints(database: StoragePath) -> dict[str, np.ndarray]:
     if not database.is_local:
         raise InputError(f"{database}: SQLite reads only from a disk")
     query = "SELECT name, rows, cols, data FROM images JOIN keypoints USING (image_id) WHERE rows > 0"

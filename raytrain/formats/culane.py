@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from raytrain.data.lanes import CATEGORIES, CULANE_FRAME, FARTHEST_POINT, Lane, slots_of
+from raytrain.data.labels.lanes import CATEGORIES, CULANE_FRAME, FARTHEST_POINT, Lane, slots_of
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, FolderFormat, child, fields_of, files_in, lines_of, numbers_of, stem
 from raytrain.formats.boxes import frame_of
 from raytrain.formats.lanes import Scene, drawn_scene, lane_table, slot_names
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 LINES = ".lines.txt"
 _THICKNESS = 16
@@ -33,7 +33,7 @@ class Entry(NamedTuple):
     where: str = ""
 
 
-def read_entries(file: Place) -> list[Entry]:
+def read_entries(file: StoragePath) -> list[Entry]:
     entries, name = [], str(file)
     for index, (number, line) in enumerate(lines_of(file)):
         if match := _LISTED.fullmatch(line.replace("\\", "/")):
@@ -48,7 +48,7 @@ def read_entries(file: Place) -> list[Entry]:
     return entries
 
 
-def read_lanes(file: Place) -> list[Lane]:
+def read_lanes(file: StoragePath) -> list[Lane]:
     """A blank line is no lane."""
     lanes = []
     for where, fields in fields_of(file):
@@ -59,7 +59,7 @@ def read_lanes(file: Place) -> list[Lane]:
     return lanes
 
 
-def read_categories(root: Place) -> dict[str, int]:
+def read_categories(root: StoragePath) -> dict[str, int]:
     """The scene category of each test image."""
     found: dict[str, int] = {}
     for path in files_in(root / "list/test_split", (".txt",)):
@@ -93,7 +93,7 @@ class Culane(FolderFormat):
         unfit = _too_many_lanes(root, tables[0], slots) if is_guess else []
         return Dataset(root, tables[0], tables[1], classes=slot_names(slots), unfit_keys=unfit)
 
-    def _table(self, root: Place, entries: list[Entry], slots: int, categories: dict[str, int]) -> pa.Table:
+    def _table(self, root: StoragePath, entries: list[Entry], slots: int, categories: dict[str, int]) -> pa.Table:
         first = entries[0]
         is_placeholder = len(entries) > 1 and len({entry.mask for entry in entries}) == 1  # as some test lists have
         has_masks = bool(first.mask) and not is_placeholder and (root / str(first.mask)).parent.is_folder()
@@ -114,7 +114,7 @@ class Culane(FolderFormat):
         return lane_table(scenes)
 
 
-def _too_many_lanes(root: Place, table: pa.Table, slots: int) -> list[str]:
+def _too_many_lanes(root: StoragePath, table: pa.Table, slots: int) -> list[str]:
     """A lane without a slot can never be found, which caps the recall."""
     counts = table["lane_count"].to_numpy()
     if counts.max() <= slots:
@@ -123,7 +123,7 @@ def _too_many_lanes(root: Place, table: pa.Table, slots: int) -> list[str]:
     return [f"{image} has {counts.max()} lanes, but a model finds only {slots} by default; set slots under data"]
 
 
-def _scene(root: Place, entry: Entry, lanes: list[Lane], slots: int, draws: bool, ignores_flags: bool) -> Scene:
+def _scene(root: StoragePath, entry: Entry, lanes: list[Lane], slots: int, draws: bool, ignores_flags: bool) -> Scene:
     frame = frame_of(root / entry.image) or CULANE_FRAME
     if not draws:
         if not entry.mask or len(entry.flags) != slots:

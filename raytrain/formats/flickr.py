@@ -9,7 +9,7 @@ from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, HELD_OUT, FolderFormat, csv_fields, files_in, lines_of, stem
 from raytrain.formats.videos import Clip, clip_table
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _LINE = re.compile(rf"""(?i)"?(.+?(?:{ANY_IMAGE_SUFFIX})(?:\.\d)?)"?(?:#\d+|\s*\|\s*\d+)?([\s,;|])\s*(.*)""")
 _CAPTION_FILE = re.compile(r"(?i)(?<!lemma\.)token(\.txt)?$|/(captions|results)\.(txt|csv)$")
@@ -19,7 +19,7 @@ def is_caption_list(lines: list[str]) -> bool:
     return any(map(_LINE.fullmatch, lines))
 
 
-def read_captions(file: Place) -> dict[str, list[str]]:
+def read_captions(file: StoragePath) -> dict[str, list[str]]:
     """By the image's file name."""
     captions: dict[str, list[str]] = {}
     for index, (number, line) in enumerate(lines_of(file)):
@@ -65,7 +65,7 @@ class Flickr(FolderFormat):
         return Dataset(root, table(train), table(val) if val else None)
 
 
-def _listed(root: Place, texts: list[str], given: str | None, usual: str) -> list[str] | None:
+def _listed(root: StoragePath, texts: list[str], given: str | None, usual: str) -> list[str] | None:
     ends = (f"{given or usual}images.txt".lower(), f"/{given or usual}.txt".lower(), f"/{given}".lower())
     path = next((path for path in texts if path.lower().endswith(ends)), None)
     if given and not path:

@@ -6,13 +6,13 @@ import re
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data import keypoints
+from raytrain.data.labels import keypoints
 from raytrain.data.samples import Dataset, array_column
 from raytrain.errors import InputError, suggest
 from raytrain.formats.base import each_readable, fields_of, files_in, numbers_of
 from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table
 from raytrain.recipe.fields import Count
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _HOMOGRAPHY = re.compile(r"(?i)H_?1(?:_|to)(\d+)p?(?:\.txt)?")
 _IMAGE = re.compile(r"(?i)(?:img)?(\d+)\.\w+")
@@ -47,7 +47,7 @@ class Hpatches(KeypointFormat):
         self.refuse_unreadable(unreadable, tables)
         return Dataset(root, pa.concat_tables(tables), pa.concat_tables(tables), unreadable=unreadable)
 
-    def _table(self, root: Place, views: list[tuple[Place, np.ndarray]], number: int) -> pa.Table:
+    def _table(self, root: StoragePath, views: list[tuple[StoragePath, np.ndarray]], number: int) -> pa.Table:
         images = [keypoints.grey(file.read_within()) for file, _ in views]
         own = keypoints.sift_keypoints(images[0])
         own = own[own[:, 2] >= self.least_scale][: self.points]
@@ -66,7 +66,7 @@ class Hpatches(KeypointFormat):
         return keypoint_table(sightings).append_column("from_first", array_column(matrices))
 
 
-def _views(folder: Place) -> list[tuple[Place, np.ndarray]]:
+def _views(folder: StoragePath) -> list[tuple[StoragePath, np.ndarray]]:
     """Each image, with the homography that leads to it from the first."""
     children = [each for each in folder.children() if not each.name.startswith(".")]
     matrices = {int(match[1]): each for each in children if (match := _HOMOGRAPHY.fullmatch(each.name))}
@@ -82,7 +82,7 @@ def _views(folder: Place) -> list[tuple[Place, np.ndarray]]:
     return [(images[1], np.eye(3)), *((images[number], _homography(matrices[number])) for number in sorted(matrices))]
 
 
-def _homography(file: Place) -> np.ndarray:
+def _homography(file: StoragePath) -> np.ndarray:
     rows = [numbers_of(fields, where) for where, fields in fields_of(file)]
     if list(map(len, rows)) != [3, 3, 3]:
         raise InputError(f"{file}: a homography is 3 lines of 3 numbers, but its lines have {list(map(len, rows))}")

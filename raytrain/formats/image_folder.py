@@ -5,7 +5,7 @@ import pyarrow as pa
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, files_in, path_column, text_column
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 
 class ImageFolder(FolderFormat):
@@ -19,7 +19,7 @@ class ImageFolder(FolderFormat):
             return Dataset(root, self._table(root, root))
         return Dataset(root, self._table(root, train), val and self._table(root, val))
 
-    def _table(self, root: Place, folder: Place) -> pa.Table:
+    def _table(self, root: StoragePath, folder: StoragePath) -> pa.Table:
         images = files_in(folder)
         parts = [path[len(folder.path) + 1 :].partition("/") for path in images]
         loose = [name for name, _, rest in parts if not rest]

@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data.keypoints import BACKGROUND, REACH, UNLIT
+from raytrain.data.labels.keypoints import BACKGROUND, REACH, UNLIT
 from raytrain.data.samples import array_column
 from raytrain.errors import InputError
 from raytrain.formats.base import FolderFormat, file_column

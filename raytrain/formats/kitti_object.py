@@ -9,13 +9,13 @@ from typing import Annotated
 import pyarrow as pa
 from pydantic import Field
 
-from raytrain.data.objects import LEAST_HEIGHTS, Role
+from raytrain.data.labels.objects import LEAST_HEIGHTS, Role
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, suggest
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, child, fields_of, files_in, lines_of, numbers_of, stem
 from raytrain.formats.boxes import Box, LabelFiles
 from raytrain.recipe.fields import Count, OneOrMore
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 BENCHMARK = ("Car", "Pedestrian", "Cyclist")
 NEIGHBOURS = {"Van": "Car", "Person_sitting": "Pedestrian"}
@@ -42,7 +42,7 @@ class Line:
         return sum(bottom - top < height or occlusion > hidden or truncation > cut for height, hidden, cut in limits)
 
 
-def read_lines(file: Place, fields: Sequence[int] = (15, 16)) -> Iterator[Line]:
+def read_lines(file: StoragePath, fields: Sequence[int] = (15, 16)) -> Iterator[Line]:
     for where, (kind, *rest) in fields_of(file):
         if 1 + len(rest) not in fields:
             raise InputError(
@@ -67,7 +67,7 @@ class Meanings:
         self.seen: set[str] = set()
         """The types in the files that were read."""
 
-    def boxes(self, file: Place) -> Iterator[Box]:
+    def boxes(self, file: StoragePath) -> Iterator[Box]:
         for line in read_lines(file):
             if line.kind.lower() not in self._meanings:
                 raise InputError(
@@ -117,7 +117,7 @@ class KittiObject(LabelFiles):
             root, tables[0], tables[1], classes=classes, unfit_keys=self._unseen_types(labels, meanings.seen)
         )
 
-    def _unseen_types(self, folder: Place, seen: set[str]) -> list[str]:
+    def _unseen_types(self, folder: StoragePath, seen: set[str]) -> list[str]:
         """A misspelt class would make background of the real one. KITTI's own types may be absent from a subset."""
         known = {kind.lower() for kind in (*TYPES, *seen)}
         return [
@@ -127,13 +127,15 @@ class KittiObject(LabelFiles):
             if name.lower() not in known
         ]
 
-    def _table(self, root: Place, pairs: Mapping[str, str | None], folder: Place, meanings: Meanings) -> pa.Table:
+    def _table(
+        self, root: StoragePath, pairs: Mapping[str, str | None], folder: StoragePath, meanings: Meanings
+    ) -> pa.Table:
         labels = [label or (folder / f"{stem(posixpath.basename(image))}.txt").path for image, label in pairs.items()]
         present = self.present(root, list(pairs), labels)
         return self.table(root, list(pairs), lambda at, _: meanings.boxes(root.at(labels[at])) if present[at] else ())
 
 
-def _listed(file: Place, by_name: Mapping[str, str]) -> dict[str, str | None]:
+def _listed(file: StoragePath, by_name: Mapping[str, str]) -> dict[str, str | None]:
     pairs: dict[str, str | None] = {}
     for index, (number, line) in enumerate(lines_of(file)):
         if match := _LISTED.fullmatch(line.replace("\\", "/")):

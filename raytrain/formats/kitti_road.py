@@ -10,7 +10,7 @@ from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, files_in, path_column, text_column
 from raytrain.formats.list_file import read_list
 from raytrain.formats.mask_values import counts_in
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 
 class KittiRoad(FolderFormat):
@@ -32,7 +32,7 @@ class KittiRoad(FolderFormat):
             root, samples, val and _listed(root, val), coding, unfit_keys=self._unseen_colours(root, samples)
         )
 
-    def _unseen_colours(self, root: Place, samples: pa.Table) -> list[str]:
+    def _unseen_colours(self, root: StoragePath, samples: pa.Table) -> list[str]:
         """Other colours are ignored, so a wrong one would leave a single class to score."""
         seen: set[int | Colour] = set()
         for mask in samples["mask"].to_pylist():
@@ -45,7 +45,7 @@ class KittiRoad(FolderFormat):
             if seen and colour not in seen
         ]
 
-    def _every_image(self, root: Place) -> pa.Table:
+    def _every_image(self, root: StoragePath) -> pa.Table:
         images = files_in(root / "training/image_2")
         if not images:
             raise self.wrong_layout("training/image_2/ and training/gt_image_2/")
@@ -54,7 +54,7 @@ class KittiRoad(FolderFormat):
         return _table(path_column(root, images), path_column(root, masks))
 
 
-def _listed(root: Place, file: Place) -> pa.Table:
+def _listed(root: StoragePath, file: StoragePath) -> pa.Table:
     table = read_list(root, file, "mask")
     masks = [(file.parent / mask.replace("\\", "/")).path for mask in table["mask"].to_pylist()]
     return _table(table["image"], path_column(root, masks))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data import lanes
-from raytrain.data.lanes import Lane
+from raytrain.data.labels import lanes
+from raytrain.data.labels.lanes import Lane
 from raytrain.data.samples import array_column
 from raytrain.formats.base import file_column
 

@@ -11,7 +11,7 @@ from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
 from raytrain.formats.base import HELD_OUT, each_readable, files_in, lines_of, stem
 from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table, with_background
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _OF_PHOTO = re.compile(r"-kp-minsc-[\d.]+?(\.h5)?$")
 _MOST_BACKGROUND = 1000
@@ -24,7 +24,7 @@ class LiftH5(KeypointFormat):
         tables = [self._table(root, split, unreadable) for split in splits]
         return Dataset(root, tables[0], tables[1] if tables[1:] else None, unreadable=unreadable)
 
-    def _table(self, root: Place, split: str, unreadable: list[str]) -> pa.Table:
+    def _table(self, root: StoragePath, split: str, unreadable: list[str]) -> pa.Table:
         named = {each.name: each for each in root.children() if each.name.startswith("split-")}
         listed = next((each for name, each in named.items() if f"-{split}-" in name and name.endswith(".txt")), None)
         indices = next((each for name, each in named.items() if name.endswith(".h5")), None)
@@ -51,7 +51,7 @@ class LiftH5(KeypointFormat):
         return keypoint_table(sightings)
 
 
-def _arrays(file: Place, *keys: str) -> list[np.ndarray]:
+def _arrays(file: StoragePath, *keys: str) -> list[np.ndarray]:
     import h5py
 
     try:

@@ -7,17 +7,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from raytrain.data.host import on_all_cores
 from raytrain.errors import InputError
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, csv_fields, text_column
-from raytrain.storage import MOST_TEXT_BYTES, Place, refuse_larger
+from raytrain.host import on_all_cores
+from raytrain.storage import MOST_TEXT_BYTES, StoragePath, refuse_larger
 
 # The path ends at its suffix, so paths and labels may both hold spaces, whatever separates them.
 _PATH_AND_REST = rf"""(?i)^["']?(?:\./)?(?P<path>.+?(?:{ANY_IMAGE_SUFFIX}))["']?(?P<rest>[\s,;|].*)$"""
 _BLANK_OR_COMMENT = r"^(?:[\s,;]*$|#)"
 
 
-def read_list(root: Place, file: Place, second: str) -> pa.Table:
+def read_list(root: StoragePath, file: StoragePath, second: str) -> pa.Table:
     """The columns `image` and `second`. Paths in the file count from its folder, and in the table from `root`."""
     folder = root.relative(file.parent.path)
     chunks, first_numbers = _lines(file), [1]
@@ -49,7 +49,7 @@ def read_list(root: Place, file: Place, second: str) -> pa.Table:
     return pa.concat_tables(tables).combine_chunks()  # so that splitting it makes one copy, and not two
 
 
-def _lines(file: Place) -> list[pa.Array]:
+def _lines(file: StoragePath) -> list[pa.Array]:
     """In chunks. The CSV reader, with a separator that no text holds, deals with line ends and byte-order marks."""
     try:
         with file.open() as opened:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
 from raytrain.formats.base import HELD_OUT, FolderFormat, child, files_in, path_column, text_column
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _NAME = re.compile(r"(-?\d+)_c(\d+)", re.IGNORECASE)
 _JUNK, _DISTRACTOR = -1, 0
@@ -32,7 +32,7 @@ class Market1501(FolderFormat):
         return Dataset(root, people, test.append_column("in_gallery", [~is_query]))
 
 
-def _table(root: Place, folder: Place, left_out: tuple[int, ...]) -> pa.Table:
+def _table(root: StoragePath, folder: StoragePath, left_out: tuple[int, ...]) -> pa.Table:
     rows = []
     for path in files_in(folder):
         match = _NAME.match(posixpath.basename(path))

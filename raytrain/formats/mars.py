@@ -12,7 +12,7 @@ from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
 from raytrain.formats.base import FolderFormat, child, files_in, lines_of, path_column, text_column
 from raytrain.recipe.fields import Count
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _NAME = re.compile(r"(\d{4}|00-1)C(\d)T(\d{4})F\d+\.", re.IGNORECASE)
 _JUNK, _DISTRACTOR = -1, 0
@@ -26,8 +26,8 @@ class Tracks:
     """Rows of the table, from 0."""
 
 
-def read_tracks(info: Place, split: str) -> Tracks:
-    def array(file: Place, key: str) -> np.ndarray:
+def read_tracks(info: StoragePath, split: str) -> Tracks:
+    def array(file: StoragePath, key: str) -> np.ndarray:
         from scipy.io import loadmat
         from scipy.io.matlab import MatReadError
 
@@ -52,7 +52,7 @@ class Mars(FolderFormat):
             raise self.wrong_layout("bbox_train/, bbox_test/ and info/")
         return Dataset(root, _training_frames(root, train), test and self._test_frames(root, test))
 
-    def _test_frames(self, root: Place, folder: Place) -> pa.Table:
+    def _test_frames(self, root: StoragePath, folder: StoragePath) -> pa.Table:
         """The gallery is every tracklet but the junk, queries included."""
         if (info := child(root, "info")) is None:
             raise InputError(
@@ -81,7 +81,7 @@ class Mars(FolderFormat):
         return pa.table(columns | {"in_gallery": np.ones(len(tracklets), bool)})
 
 
-def _training_frames(root: Place, folder: Place) -> pa.Table:
+def _training_frames(root: StoragePath, folder: StoragePath) -> pa.Table:
     """Junk and distractors are false alarms."""
     paths, labels, cameras, tracklets = files_in(folder), [], [], []
     for path in paths:

@@ -13,7 +13,7 @@ from raytrain.data.samples import Dataset, picture_size
 from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, files_in, lines_of, path_column, stem
 from raytrain.formats.mask_values import BLACK_AND_WHITE, Counts, count_all, count_enough, refuse_ambiguous, totals
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _IMAGE_NAMES = ("images", "image", "imgs", "img")
 _MASK_NAMES = ("masks", "mask", "labels", "annotations")
@@ -41,7 +41,7 @@ class MaskFolder(FolderFormat):
             self._refuse_stretched(root, table)
         return Dataset(root, tables[0], tables[1] if val else None, coding)
 
-    def _split_folders(self, root: Place) -> list[tuple[Place, Place] | None]:
+    def _split_folders(self, root: StoragePath) -> list[tuple[StoragePath, StoragePath] | None]:
         """`train/images`, or `images/train`, or no split."""
         if (pair := _folders(root)) is None:
             return [_folders(split) if split else None for split in self.splits(root)]
@@ -50,7 +50,7 @@ class MaskFolder(FolderFormat):
         )
         return [train, val] if train else [pair, None]
 
-    def _coding(self, root: Place, masks: list[Place]) -> MaskCoding:
+    def _coding(self, root: StoragePath, masks: list[StoragePath]) -> MaskCoding:
         ignored = self.ignore if isinstance(self.ignore, list) else [IGNORE if self.ignore is None else self.ignore]
         if values := self._listed_values(root):
             could_ignore_a_class = self.ignore is None and set(values.values()) <= set(range(IGNORE))
@@ -79,7 +79,7 @@ class MaskFolder(FolderFormat):
                 raise InputError(f"{mask}: {error}") from None
         return coding
 
-    def _listed_values(self, root: Place) -> Mapping[str, int | Colour]:
+    def _listed_values(self, root: StoragePath) -> Mapping[str, int | Colour]:
         listed = child(root, "classes.txt")
         classes = self.classes or (listed and [line for _, line in lines_of(listed)]) or {}
         if isinstance(classes, dict):
@@ -89,7 +89,7 @@ class MaskFolder(FolderFormat):
             raise InputError(f"classes: a name is repeated in {some(names, 20)}")
         return {name: index for index, name in enumerate(names)}
 
-    def _black_and_white(self, root: Place, listed: Mapping[str, int | Colour]) -> dict[str, int]:
+    def _black_and_white(self, root: StoragePath, listed: Mapping[str, int | Colour]) -> dict[str, int]:
         """Two classes that were saved as 0 and 255, so that 255 is not the ignored value."""
         if listed and (len(listed) != 2 or isinstance(self.classes, dict)):
             raise InputError(
@@ -98,7 +98,7 @@ class MaskFolder(FolderFormat):
             )
         return dict(zip(listed or ("0", "255"), (0, 255), strict=True))
 
-    def _refuse_stretched(self, root: Place, table: pa.Table) -> None:
+    def _refuse_stretched(self, root: StoragePath, table: pa.Table) -> None:
         """The reader checks each mask too, but for data beyond the cache only once training has begun."""
         for pair in (table if root.is_local else table.slice(0, _REMOTE_PAIRS_LOOKED_AT)).to_pylist():
             mask_size, image_size = (picture_size(root, pair[column]) for column in ("mask", "image"))
@@ -119,12 +119,12 @@ def _found_classes(counts: Counts, ignored: Sequence[int | Colour]) -> list[int 
     return classes
 
 
-def _folders(parent: Place) -> tuple[Place, Place] | None:
+def _folders(parent: StoragePath) -> tuple[StoragePath, StoragePath] | None:
     images, masks = child(parent, *_IMAGE_NAMES), child(parent, *_MASK_NAMES)
     return (images, masks) if images and masks else None
 
 
-def _pairs(root: Place, image_folder: Place, mask_folder: Place) -> pa.Table:
+def _pairs(root: StoragePath, image_folder: StoragePath, mask_folder: StoragePath) -> pa.Table:
     images, masks = _by_name(image_folder), _by_name(mask_folder)
     masks = {name if name in images else re.sub(r"[_-](mask|label|gt|seg)$", "", name): masks[name] for name in masks}
     if not images:
@@ -138,7 +138,7 @@ def _pairs(root: Place, image_folder: Place, mask_folder: Place) -> pa.Table:
     )
 
 
-def _by_name(folder: Place) -> dict[str, str]:
+def _by_name(folder: StoragePath) -> dict[str, str]:
     named: dict[str, str] = {}
     for path in files_in(folder):
         other = named.setdefault(stem(path[len(folder.path) + 1 :]).lower(), path)

@@ -4,18 +4,18 @@ import collections
 from collections.abc import Mapping, Sequence
 
 from raytrain.data.decoders import IGNORE, UNREADABLE, Colour, NoSuchClass, mask_counts, open_mask
-from raytrain.data.host import on_all_cores
 from raytrain.errors import InputError
-from raytrain.storage import Place
+from raytrain.host import on_all_cores
+from raytrain.storage import StoragePath
 
-Counts = Mapping[Place, Mapping[int | Colour, int]]
+Counts = Mapping[StoragePath, Mapping[int | Colour, int]]
 """Per mask, the pixels of each value."""
 BLACK_AND_WHITE = frozenset({0, IGNORE})
 _SAMPLED_MASKS = 16
 _STRAY_SHARE = 0.02
 
 
-def counts_in(mask: Place, by_colour: bool = False) -> dict[int | Colour, int]:
+def counts_in(mask: StoragePath, by_colour: bool = False) -> dict[int | Colour, int]:
     try:
         return mask_counts(open_mask(mask.read_within(), by_colour))
     except NoSuchClass as error:
@@ -24,11 +24,11 @@ def counts_in(mask: Place, by_colour: bool = False) -> dict[int | Colour, int]:
         return {}  # reported with the other unreadable files
 
 
-def count_all(masks: Sequence[Place]) -> Counts:
+def count_all(masks: Sequence[StoragePath]) -> Counts:
     return dict(zip(masks, on_all_cores(counts_in, masks), strict=True))
 
 
-def count_enough(masks: Sequence[Place]) -> Counts:
+def count_enough(masks: Sequence[StoragePath]) -> Counts:
     """Of a few masks if those clearly hold class numbers, and otherwise of all."""
     sample = count_all(masks[:: -(-len(masks) // _SAMPLED_MASKS)])
     return count_all(masks) if totals(sample).keys() <= BLACK_AND_WHITE or _stray_mask(sample) else sample
@@ -51,7 +51,7 @@ def refuse_ambiguous(counts: Counts) -> None:
         )
 
 
-def _stray_mask(counts: Counts) -> Place | None:
+def _stray_mask(counts: Counts) -> StoragePath | None:
     """The first mask with values besides 0 and 255, if those look like slips among black and white."""
     pixels = totals(counts)
     others = pixels.keys() - BLACK_AND_WHITE

@@ -12,7 +12,7 @@ from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, fields_of, files_in, numbers_of, stem, text_column
 from raytrain.formats.boxes import frame_of
 from raytrain.recipe.fields import Count, Fraction
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _DETECTOR = re.compile(r"-(DPM|FRCNN|SDP)$")  # MOT17 holds each sequence three times
 _NO_PERSON = (8, 9, 10, 11)  # distractors and occluders
@@ -40,7 +40,7 @@ class Mot(FolderFormat):
         ]
         return Dataset(root, *tables, unfit_keys=unfit)
 
-    def _table(self, root: Place, folder: Place, seen: set[float]) -> pa.Table:
+    def _table(self, root: StoragePath, folder: StoragePath, seen: set[float]) -> pa.Table:
         """Adds the classes that it meets to `seen`."""
         sequences = {_DETECTOR.sub("", each.name): each for each in [folder, *folder.folders()] if child(each, "img1")}
         rows = [row for name, each in sequences.items() for row in self._crops(root, each, name, seen)]
@@ -49,7 +49,9 @@ class Mot(FolderFormat):
         images, labels = zip(*(row[1:] for row in sorted(rows)), strict=True)  # by frame, so each is decoded once
         return pa.table({"image": text_column(images), "label": text_column(labels)})
 
-    def _crops(self, root: Place, sequence: Place, name: str, seen: set[float]) -> Iterator[tuple[str, str, str]]:
+    def _crops(
+        self, root: StoragePath, sequence: StoragePath, name: str, seen: set[float]
+    ) -> Iterator[tuple[str, str, str]]:
         frames = frames_of(sequence)
         height, width = frame_of(sequence.at(frames[min(frames)])) or (1 << 30, 1 << 30)
         for frame, (_, track, x, y, across, down, *rest) in read_rows(sequence / "gt/gt.txt", frames):
@@ -69,7 +71,7 @@ class Mot(FolderFormat):
                 yield frames[frame], crop_reference(root.relative(frames[frame]), box), label
 
 
-def frames_of(sequence: Place) -> dict[int, str]:
+def frames_of(sequence: StoragePath) -> dict[int, str]:
     """Each frame's file, by its number."""
     names = {path: stem(posixpath.basename(path)) for path in files_in(child(sequence, "img1") or sequence / "img1")}
     frames = {int(name): path for path, name in names.items() if name.isdecimal()}
@@ -78,7 +80,7 @@ def frames_of(sequence: Place) -> dict[int, str]:
     return frames
 
 
-def read_rows(file: Place, frames: dict[int, str]) -> Iterator[tuple[int, list[float]]]:
+def read_rows(file: StoragePath, frames: dict[int, str]) -> Iterator[tuple[int, list[float]]]:
     """The frame's number and all the numbers of each line."""
     for index, (where, fields) in enumerate(fields_of(file)):
         if index == 0 and fields[0].strip('"<>').lower().startswith("frame"):  # a header

@@ -12,7 +12,7 @@ from raytrain.data.samples import Dataset
 from raytrain.formats.base import Format
 from raytrain.formats.videos import Clip, clip_table
 from raytrain.recipe.fields import Count
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _SIDE, _FRAMES = 32, 8
 _COLOURS, _CORNERS = ("red", "green", "blue"), {"disc": 32, "triangle": 3}
@@ -27,7 +27,7 @@ class MovingShapes(Format):
     """Validation videos."""
 
     def read(self) -> Dataset:
-        return Dataset(Place("/"), self._table(0, self.samples), self._table(1, self.val_samples))
+        return Dataset(StoragePath("/"), self._table(0, self.samples), self._table(1, self.val_samples))
 
     def _table(self, split: int, count: int) -> pa.Table:
         clips = []

@@ -3,12 +3,12 @@
 import posixpath
 from collections.abc import Sequence
 
-from raytrain.storage import Place, stored_json
+from raytrain.storage import StoragePath, stored_json
 
 RECORDS, RECORD_FORMAT = ".raytrain/records", 1
 
 
-def read_record(record: Place) -> dict[str, list[str]]:
+def read_record(record: StoragePath) -> dict[str, list[str]]:
     """The files that a command wrote, from its output folder, each with its checksums."""
     try:
         with stored_json(record, RECORD_FORMAT) as stored:
@@ -17,7 +17,7 @@ def read_record(record: Place) -> dict[str, list[str]]:
         return {}
 
 
-def without_own_outputs(folder: Place, paths: Sequence[str]) -> Sequence[str]:
+def without_own_outputs(folder: StoragePath, paths: Sequence[str]) -> Sequence[str]:
     """`paths` are all files below `folder`."""
     marks = {path for path in paths if path.endswith((".json", "/recipe.yaml", "/mlflow.db"))}
     folders, files = [], set()

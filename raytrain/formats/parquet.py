@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 from raytrain.data.samples import Dataset, cell_reference
 from raytrain.errors import InputError, suggest
 from raytrain.formats.base import FolderFormat, files_in, path_column, text_column
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 
 class Parquet(FolderFormat):
@@ -19,7 +19,7 @@ class Parquet(FolderFormat):
     """Holds names or whole numbers."""
 
     def read(self) -> Dataset:
-        root = Place.parse(self.root)
+        root = StoragePath.parse(self.root)
         if root.is_file():
             return Dataset(root.parent, self._table(root.parent, root))
         splits = self.splits_by_word(root, files_in(self.folder(), (".parquet", ".pq")))
@@ -28,7 +28,7 @@ class Parquet(FolderFormat):
             raise self.wrong_layout(".parquet files to train on")
         return Dataset(root, pa.concat_tables(train), pa.concat_tables(val) if val else None)
 
-    def _table(self, root: Place, file: Place) -> pa.Table:
+    def _table(self, root: StoragePath, file: StoragePath) -> pa.Table:
         try:
             with file.open() as opened:
                 parquet = pq.ParquetFile(opened)
@@ -36,7 +36,7 @@ class Parquet(FolderFormat):
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"cannot read {file}: {error}") from None
 
-    def _images(self, root: Place, file: Place, parquet: pq.ParquetFile) -> pa.Array:
+    def _images(self, root: StoragePath, file: StoragePath, parquet: pq.ParquetFile) -> pa.Array:
         column = _column_name(file, parquet, self.image_column, "image_column")
         kind = parquet.schema_arrow.field(column).type
         if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_struct(kind):
@@ -46,12 +46,12 @@ class Parquet(FolderFormat):
         paths = _filled(file, parquet, column).cast(pa.large_string()).to_pylist()
         return path_column(root, [(file.parent / path.replace("\\", "/")).path for path in paths])
 
-    def _labels(self, file: Place, parquet: pq.ParquetFile) -> pa.ChunkedArray:
+    def _labels(self, file: StoragePath, parquet: pq.ParquetFile) -> pa.ChunkedArray:
         labels = _filled(file, parquet, _column_name(file, parquet, self.label_column, "label_column"))
         return labels.cast(pa.large_string())
 
 
-def _column_name(file: Place, parquet: pq.ParquetFile, wanted: str, key: str) -> str:
+def _column_name(file: StoragePath, parquet: pq.ParquetFile, wanted: str, key: str) -> str:
     names = parquet.schema_arrow.names
     found = wanted if wanted in names else next((name for name in names if name.lower() == wanted.lower()), None)
     if found is None:
@@ -59,7 +59,7 @@ def _column_name(file: Place, parquet: pq.ParquetFile, wanted: str, key: str) ->
     return found
 
 
-def _filled(file: Place, parquet: pq.ParquetFile, column: str) -> pa.ChunkedArray:
+def _filled(file: StoragePath, parquet: pq.ParquetFile, column: str) -> pa.ChunkedArray:
     values = parquet.read([column]).column(0)
     empty = pc.index(pc.is_null(values, nan_is_null=True), True).as_py()
     if empty >= 0:

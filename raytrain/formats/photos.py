@@ -6,8 +6,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from raytrain.data import keypoints
-from raytrain.data.keypoints import REACH, UNLIT
+from raytrain.data.labels import keypoints
+from raytrain.data.labels.keypoints import REACH, UNLIT
 from raytrain.data.samples import Dataset
 from raytrain.formats.base import each_readable, files_in
 from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table, with_background

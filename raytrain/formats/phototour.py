@@ -3,12 +3,12 @@
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data.keypoints import REACH, SHEET_CELL, SHEET_COLUMNS
+from raytrain.data.labels.keypoints import REACH, SHEET_CELL, SHEET_COLUMNS
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
 from raytrain.formats.base import FolderFormat, child, fields_of, files_in, numbers_of
 from raytrain.formats.keypoints import Sightings, keypoint_table
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _PER_SHEET = SHEET_COLUMNS**2
 _PAIRS = "m50_100000_100000_0.txt"
@@ -28,7 +28,7 @@ class Phototour(FolderFormat):
         )
 
 
-def _patches(root: Place, scene: Place) -> pa.Table:
+def _patches(root: StoragePath, scene: StoragePath) -> pa.Table:
     info, sheets = child(scene, "info.txt") or scene / "info.txt", files_in(scene, (".bmp", ".png"))
     points = np.array([numbers_of(fields[:1], where)[0] for where, fields in fields_of(info)], np.int64)
     if not (len(sheets) - 1) * _PER_SHEET < len(points) <= len(sheets) * _PER_SHEET:
@@ -44,7 +44,7 @@ def _patches(root: Place, scene: Place) -> pa.Table:
     return table.set_column(table.schema.get_field_index("group"), "group", [points // _POINTS_PER_GROUP])
 
 
-def _with_pairs(table: pa.Table, file: Place | None) -> pa.Table:
+def _with_pairs(table: pa.Table, file: StoragePath | None) -> pa.Table:
     """The official pairs, as fours: two patches that match and two that do not."""
     if file is None:
         return table

@@ -6,13 +6,14 @@ import re
 
 import numpy as np
 
-from raytrain.data import samples, video
+from raytrain.data import samples
 from raytrain.data.decoders import UNREADABLE, upright_size
+from raytrain.data.media import video
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, files_in
 from raytrain.formats.videos import MEDIA_SUFFIXES
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _IMAGE, _VIDEO = f"({ANY_IMAGE_SUFFIX})", f"({'|'.join(map(re.escape, MEDIA_SUFFIXES))})"
 _LIST = r"train(ing)?\.(txt|csv|tsv)"
@@ -49,7 +50,7 @@ _SIGNS = (
 )
 
 
-def recognised(folder: Place) -> tuple[str, str]:
+def recognised(folder: StoragePath) -> tuple[str, str]:
     """The format and the task type."""
     if not folder.is_folder():
         raise InputError(f"{folder} is not a folder")

@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from raytrain.data.host import on_all_cores
-from raytrain.data.lanes import CATEGORIES
+from raytrain.data.labels.lanes import CATEGORIES
 from raytrain.data.samples import Dataset
 from raytrain.formats.base import Format
 from raytrain.formats.lanes import Scene, drawn_scene, lane_table, slot_names
+from raytrain.host import on_all_cores
 from raytrain.recipe.fields import Count
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _HEIGHT, _WIDTH, _THICKNESS, _SLOTS = 295, 820, 8, 4  # half of CULane's size
 _FARTHEST = 0.16  # of the way from the horizon to the bottom: nearer to the horizon, lanes are not labelled
@@ -31,7 +31,7 @@ class RoadScenes(Format):
 
     def read(self) -> Dataset:
         return Dataset(
-            Place("/"), self._table(0, self.samples), self._table(1, self.val_samples), classes=slot_names(_SLOTS)
+            StoragePath("/"), self._table(0, self.samples), self._table(1, self.val_samples), classes=slot_names(_SLOTS)
         )
 
     def _table(self, split: int, count: int) -> pa.Table:

@@ -13,7 +13,7 @@ from raytrain.data.samples import Dataset
 from raytrain.formats.base import Format, file_column, text_column
 from raytrain.formats.boxes import Box, object_columns
 from raytrain.recipe.fields import Count
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _SIDE = 64
 _CORNERS = {"disc": 32, "square": 4, "triangle": 3}
@@ -32,7 +32,9 @@ class Shapes(Format):
 
     def read(self) -> Dataset:
         classes = {name: index for index, name in enumerate(_CORNERS)}
-        return Dataset(Place("/"), self._table(0, self.samples), self._table(1, self.val_samples), _CODING, classes)
+        return Dataset(
+            StoragePath("/"), self._table(0, self.samples), self._table(1, self.val_samples), _CODING, classes
+        )
 
     def _table(self, split: int, count: int) -> pa.Table:
         images, masks, labels, objects = [], [], [], []

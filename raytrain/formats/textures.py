@@ -11,7 +11,7 @@ from raytrain.data.samples import Dataset
 from raytrain.formats.base import Format
 from raytrain.formats.keypoints import keypoint_table
 from raytrain.formats.photos import Views
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _SIDE = 192
 
@@ -23,7 +23,7 @@ class Textures(Views, Format):
     def read(self) -> Dataset:
         contents = [texture([self.split_seed, number]) for number in range(self.photos)]
         views = (self.sightings(each, each, number, self.split_seed) for number, each in enumerate(contents))
-        return Dataset(Place("/"), keypoint_table([view for own in views for view in own]))
+        return Dataset(StoragePath("/"), keypoint_table([view for own in views for view in own]))
 
 
 def texture(seed: list[int], side: int = _SIDE) -> bytes:

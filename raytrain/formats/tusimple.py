@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from raytrain.data.lanes import FARTHEST_POINT, TUSIMPLE_FRAME, slots_of
+from raytrain.data.labels.lanes import FARTHEST_POINT, TUSIMPLE_FRAME, slots_of
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
 from raytrain.formats.base import HELD_OUT, FolderFormat, child, is_stray
 from raytrain.formats.boxes import frame_of
 from raytrain.formats.lanes import drawn_scene, lane_table, slot_names
-from raytrain.storage import Place, refuse_larger
+from raytrain.storage import StoragePath, refuse_larger
 
 _THICKNESS, _FEWEST_DRAWN_POINTS = 15, 4
 _VAL_FILE = "label_data_0531.json"
@@ -34,7 +34,7 @@ class Record:
     milliseconds: float
 
 
-def read_records(file: Place, needs_rows: bool = True) -> Iterator[Record]:
+def read_records(file: StoragePath, needs_rows: bool = True) -> Iterator[Record]:
     for number, line in enumerate(_text(file).splitlines(), 1):
         where = f"{file}, line {number}"
         if not line.strip():
@@ -56,7 +56,7 @@ def read_records(file: Place, needs_rows: bool = True) -> Iterator[Record]:
         yield record
 
 
-def _text(file: Place) -> str:
+def _text(file: StoragePath) -> str:
     if not file.name.endswith(".gz"):
         return file.read_text()
     try:
@@ -87,14 +87,14 @@ class Tusimple(FolderFormat):
         tables = self._table(root, train, None), val and self._table(root, [val], val_base)
         return Dataset(root, *tables, classes=slot_names(self.slots))
 
-    def _named(self, root: Place, inner: Place, name: str) -> Place | None:
+    def _named(self, root: StoragePath, inner: StoragePath, name: str) -> StoragePath | None:
         names = ("test_label.json",) if name == "test" else (name, f"{name}.json")
         places = [folder / each for folder in (inner, root, root / "test_set") for each in names]
         if name != HELD_OUT and not any(each.is_file() for each in places):
             raise InputError(f"{root} has no split '{name}': there is no {names[-1]}")
         return next((each for each in places if each.is_file()), None)
 
-    def _table(self, root: Place, files: list[Place], base: Place | None) -> pa.Table:
+    def _table(self, root: StoragePath, files: list[StoragePath], base: StoragePath | None) -> pa.Table:
         scenes = []
         for file in files:
             for record in read_records(file):

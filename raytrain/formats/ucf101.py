@@ -6,7 +6,7 @@ from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, suggest
 from raytrain.formats.base import child, fields_of, stem
 from raytrain.formats.videos import Clip, VideoFormat, clip_of
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 
 class Ucf101(VideoFormat):
@@ -31,7 +31,7 @@ class Ucf101(VideoFormat):
         return Dataset(root, tables[0], tables[1], unreadable=unreadable)
 
 
-def _listed(root: Place, videos: Place, file: Place, numbers: dict[str, str]) -> list[Clip]:
+def _listed(root: StoragePath, videos: StoragePath, file: StoragePath, numbers: dict[str, str]) -> list[Clip]:
     clips, bases = list[Clip](), set()
     for where, (path, *label) in fields_of(file):
         name, slash, _ = (path := path.replace("\\", "/")).partition("/")

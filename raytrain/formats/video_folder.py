@@ -6,7 +6,7 @@ from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import IMAGE_SUFFIXES, files_in
 from raytrain.formats.videos import MEDIA_SUFFIXES, Clip, VideoFormat, clip_of
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 
 class VideoFolder(VideoFormat):
@@ -22,7 +22,7 @@ class VideoFolder(VideoFormat):
         ]
         return Dataset(root, tables[0], tables[1], unreadable=unreadable)
 
-    def _clips(self, root: Place, folder: Place) -> list[Clip]:
+    def _clips(self, root: StoragePath, folder: StoragePath) -> list[Clip]:
         videos = _videos(folder)
         loose = [folder.relative(path) for path in videos if "/" not in folder.relative(path)]
         if len(loose) == len(videos):
@@ -32,7 +32,7 @@ class VideoFolder(VideoFormat):
         return [clip_of(root, path, folder.relative(path).partition("/")[0]) for path in videos]
 
 
-def _videos(folder: Place) -> list[str]:
+def _videos(folder: StoragePath) -> list[str]:
     """Pictures beside video files are thumbnails, and not frames."""
     paths = files_in(folder, (*MEDIA_SUFFIXES, *IMAGE_SUFFIXES))
     files = [path for path in paths if path.lower().endswith(MEDIA_SUFFIXES)]

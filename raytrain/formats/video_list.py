@@ -13,7 +13,7 @@ from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import IMAGE_SUFFIXES, csv_fields, lines_of, numbers_of
 from raytrain.formats.videos import MEDIA_SUFFIXES, Clip, VideoFormat, clip_of
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _SUFFIX = "|".join(map(re.escape, (*MEDIA_SUFFIXES, *IMAGE_SUFFIXES)))
 _LINE = re.compile(rf"""(?i)(?:"([^"]+)"|(.+?(?:{_SUFFIX}))|([^\t]+(?=\t))|([^\s,;]+))(?:([\s,;]+)(.*?))?[\s,;]*""")
@@ -37,7 +37,7 @@ class VideoList(VideoFormat):
         tables = [self.table(root, each, unreadable) for each in splits]
         return Dataset(root, tables[0], tables[1] if val else None, unreadable=unreadable)
 
-    def _named(self, root: Place, splits: list[list[Clip]]) -> list[list[Clip]]:
+    def _named(self, root: StoragePath, splits: list[list[Clip]]) -> list[list[Clip]]:
         if not self.names:
             return splits
         lines = [line.split(maxsplit=1) for _, line in lines_of(root / self.names)]
@@ -62,7 +62,7 @@ class VideoList(VideoFormat):
         return [[named(clip) for clip in clips] for clips in splits]
 
 
-def _listed(root: Place, file: Place) -> list[Clip]:
+def _listed(root: StoragePath, file: StoragePath) -> list[Clip]:
     clips, ids = list[Clip](), file.parent / f"{file.name}.ids"
     names = [line for _, line in lines_of(ids)] if ids.is_file() else None
     for number, line in lines_of(file):
@@ -92,7 +92,7 @@ def _label(separator: str, rest: str, where: str) -> str | None:
     return " ".join(fields) or None
 
 
-def _without_frame_counts(root: Place, clips: list[Clip]) -> list[Clip]:
+def _without_frame_counts(root: StoragePath, clips: list[Clip]) -> list[Clip]:
     """TSN's lists have two numbers on every line, of which the first is about the folder's number of frames."""
     pairs = [re.fullmatch(r"(\d+)[\s,;]+(\d+)", each.label or "") for each in clips]
     if not (all(pairs) and isinstance(clips[0].source, str) and pairs[0]):

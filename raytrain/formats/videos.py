@@ -9,12 +9,12 @@ from typing import ClassVar
 
 import pyarrow as pa
 
-from raytrain.data import video
-from raytrain.data.frames import read_vectors
-from raytrain.data.video import VIDEO_SUFFIXES
+from raytrain.data.media import video
+from raytrain.data.media.video import VIDEO_SUFFIXES
+from raytrain.data.video_decoders import read_vectors
 from raytrain.errors import InputError
 from raytrain.formats.base import IMAGE_SUFFIXES, FolderFormat, each_readable, file_column, files_in, stem, text_column
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 MEDIA_SUFFIXES = (*VIDEO_SUFFIXES, ".npy")
 _GROUP = re.compile(r"v_(.*_g\d+)_c\d+")  # UCF101's clips of one group come from one recording
@@ -38,7 +38,7 @@ class Clip:
 class VideoFormat(FolderFormat):
     opens_files: ClassVar[bool] = True
 
-    def table(self, root: Place, clips: Sequence[Clip], unreadable: list[str]) -> pa.Table:
+    def table(self, root: StoragePath, clips: Sequence[Clip], unreadable: list[str]) -> pa.Table:
         """Counts each one's frames, which finds the empty and truncated files too."""
         names = [root.at(each.source) if isinstance(each.source, str) else each.name for each in clips]
         found = each_readable(lambda index: _examined(root, clips[index]), names, unreadable)
@@ -49,7 +49,7 @@ class VideoFormat(FolderFormat):
         return clip_table(found)
 
 
-def clip_of(root: Place, path: str, label: str | None = None, captions: Sequence[str] = ()) -> Clip:
+def clip_of(root: StoragePath, path: str, label: str | None = None, captions: Sequence[str] = ()) -> Clip:
     name = root.relative(path)
     return Clip(
         path, stem(name) if name.lower().endswith((*MEDIA_SUFFIXES, *IMAGE_SUFFIXES)) else name, label, captions
@@ -75,7 +75,7 @@ def in_numeric_order(paths: Sequence[str]) -> list[str]:
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.lower()))
 
 
-def _examined(root: Place, clip: Clip) -> Clip:
+def _examined(root: StoragePath, clip: Clip) -> Clip:
     if isinstance(clip.source, bytes):
         frames, width = read_vectors(clip.source).shape
         return dataclasses.replace(clip, frames=frames, width=width)

@@ -10,7 +10,7 @@ from raytrain.errors import InputError
 from raytrain.formats.base import child, fields_of, files_in, lines_of, numbers_of, stem
 from raytrain.formats.boxes import Box, Frame, LabelFiles
 from raytrain.recipe import yaml_text
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _MOST_UNNAMED_CLASSES = 10_000
 
@@ -37,7 +37,7 @@ class Yolo(LabelFiles):
             raise InputError(f"{root}: a class's name is empty or repeated in {', '.join(names)}")
         return Dataset(root, tables[0], tables[1], classes={name: number for number, name in enumerate(names)})
 
-    def _table(self, root: Place, split: Place, names: Sequence[str]) -> pa.Table:
+    def _table(self, root: StoragePath, split: StoragePath, names: Sequence[str]) -> pa.Table:
         if split.is_file():
             images = [(split.parent / line.replace("\\", "/")).path for _, line in lines_of(split)]
         else:
@@ -52,7 +52,7 @@ class Yolo(LabelFiles):
         )
 
 
-def _boxes(file: Place, frame: Frame, names: Sequence[str]) -> Iterator[Box]:
+def _boxes(file: StoragePath, frame: Frame, names: Sequence[str]) -> Iterator[Box]:
     for where, fields in fields_of(file):
         if len(fields) < 5 or len(fields) % 2 == 0:
             raise InputError(f"{where}: expected 5 fields (class x y width height) or a polygon, found {len(fields)}")
@@ -75,13 +75,13 @@ def _label_file(image: str, known: dict[str, str]) -> str:
     return next((known[each.lower()] for each in places if each.lower() in known), places[0])
 
 
-def _settings(root: Place) -> dict[str, Any]:
+def _settings(root: StoragePath) -> dict[str, Any]:
     files = [each for each in root.children() if each.name.lower().endswith((".yaml", ".yml")) and each.name[0] != "."]
     contents = (yaml_text.parse(file.read_text(), str(file), as_text=True) for file in files)
     return next((each for each in contents if isinstance(each, dict) and "names" in each), {})
 
 
-def _names(root: Place, settings: dict[str, Any]) -> list[str]:
+def _names(root: StoragePath, settings: dict[str, Any]) -> list[str]:
     if isinstance(names := settings.get("names"), dict):
         by_number = {str(number): name for number, name in names.items()}
         return [str(by_number.get(str(number), number)) for number in range(len(names))]
@@ -89,6 +89,6 @@ def _names(root: Place, settings: dict[str, Any]) -> list[str]:
     return [str(name) for name in names or ([line for _, line in lines_of(file)] if file else ())]
 
 
-def _listed_place(root: Place, path: Any) -> Place | None:
+def _listed_place(root: StoragePath, path: Any) -> StoragePath | None:
     # Roboflow writes `../train/images` for a folder beside the file.
     return root / str(path).removeprefix("../") if path else None

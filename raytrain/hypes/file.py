@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from raytrain.errors import InputError, some
 from raytrain.recipe.fields import flatten
 from raytrain.recipe.yaml_text import MAX_CHARACTERS
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
@@ -17,7 +17,7 @@ _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|(?://|#).*')
 
 
 class Hypes:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: StoragePath) -> None:
         self.place, self._read = place, set[str]()
         text = place.read_text()
         if len(text) > MAX_CHARACTERS:

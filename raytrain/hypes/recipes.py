@@ -8,7 +8,7 @@ from raytrain.hypes.file import Hypes
 from raytrain.hypes.tasks import DECODERS, Keys
 from raytrain.recipe.fields import flatten
 from raytrain.recipe.schema import JOINT
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _RULES = {"Adam": "adam", "RMS": "rmsprop", "SGD": "sgd"}
 _RESNETS = {50: "resnet50.a1_in1k", 101: "resnet101.a1_in1k", 152: "resnet152.a1_in1k"}
@@ -46,19 +46,19 @@ class Imported:
     """By file."""
 
 
-def imported(file: Place, data: Place | None) -> Imported:
+def imported(file: StoragePath, data: StoragePath | None) -> Imported:
     top = Hypes(file)
     try:
         is_joint = any(key.startswith("models.") for key in top.keys)
         files = {name: Hypes(file.parent / top(f"models.{name}")) for name in top("model_list")} if is_joint else {}
         usual = os.environ.get("TV_DIR_DATA") or (file.parent / top("dirs.data_dir", "../DATA")).uri
-        keys = _recipe(top, files, data or Place.parse(usual))
+        keys = _recipe(top, files, data or StoragePath.parse(usual))
     except (TypeError, ValueError, IndexError, ZeroDivisionError) as error:
         raise InputError(f"{file}, or a file that it names, has a value of the wrong kind: {error}") from None
     return Imported(keys, {each.place.name: each.unread(_WITHOUT_EFFECT) for each in (top, *files.values())})
 
 
-def _recipe(top: Hypes, files: dict[str, Hypes], data: Place) -> Keys:
+def _recipe(top: Hypes, files: dict[str, Hypes], data: StoragePath) -> Keys:
     tasks, encoders, penalties = {}, [], dict[str, float]()
     for name, hypes in files.items() or [("", top)]:
         decoder = hypes.choice("model.objective_file", {name: name for name in DECODERS})

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 from raytrain.hypes.file import Hypes
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 Keys = dict[str, Any]
 _SIZE = (384, 1248)
 _NO_AUGMENT: Keys = {"scale": [1, 1], "shift": 0, "saturation": 0, "hue": 0}
 
 
-def segmentation(hypes: Hypes, data: Place, decoder: str) -> Keys:
+def segmentation(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
     hypes.choice("model.input_file", {"kitti_seg_input.py": None})
     hypes.expect("arch.num_classes", 2, "KITTI road has two classes")
     colours = {"road": hypes("data.road_color"), "background": hypes("data.background_color")}
@@ -38,14 +38,14 @@ def segmentation(hypes: Hypes, data: Place, decoder: str) -> Keys:
     return keys | ({"crop": _size(hypes, "jitter.patch")} if hypes("jitter.crop_patch", False) else {})
 
 
-def detection(hypes: Hypes, data: Place, decoder: str) -> Keys:
+def detection(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
     hypes.choice("model.input_file", {"kitti_input.py": None})
     hypes.expect("num_classes", 2, "KittiBox reads only cars")
     hypes.expect("region_size", 32, "that is the encoder's stride")
     size, lists = _size(hypes, "image"), _lists(hypes, data)
     for key, side in zip(("grid_height", "grid_width"), size, strict=True):
         hypes.expect(key, -(-side // 32), "the grid is the image's size over 32")
-    labels = Place.parse(lists["root"]).relative((data / hypes("data.label_dir")).path)
+    labels = StoragePath.parse(lists["root"]).relative((data / hypes("data.label_dir")).path)
     lists |= {"labels": labels, "classes": ["Car"]} | (
         {"also": {"Truck": "Car"}} if hypes("detect_truck", False) else {}
     )
@@ -89,7 +89,7 @@ def detection(hypes: Hypes, data: Place, decoder: str) -> Keys:
     }
 
 
-def classification(hypes: Hypes, data: Place, decoder: str) -> Keys:
+def classification(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
     is_low = hypes.choice("model.input_file", {"kitti_input.py": False, "kitti_low_input.py": True})
     hypes.expect("road_classes", 2, "the labels are positive or not")
     augment = _augment(hypes("jitter.augment_level", 1), 10, 0.15) | _zoom(hypes)
@@ -115,7 +115,7 @@ def classification(hypes: Hypes, data: Place, decoder: str) -> Keys:
     return keys if decoder == "low_res.py" else keys | {"width": hypes("arch.inner_channels")}
 
 
-DECODERS: dict[str, Callable[[Hypes, Place, str], Keys]] = {
+DECODERS: dict[str, Callable[[Hypes, StoragePath, str], Keys]] = {
     "kitti_multiloss.py": segmentation,
     "fcn.py": segmentation,
     "fastBox.py": detection,
@@ -125,7 +125,7 @@ DECODERS: dict[str, Callable[[Hypes, Place, str], Keys]] = {
 }
 
 
-def _lists(hypes: Hypes, data: Place) -> Keys:
+def _lists(hypes: Hypes, data: StoragePath) -> Keys:
     train, val = (data / hypes(f"data.{split}_file") for split in ("train", "val"))
     return {"root": train.parent.uri, "train": train.name, "val": posixpath.relpath(val.path, train.parent.path)}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from raytrain.errors import InputError, suggest
 from raytrain.recipe import yaml_text
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the folders inside the package; a checkout has them beside it.
@@ -34,7 +34,7 @@ def read(path: Path) -> dict[str, Any]:
     if path.stat().st_size > 4 * yaml_text.MAX_CHARACTERS:
         raise InputError(f"{path} is longer than {yaml_text.MAX_CHARACTERS:,} characters")
     shipped = path.resolve().parent in [SHIPPED / kind for kind in ("tasks", "datasets", "tune_configs")]
-    keys = yaml_text.parse_keys(Place.parse(path).read_text(), str(path), "" if shipped else str(path.parent))
+    keys = yaml_text.parse_keys(StoragePath.parse(path).read_text(), str(path), "" if shipped else str(path.parent))
     if not isinstance(keys, dict):
         raise InputError(f"{path} should hold lines of `key: value`")
     return keys

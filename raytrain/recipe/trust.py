@@ -19,7 +19,7 @@ from filelock import FileLock
 from raytrain import registry
 from raytrain.errors import InputError
 from raytrain.recipe import yaml_text
-from raytrain.storage import Place, job_folder, stored_json
+from raytrain.storage import StoragePath, job_folder, stored_json
 
 FORMAT = 1
 _LOADING_OPTIONS = ("checkpoint_path", "cache_dir", "pretrained")  # the last begins pretrained_cfg and its kin
@@ -125,8 +125,8 @@ def _is_within(path: str, folders: Collection[str]) -> bool:
     return any(Path(path).resolve().is_relative_to(Path(folder).resolve()) for folder in folders)
 
 
-def _list_file() -> Place:
-    return Place.parse(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "raytrain/trusted.json"
+def _list_file() -> StoragePath:
+    return StoragePath.parse(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "raytrain/trusted.json"
 
 
 def _listed() -> set[str]:

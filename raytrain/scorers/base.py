@@ -7,7 +7,7 @@ from typing import Literal
 from raytrain.errors import InputError, some
 from raytrain.formats.base import files_in, stem
 from raytrain.recipe.fields import Section
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 Say = Callable[[str], None]
 
@@ -15,7 +15,7 @@ Say = Callable[[str], None]
 class Scorer(Section):
     """Its fields are the `key=value` options of `raytrain score`."""
 
-    def score(self, truth: Place, predictions: Place, say: Say) -> dict[str, float]:
+    def score(self, truth: StoragePath, predictions: StoragePath, say: Say) -> dict[str, float]:
         raise NotImplementedError
 
 
@@ -26,8 +26,8 @@ class FileScorer(Scorer):
     """An image without a file of predictions is refused, left out, or taken to have none."""
 
     def paired(
-        self, truths: Mapping[str, Place], found: Mapping[str, Place], folder: Place, say: Say
-    ) -> list[tuple[Place, Place | None]]:
+        self, truths: Mapping[str, StoragePath], found: Mapping[str, StoragePath], folder: StoragePath, say: Say
+    ) -> list[tuple[StoragePath, StoragePath | None]]:
         lacking = [name for name in truths if name not in found]
         if len(lacking) == len(truths):
             held = some(list(found), 3) or "no such files"
@@ -45,11 +45,11 @@ class FileScorer(Scorer):
         return [(file, found.get(name)) for name, file in truths.items() if name in found or self.missing == "empty"]
 
 
-def by_name(folder: Place, suffixes: tuple[str, ...]) -> dict[str, Place]:
+def by_name(folder: StoragePath, suffixes: tuple[str, ...]) -> dict[str, StoragePath]:
     """The files at any depth, by their names in lower case and without suffix."""
     if not folder.is_folder():
         raise InputError(f"{folder} is not a folder{'; unpack it first' * folder.is_file()}")
-    named: dict[str, Place] = {}
+    named: dict[str, StoragePath] = {}
     for path in files_in(folder, suffixes):
         other = named.setdefault(stem(posixpath.basename(path)).lower(), folder.at(path))
         if other.path != path:
@@ -59,6 +59,6 @@ def by_name(folder: Place, suffixes: tuple[str, ...]) -> dict[str, Place]:
     return named
 
 
-def inner(folder: Place, *paths: str) -> Place:
+def inner(folder: StoragePath, *paths: str) -> StoragePath:
     """The first of these subfolders that there is, or else the folder."""
     return next((folder / path for path in paths if (folder / path).is_folder()), folder)

@@ -6,7 +6,7 @@ from raytrain.formats.coco import read_json
 from raytrain.formats.coco_captions import captions_by_id
 from raytrain.formats.flickr import is_caption_list, read_captions
 from raytrain.scorers.base import Say, Scorer
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks.captioning.scores import caption_scores
 from raytrain.tasks.captioning.text import words_of
 
@@ -20,7 +20,7 @@ class Captions(Scorer):
     tokenize: bool | None = None
     """Lower the case and drop punctuation. By default only if a reference has a capital, and so is raw text."""
 
-    def score(self, truth: Place, predictions: Place, say: Say) -> dict[str, float]:
+    def score(self, truth: StoragePath, predictions: StoragePath, say: Say) -> dict[str, float]:
         files = (
             [
                 truth.at(path)
@@ -49,7 +49,7 @@ class Captions(Scorer):
         return caption_scores(references, [split(own[0]) for own in found.values()]) | {"images": len(found)}
 
 
-def _read(file: Place) -> dict[str, list[str]]:
+def _read(file: StoragePath) -> dict[str, list[str]]:
     if not file.name.lower().endswith(".json"):
         lines = file.read_text().rstrip().splitlines()
         captions = (

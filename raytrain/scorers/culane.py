@@ -2,14 +2,14 @@ from typing import Literal
 
 import numpy as np
 
-from raytrain.data.host import on_all_cores
-from raytrain.data.lanes import CULANE_FRAME, Lane
+from raytrain.data.labels.lanes import CULANE_FRAME, Lane
 from raytrain.errors import InputError
 from raytrain.formats.base import child, files_in, stem
 from raytrain.formats.culane import LINES, read_categories, read_entries, read_lanes
+from raytrain.host import on_all_cores
 from raytrain.recipe.fields import Count, Fraction, Size
 from raytrain.scorers.base import FileScorer, Say
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks.lanes.official import culane_counts, culane_scores, stroke_width
 
 
@@ -24,7 +24,7 @@ class Culane(FileScorer):
     width: Count | None = None
     """Of the strokes that are compared: by default 30 for CULane's images, and in proportion for others."""
 
-    def score(self, truth: Place, predictions: Place, say: Say) -> dict[str, float]:
+    def score(self, truth: StoragePath, predictions: StoragePath, say: Say) -> dict[str, float]:
         listed = truth if truth.is_file() else child(truth / "list", "test.txt")
         root = (
             next((each for each in _folders_above(truth) if (each / "list").is_folder()), truth.parent)
@@ -43,7 +43,7 @@ class Culane(FileScorer):
         pairs = self.paired(files, found, predictions, say)
         known, width = {each.path for each in truths.values()}, self.width or stroke_width(self.frame)
 
-        def count(pair: tuple[Place, Place | None]) -> tuple[int, int, int]:
+        def count(pair: tuple[StoragePath, StoragePath | None]) -> tuple[int, int, int]:
             true, guessed = _lanes(pair[0] if pair[0].path in known else None), _lanes(pair[1])
             return culane_counts(true, guessed, self.frame, width, self.iou)
 
@@ -54,15 +54,15 @@ class Culane(FileScorer):
         }
 
 
-def _folders_above(file: Place) -> list[Place]:
+def _folders_above(file: StoragePath) -> list[StoragePath]:
     return [file.parent, file.parent.parent, file.parent.parent.parent]
 
 
-def _lines_in(folder: Place) -> dict[str, Place]:
+def _lines_in(folder: StoragePath) -> dict[str, StoragePath]:
     if not folder.is_folder():
         raise InputError(f"{folder} is not a folder")
     return {folder.relative(path)[: -len(LINES)]: folder.at(path) for path in files_in(folder, (LINES,))}
 
 
-def _lanes(file: Place | None) -> list[Lane]:
+def _lanes(file: StoragePath | None) -> list[Lane]:
     return read_lanes(file) if file else []

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 
 from raytrain.errors import InputError, some
 from raytrain.scorers.base import Say, Scorer
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks.clips.frames import joined
 from raytrain.tasks.video.fusion import softmax, top_accuracy
 
@@ -17,7 +17,7 @@ class Fusion(Scorer):
     probabilities: bool = False
     """Weigh probabilities, and not logits."""
 
-    def score(self, truth: Place, predictions: Place, say: Say) -> dict[str, float]:
+    def score(self, truth: StoragePath, predictions: StoragePath, say: Say) -> dict[str, float]:
         (one, classes), (other, other_classes) = _read(truth), _read(predictions)
         if differing := sorted(set(classes) ^ set(other_classes)):
             raise InputError(f"only one of the two runs has the classes {some(differing)}")
@@ -35,7 +35,7 @@ class Fusion(Scorer):
         }
 
 
-def _read(place: Place) -> tuple[pa.Table, list[str]]:
+def _read(place: StoragePath) -> tuple[pa.Table, list[str]]:
     file = place / "logits.parquet" if place.is_folder() else place
     try:
         with file.open() as opened:

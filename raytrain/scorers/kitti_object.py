@@ -3,12 +3,12 @@ from typing import Annotated, Literal
 
 import numpy as np
 
-from raytrain.data.objects import Objects
+from raytrain.data.labels.objects import Objects
 from raytrain.errors import InputError, suggest
 from raytrain.formats.kitti_object import BENCHMARK, TYPES, Line, Meanings, read_lines
 from raytrain.recipe.fields import OneOrMore
 from raytrain.scorers.base import FileScorer, Say, by_name, inner
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks.detection.precision import Detections, detection_scores
 
 
@@ -18,7 +18,7 @@ class KittiObject(FileScorer):
     rules: Literal["current", "kittibox"] = "current"
     """KittiBox's older program also counts detections that are too small for a difficulty."""
 
-    def score(self, truth: Place, predictions: Place, say: Say) -> dict[str, float]:
+    def score(self, truth: StoragePath, predictions: StoragePath, say: Say) -> dict[str, float]:
         truths = by_name(inner(truth, "training/label_2", "label_2"), (".txt",))
         pairs = self.paired(truths, by_name(predictions, (".txt",)), predictions, say)
         found = [list(read_lines(file, [16])) if file else [] for _, file in pairs]

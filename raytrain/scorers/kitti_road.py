@@ -4,12 +4,12 @@ from typing import Literal
 import numpy as np
 
 from raytrain.data.decoders import UNREADABLE, open_rgb
-from raytrain.data.host import on_all_cores
-from raytrain.data.rendering import AS_STORED
+from raytrain.data.media.rendering import AS_STORED
 from raytrain.errors import InputError
 from raytrain.formats.base import IMAGE_SUFFIXES, fields_of, numbers_of
+from raytrain.host import on_all_cores
 from raytrain.scorers.base import FileScorer, Say, by_name, inner
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks.segmentation.road_scores import LEVELS, kitti_scores
 
 _CELL_METRES, _LEFT, _FAR, _ROWS, _COLUMNS = 0.05, -10, 46, 800, 400
@@ -19,13 +19,13 @@ class KittiRoad(FileScorer):
     view: Literal["camera", "birds_eye"] = "camera"
     """The benchmark's own figures are from above, which needs `calib/` beside the masks' folder."""
 
-    def score(self, truth: Place, predictions: Place, say: Say) -> dict[str, float]:
+    def score(self, truth: StoragePath, predictions: StoragePath, say: Say) -> dict[str, float]:
         masks = inner(truth, "data_road/training/gt_image_2", "training/gt_image_2", "gt_image_2")
         pairs = self.paired(_road_files(masks), _road_files(predictions), predictions, say)
         histogram = np.sum(on_all_cores(lambda pair: self._histogram(*pair), pairs), axis=0)
         return kitti_scores(histogram) | {"images": len(pairs)}
 
-    def _histogram(self, mask_file: Place, file: Place | None) -> np.ndarray:
+    def _histogram(self, mask_file: StoragePath, file: StoragePath | None) -> np.ndarray:
         mask = _pixels(mask_file)
         found = _pixels(file) if file else np.zeros_like(mask)
         if found.shape != mask.shape:
@@ -39,19 +39,19 @@ class KittiRoad(FileScorer):
         return np.bincount(cells.ravel(), minlength=2 * LEVELS)[: 2 * LEVELS].reshape(2, LEVELS)
 
 
-def _road_files(folder: Place) -> dict[str, Place]:
+def _road_files(folder: StoragePath) -> dict[str, StoragePath]:
     named = by_name(folder, IMAGE_SUFFIXES)
     return {name.replace("_road_", "_"): file for name, file in named.items() if "_lane_" not in name}
 
 
-def _pixels(file: Place) -> np.ndarray:
+def _pixels(file: StoragePath) -> np.ndarray:
     try:
         return np.asarray(open_rgb(file.read_within(), rendering=AS_STORED))
     except UNREADABLE as error:
         raise InputError(f"{file}: {error}") from None
 
 
-def _seen_from_above(calibration: Place, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+def _seen_from_above(calibration: StoragePath, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     """The row and column of the pixel that shows each cell of the ground, for the cells in view."""
     lines = {name.rstrip(":"): numbers_of(rest, where) for where, (name, *rest) in fields_of(calibration)}
     try:

@@ -3,7 +3,7 @@ import numpy as np
 from raytrain.errors import InputError, some
 from raytrain.formats.tusimple import Record, read_records
 from raytrain.scorers.base import Say, Scorer
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks.lanes.official import tusimple_figures
 
 
@@ -13,7 +13,7 @@ class Tusimple(Scorer):
     time_limit: bool = True
     """As officially, an image whose `run_time` is over 200 ms scores nothing."""
 
-    def score(self, truth: Place, predictions: Place, say: Say) -> dict[str, float]:
+    def score(self, truth: StoragePath, predictions: StoragePath, say: Say) -> dict[str, float]:
         file = predictions / "predictions.json" if predictions.is_folder() else predictions
         truths, found = list(read_records(truth)), {each.file: each for each in read_records(file, needs_rows=False)}
         if lacking := [each.file for each in truths if each.file not in found]:

@@ -11,7 +11,7 @@ from raytrain.formats.base import files_in
 from raytrain.formats.coco import Coco, image_paths, read_json
 from raytrain.formats.coco_captions import CocoCaptions
 from raytrain.serving.inputs import Input
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _OFFICIAL_NAME = re.compile(r"(?:COCO_\w+_)?(\d{12})\.jpg")
 _FOLDERS_ABOVE = 3  # as from root/images/val/batch/
@@ -33,14 +33,16 @@ def coco_image_ids(inputs: Sequence[Input], data: Coco | CocoCaptions) -> dict[s
     return {images[path].name: image_id for path, image_id in ids.items() if counts[image_id] == 1}
 
 
-def _annotation_files(images: Sequence[Place], data: Coco | CocoCaptions) -> Iterator[tuple[Place, Place]]:
+def _annotation_files(
+    images: Sequence[StoragePath], data: Coco | CocoCaptions
+) -> Iterator[tuple[StoragePath, StoragePath]]:
     """JSON files with their dataset's root. Besides the recipe's root, the folders above the images are tried, since
     an export has none and a dataset may have moved."""
     roots = {image.parent: None for image in images}
     for _ in range(_FOLDERS_ABOVE):
         roots |= dict.fromkeys(root.parent for root in roots if root.is_local or "/" in root.path)
     found = {file: root for root in roots for file in [*_json_files(root), *_json_files(root / "annotations")]}
-    root = Place.parse(data.root)
+    root = StoragePath.parse(data.root)
     if any(image.uri.startswith(f"{root.head}{root.path}/") for image in images):
         found |= dict.fromkeys(map(root.at, files_in(root, (".json",))), root)
     # The task's own kind of annotations first, and then the small before the large: a split before the whole.
@@ -49,14 +51,14 @@ def _annotation_files(images: Sequence[Place], data: Coco | CocoCaptions) -> Ite
         yield found[file], file
 
 
-def _json_files(folder: Place) -> list[Place]:
+def _json_files(folder: StoragePath) -> list[StoragePath]:
     try:
         return [file for file in folder.children() if file.name.lower().endswith(".json")]
     except (OSError, UnicodeError):  # a folder above the inputs need not be the user's
         return []
 
 
-def _size(file: Place) -> int:
+def _size(file: StoragePath) -> int:
     try:
         with file.open() as opened:
             return int(opened.size())
@@ -64,7 +66,7 @@ def _size(file: Place) -> int:
         return 0
 
 
-def _listed_ids(root: Place, file: Place, data: Coco | CocoCaptions) -> dict[str, int | float | str]:
+def _listed_ids(root: StoragePath, file: StoragePath, data: Coco | CocoCaptions) -> dict[str, int | float | str]:
     """By path. Empty for a file that is not COCO's, or whose images are elsewhere."""
     try:
         images = [image for image in read_json(file)["images"] if isinstance(image["id"], int | float | str)]

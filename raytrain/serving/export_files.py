@@ -6,12 +6,12 @@ import zipfile
 from collections.abc import Collection
 
 from raytrain.errors import InputError, refuse_without_onnx
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _DESCRIPTION = {"inputs", "channels", "outputs", "classes", "step", "metrics"}
 
 
-def refuse_foreign_file(file: Place, kind: str) -> None:
+def refuse_foreign_file(file: StoragePath, kind: str) -> None:
     """An empty file, such as `mktemp` makes, has nothing to lose."""
     if file.is_file():
         is_foreign = not _is_empty(file) and not set(_description_keys(file, kind)) >= _DESCRIPTION
@@ -21,12 +21,12 @@ def refuse_foreign_file(file: Place, kind: str) -> None:
         raise InputError(f"{file} exists, and is no {kind} export of raytrain's; choose another --out, or move it")
 
 
-def _is_empty(file: Place) -> bool:
+def _is_empty(file: StoragePath) -> bool:
     with file.open() as opened:
         return not opened.size()
 
 
-def _description_keys(file: Place, kind: str) -> Collection[str]:
+def _description_keys(file: StoragePath, kind: str) -> Collection[str]:
     if kind == "onnx":
         refuse_without_onnx("onnx")
     with file.open() as opened:

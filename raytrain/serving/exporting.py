@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raytrain.engine.model import CPU, Model
 from raytrain.errors import InputError, TrainingError, refuse_without_onnx
+from raytrain.models.multitask import CPU, Model
 from raytrain.serving.network import Network
 from raytrain.serving.outputs import refusing_unwritable
 from raytrain.serving.trained import Trained
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks.base import Outputs
 
 ONNX_OPSET = 18
@@ -27,13 +27,13 @@ _TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 3)
 Run = Callable[[Sequence[Tensor]], Outputs]
 
 
-def export(trained: Trained, kind: str, out: Place, bgr: bool) -> tuple[dict[str, str], float]:
+def export(trained: Trained, kind: str, out: StoragePath, bgr: bool) -> tuple[dict[str, str], float]:
     """Returns the file's metadata, and the largest difference of its outputs. A file that differs is not written."""
     network = Network(trained, bgr)
     metadata = describe(trained, network)
     with tempfile.TemporaryDirectory() as folder, _hushed():
         file = Path(folder, f"model.{kind}")
-        with refusing_unwritable(Place.parse(tempfile.gettempdir())):
+        with refusing_unwritable(StoragePath.parse(tempfile.gettempdir())):
             run = FORMATS[kind](trained, network, metadata, file)
         model, difference = trained.model(CPU, "float32"), 0.0
         for images in map(network.examples, _CHECKED_BATCHES):
@@ -122,7 +122,7 @@ def _safetensors(trained: Trained, network: Network, metadata: dict[str, str], f
     if network.bgr:
         raise InputError("--bgr is for onnx and pt2; raytrain.load, which reads safetensors, takes RGB")
     file.write_bytes(trained.as_safetensors(metadata))
-    again = Network(Trained.of_file(Place.parse(file)))
+    again = Network(Trained.of_file(StoragePath.parse(file)))
     return lambda images: again(*images)
 
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from raytrain.data.video import VIDEO_SUFFIXES
+from raytrain.data.media.video import VIDEO_SUFFIXES
 from raytrain.errors import InputError
 from raytrain.formats.base import IMAGE_SUFFIXES, files_in, is_stray, lines_of, stem
 from raytrain.serving.outputs import OutputFolder, real_path
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json")
@@ -22,7 +22,7 @@ _LISTED = re.compile(rf"""(?i)(?:\{{.*"raw_file":\s*)?{_PATH}""")
 
 
 class Input(NamedTuple):
-    file: Place
+    file: StoragePath
     name: str
     """Its path from the folder that holds all the inputs, without the suffix unless that tells two apart."""
     is_video: bool
@@ -33,7 +33,7 @@ class FoundInputs:
     inputs: list[Input] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     """Files that cannot be inputs, each with the cause."""
-    absent: list[Place] = field(default_factory=list)
+    absent: list[StoragePath] = field(default_factory=list)
     """The arguments under which there is no file."""
     earlier_predictions: int = 0
     """How many files were left out for being those."""
@@ -43,7 +43,7 @@ def find_inputs(given: Sequence[str | os.PathLike[str]], outputs: OutputFolder, 
     """With `only_videos`, the pictures in a folder are one video's frames."""
     found, groups = FoundInputs(), []
     predictions = {real_path(file) for file in outputs.recorded()}
-    for argument in map(Place.parse, given):
+    for argument in map(StoragePath.parse, given):
         base, files = _expand(argument) if _is_utf8(argument) else (argument.parent, [argument])
         found.faults += (faults := [_name_fault(file) for file in files if not _is_utf8(file)])
         files = list(filter(_is_utf8, files))
@@ -62,16 +62,16 @@ def find_inputs(given: Sequence[str | os.PathLike[str]], outputs: OutputFolder, 
     return found
 
 
-def _is_utf8(file: Place) -> bool:
+def _is_utf8(file: StoragePath) -> bool:
     """Python reads the other bytes of a name as surrogates, which neither pyarrow nor a Parquet table takes."""
     return not re.search("[\ud800-\udfff]", file.path)
 
 
-def _name_fault(file: Place) -> str:
+def _name_fault(file: StoragePath) -> str:
     return f"{os.fsencode(str(file)).decode(errors='backslashreplace')}: its name is not UTF-8; rename it"
 
 
-def _named(groups: Sequence[tuple[Place, list[Place]]], only_videos: bool) -> list[Input]:
+def _named(groups: Sequence[tuple[StoragePath, list[StoragePath]]], only_videos: bool) -> list[Input]:
     files = list(dict.fromkeys(file for _, group in groups for file in group))
     folders = [f"/{base.path}" for base, group in groups if group]
     folders += {f"/{posixpath.dirname(file.path)}" for file in files}
@@ -88,11 +88,11 @@ def _named(groups: Sequence[tuple[Place, list[Place]]], only_videos: bool) -> li
     return inputs
 
 
-def _is_video(file: Place) -> bool:
+def _is_video(file: StoragePath) -> bool:
     return file.path.lower().endswith(VIDEO_SUFFIXES)
 
 
-def _expand(place: Place) -> tuple[Place, list[Place]]:
+def _expand(place: StoragePath) -> tuple[StoragePath, list[StoragePath]]:
     """The folder that an argument's files count from, and those files."""
     if place.is_folder():
         try:
@@ -111,7 +111,7 @@ def _expand(place: Place) -> tuple[Place, list[Place]]:
     return base, [file for file in map(place.at, wanted) if not os.path.isdir(file.path)]
 
 
-def _listed(file: Place) -> tuple[Place, list[Place]]:
+def _listed(file: StoragePath) -> tuple[StoragePath, list[StoragePath]]:
     """A dataset's list. Its paths count from its folder, the one above (CULane) or one beside it (UCF101)."""
     paths = []
     for index, (number, line) in enumerate(lines_of(file)):
@@ -126,7 +126,7 @@ def _listed(file: Place) -> tuple[Place, list[Place]]:
     return files[0].parent if files else file.parent, files
 
 
-def _folders_near(file: Place) -> Iterator[Place]:
+def _folders_near(file: StoragePath) -> Iterator[StoragePath]:
     above = file.parent.parent
     yield from (file.parent, above)
     yield from above.folders() if len(above.children()) < 10 else ()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from raytrain.engine.model import encoder_for
+from raytrain.models.multitask import encoder_for
 from raytrain.serving.trained import Trained
 from raytrain.tasks.base import Outputs
 

@@ -22,7 +22,7 @@ from typing import TypeVar
 from raytrain.errors import InputError, some
 from raytrain.formats.base import is_stray
 from raytrain.formats.own_outputs import RECORD_FORMAT, RECORDS, read_record
-from raytrain.storage import PARTIAL, Place, whole_name
+from raytrain.storage import PARTIAL, StoragePath, whole_name
 
 _STAGING = ".raytrain/staging"
 _REQUESTS_AT_ONCE = 32
@@ -35,7 +35,7 @@ R = TypeVar("R")
 class OutputFolder:
     """A file's name is its path from `place`."""
 
-    place: Place
+    place: StoragePath
     command: str
 
     def __post_init__(self) -> None:
@@ -43,12 +43,12 @@ class OutputFolder:
             if self.place.is_file():
                 raise InputError(f"{self.place} is a file; --out takes a folder")
 
-    def recorded(self) -> list[Place]:
+    def recorded(self) -> list[StoragePath]:
         """The files that this command has written here, whatever has become of them."""
         with refusing_unwritable(self.place):
             return [self.place / name for name in self._checksums(self._record_files(self.command))]
 
-    def foreign(self, names: Iterable[str]) -> list[Place]:
+    def foreign(self, names: Iterable[str]) -> list[StoragePath]:
         """The files of these names, or in folders of these names, that raytrain did not write as they are now."""
 
         def is_foreign(name: str) -> bool:
@@ -61,7 +61,7 @@ class OutputFolder:
             files, checksums = self._files(names), self._checksums(self._record_files())
             return [self.place / name for name, found in zip(files, self._map(is_foreign, files), strict=True) if found]
 
-    def claim(self, names: Collection[str]) -> list[Place]:
+    def claim(self, names: Collection[str]) -> list[StoragePath]:
         """Refuses foreign files under these names, and returns those that this command wrote there earlier."""
         if foreign := self.foreign(names):
             raise InputError(
@@ -72,18 +72,18 @@ class OutputFolder:
         files = [self.place / name for name in self._files(names)]
         return [file for file in files if whole_name(file.path) in recorded]
 
-    def begin(self) -> Place:
+    def begin(self) -> StoragePath:
         """Shows before the work that the folder can be written to. Returns a new file in it."""
         with refusing_unwritable(self.place):
             (self.place / _STAGING / self.command).remove()  # what a kill left
             return self._record({})
 
-    def remove(self, files: Collection[Place]) -> None:
+    def remove(self, files: Collection[StoragePath]) -> None:
         """`files` are what `claim` returned. The folders that they leave empty go too."""
         names = {self.place.relative(file.path) for file in files}
         folders = {name[: slash.start()] for name in names for slash in re.finditer("/", name)}
         with refusing_unwritable(self.place):
-            self._map(Place.remove, files)
+            self._map(StoragePath.remove, files)
             for folder in (self.place / name for name in sorted(folders, reverse=True)):
                 if not folder.files():
                     folder.remove()
@@ -99,13 +99,13 @@ class OutputFolder:
                     file.write(content)
 
     @contextlib.contextmanager
-    def staging(self) -> Iterator[Place]:
+    def staging(self) -> Iterator[StoragePath]:
         """A local folder for files that are too large to hold in memory. At the end they move into this one."""
         with refusing_unwritable(self.place):
             parent = (self.place / _STAGING / self.command).path if self.place.is_local else tempfile.gettempdir()
             os.makedirs(parent, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=parent) as folder:
-                yield (staged := Place.parse(folder))
+                yield (staged := StoragePath.parse(folder))
                 files = {staged.relative(path): staged.at(path) for path in staged.files()}
                 self._record({name: [_checksum_of(file)] for name, file in files.items()})
                 self._map(lambda name: _move(files[name], self.place / name), files)
@@ -115,24 +115,24 @@ class OutputFolder:
             records = self._record_files(self.command)
             checksums = self._checksums(records)
             self._record({name: sorted(checksums[name]) for name in sorted(checksums.keys() - without)}, durable=True)
-            self._map(Place.remove, records)
+            self._map(StoragePath.remove, records)
 
     def _files(self, names: Iterable[str]) -> list[str]:
         places = [self.place / name for name in names]
         paths = [path for place in places for path in ([place.path] if place.is_file() else place.files())]
         return [self.place.relative(path) for path in paths]
 
-    def _record(self, checksums: Mapping[str, list[str]], durable: bool = False) -> Place:
+    def _record(self, checksums: Mapping[str, list[str]], durable: bool = False) -> StoragePath:
         record = self.place / RECORDS / self.command / f"{uuid.uuid4().hex}.json"
         with record.writing(durable) as file:
             file.write(json.dumps({"format": RECORD_FORMAT, "files": checksums}).encode())
         return record
 
-    def _record_files(self, command: str = "") -> list[Place]:
+    def _record_files(self, command: str = "") -> list[StoragePath]:
         """By default those of every command."""
         return [self.place.at(path) for path in (self.place / RECORDS / command).files() if path.endswith(".json")]
 
-    def _checksums(self, records: Iterable[Place]) -> dict[str, set[str]]:
+    def _checksums(self, records: Iterable[StoragePath]) -> dict[str, set[str]]:
         """For each name, those of every content that was written under it."""
         checksums = collections.defaultdict(set)
         for record in self._map(read_record, records):
@@ -146,7 +146,7 @@ class OutputFolder:
 
 
 @contextlib.contextmanager
-def refusing_unwritable(out: Place) -> Iterator[None]:
+def refusing_unwritable(out: StoragePath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -154,12 +154,12 @@ def refusing_unwritable(out: Place) -> Iterator[None]:
         raise InputError(f"cannot write to {out}: {cause}. Mend that, or write somewhere else") from None
 
 
-def real_path(file: Place) -> str:
+def real_path(file: StoragePath) -> str:
     """The same for every way to one file."""
     return os.path.realpath(file.path) if file.is_local else file.path
 
 
-def _move(source: Place, target: Place) -> None:
+def _move(source: StoragePath, target: StoragePath) -> None:
     if target.is_local:
         os.makedirs(target.parent.path, exist_ok=True)
         shutil.move(source.path, target.path)
@@ -168,7 +168,7 @@ def _move(source: Place, target: Place) -> None:
             shutil.copyfileobj(content, file, _CHUNK_BYTES)
 
 
-def _checksum_of(file: Place) -> str:
+def _checksum_of(file: StoragePath) -> str:
     with file.open() as opened:
         return _checksum(iter(lambda: opened.read(_CHUNK_BYTES), b""))
 

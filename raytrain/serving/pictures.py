@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from raytrain.data import video
 from raytrain.data.decoders import UNREADABLE, ImageDecoder, Pixels, as_rgb, open_rgb, upright_size
-from raytrain.data.rendering import Rendering
+from raytrain.data.media import video
+from raytrain.data.media.rendering import Rendering
 from raytrain.errors import InputError
 from raytrain.formats.base import files_in
 from raytrain.formats.videos import in_numeric_order
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 Given = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -31,13 +31,13 @@ class Picture:
     rendering: Rendering
 
     @classmethod
-    def of(cls, given: Given | Place, sizes: list[tuple[int, int]], rendering: Rendering) -> "Picture":
+    def of(cls, given: Given | StoragePath, sizes: list[tuple[int, int]], rendering: Rendering) -> "Picture":
         if isinstance(given, np.ndarray):
             given = _from_array(given)
         if isinstance(given, Image.Image):
             image = as_rgb(given, rendering)
             return cls(image, image.size[::-1], {size: ImageDecoder(size).resized(image) for size in sizes}, rendering)
-        file = given if isinstance(given, Place) else Place.parse(given)
+        file = given if isinstance(given, StoragePath) else StoragePath.parse(given)
         try:
             content = file.read_within()
             pixels = {size: ImageDecoder(size, rendering)(content) for size in sizes}
@@ -54,7 +54,7 @@ class Frames:
     """A video, however it was given."""
 
     def __init__(self, given: str | os.PathLike[str] | Sequence[Given] | np.ndarray) -> None:
-        self._file = Place.parse(given) if isinstance(given, str | os.PathLike) else None
+        self._file = StoragePath.parse(given) if isinstance(given, str | os.PathLike) else None
         self._images: Sequence[Any] = [] if isinstance(given, str | os.PathLike) else given  # type: ignore[assignment]
         if self._file and self._file.is_folder():
             paths = [path for path in files_in(self._file) if not posixpath.basename(path).lower().startswith("flow_")]

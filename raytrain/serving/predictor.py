@@ -11,11 +11,11 @@ import torch
 from PIL import Image
 from torch import nn
 
-from raytrain.data.video import VIDEO_SUFFIXES
+from raytrain.data.media.video import VIDEO_SUFFIXES
+from raytrain.devices import chosen_precision, inference_batch
 from raytrain.encoders.folding import cast_convolutions, fold_batch_norms
-from raytrain.engine.machine import chosen_precision, inference_batch
-from raytrain.engine.model import speed_up
 from raytrain.errors import InputError
+from raytrain.models.multitask import speed_up
 from raytrain.serving.network import Pass, passes_of
 from raytrain.serving.pictures import Frames, Given, Picture
 from raytrain.serving.trained import Trained

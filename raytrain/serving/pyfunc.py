@@ -16,7 +16,7 @@ from raytrain.recipe import trust
 from raytrain.serving.exporting import describe
 from raytrain.serving.network import Network
 from raytrain.serving.trained import Trained
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _NEEDED = (
     *("mlflow", "numpy", "opencv-python-headless", "pillow", "pyarrow", "pydantic", "pyyaml", "safetensors"),
@@ -70,4 +70,4 @@ class _Served:
 
 def _load_pyfunc(path: str) -> _Served:
     """MLflow calls this, in the model's own copy of this file: whoever loads a pyfunc model runs its code."""
-    return _Served(Network(Trained.of_file(Place.parse(path), trust_code=True)))
+    return _Served(Network(Trained.of_file(StoragePath.parse(path), trust_code=True)))

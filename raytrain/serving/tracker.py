@@ -10,7 +10,7 @@ from raytrain.data.decoders import UNREADABLE, ImageDecoder, open_rgb
 from raytrain.errors import InputError
 from raytrain.formats.mot import frames_of, read_rows
 from raytrain.serving.predictor import batched
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 _BATCH = 64
 _MOT_COLUMNS = 10
@@ -45,7 +45,7 @@ def crop_of(box: Sequence[float] | np.ndarray, size: Sequence[int], frame: Seque
     return list(corners.clip(0, [frame[1] - 1, frame[0] - 1] * 2).tolist())
 
 
-def sequence_features(encoder: BoxEncoder, sequence: Place) -> np.ndarray:
+def sequence_features(encoder: BoxEncoder, sequence: StoragePath) -> np.ndarray:
     """The ten MOTChallenge columns of each line of `det/det.txt`, followed by its features, in order of frame."""
     frames = frames_of(sequence)
     by_frame: dict[int, list[list[float]]] = {}

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from raytrain import registry
-from raytrain.engine.checkpoints import EXPORT_KEY, WEIGHTS, Checkpoint, Tensors, description_of
-from raytrain.engine.model import Model
+from raytrain.checkpoint.store import EXPORT_KEY, WEIGHTS, Checkpoint, Tensors, description_of
 from raytrain.errors import InputError, refuse_newer, some, suggest
+from raytrain.models.multitask import Model
 from raytrain.recipe import yaml_text
 from raytrain.recipe.fields import flatten
 from raytrain.recipe.loading import Overrides, StoredKeys, load_recipe, parse_overrides
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks.base import Task
 
 FORMAT = 2
@@ -48,7 +48,7 @@ class Trained:
 
     @classmethod
     def of_file(
-        cls, file: Place, overrides: Overrides = (), tasks: Collection[str] = (), trust_code: bool = False
+        cls, file: StoragePath, overrides: Overrides = (), tasks: Collection[str] = (), trust_code: bool = False
     ) -> "Trained":
         content = file.read()
         try:

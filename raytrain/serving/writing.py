@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from PIL import Image
 
-from raytrain.data import video
-from raytrain.engine.machine import tuned
+from raytrain.data.media import video
+from raytrain.devices import tuned
 from raytrain.errors import InputError
 from raytrain.formats.coco import Coco
 from raytrain.formats.coco_captions import CocoCaptions
@@ -25,7 +25,7 @@ from raytrain.serving.inputs import Input
 from raytrain.serving.outputs import OutputFolder
 from raytrain.serving.pictures import Picture
 from raytrain.serving.predictor import Predictions, Predictor, batched
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks.reporting import Collected
 
 TABLE, OVERLAYS = "predictions.parquet", "overlays"
@@ -162,7 +162,7 @@ class Writer:
             faults = self._write_table(tables, folder / TABLE)
             return self._collect(folder, inputs, time.monotonic() - started), faults
 
-    def _write_table(self, tables: Iterable[pa.Table], target: Place) -> list[str]:
+    def _write_table(self, tables: Iterable[pa.Table], target: StoragePath) -> list[str]:
         schema, faults, waiting = self.schema.remove(len(self.schema) - 1), [], []
         with target.writing() as file, pq.ParquetWriter(file, schema, use_dictionary=False) as writer:
             for table in tables:
@@ -174,7 +174,7 @@ class Writer:
             writer.write_table(pa.concat_tables([schema.empty_table(), *waiting]))
         return faults
 
-    def _collect(self, folder: Place, inputs: Sequence[Input], seconds: float) -> int:
+    def _collect(self, folder: StoragePath, inputs: Sequence[Input], seconds: float) -> int:
         with (folder / TABLE).open() as file:
             stored = pq.ParquetFile(file, pre_buffer=False)
             for task, reporter in self.predictor.reporters.items():

@@ -10,13 +10,13 @@ from PIL import Image
 from torch import Tensor, nn
 
 from raytrain.data.augment import Augmenter, Geometry, Normalizer
+from raytrain.data.batch import Batch
 from raytrain.data.decoders import Decoder, ImageDecoder
-from raytrain.data.device import Batch
-from raytrain.data.rendering import DEFAULT, Rendering
+from raytrain.data.media.rendering import DEFAULT, Rendering
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Encoder, Features, Maps
-from raytrain.plan.order import Order, Shuffled
+from raytrain.plan.samplers import RandomSampler, Sampler
 from raytrain.plan.seeds import Indices
 from raytrain.recipe.task_spec import TaskSpec
 from raytrain.tasks import drawing
@@ -135,14 +135,14 @@ class Task:
         """How each file column is decoded."""
         return {"image": ImageDecoder(self.spec.size, self.rendering)}
 
-    def order(self, table: pa.Table, key: int) -> Order:
-        return Shuffled(len(table), key)
+    def order(self, table: pa.Table, key: int) -> Sampler:
+        return RandomSampler(len(table), key)
 
     def members(self, table: pa.Table) -> Indices | None:
         """If a sample is several rows: those of each sample to score. The order gives those to train on."""
         return None
 
-    def pass_length(self, table: pa.Table) -> int:
+    def epoch_length(self, table: pa.Table) -> int:
         """The samples in one pass over the training table."""
         return len(table)
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks import drawing
 from raytrain.tasks.reporting import Collected, Prediction, Reporter, write_lines
 
@@ -33,7 +33,7 @@ class LabelReporter(Reporter):
     def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
         return {"label": pa.string(), "score": pa.float32(), **super().columns(outputs)}
 
-    def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
+    def collect(self, predictions: Collected, folder: StoragePath, extras: Collection[str]) -> None:
         """As the format `image_list` reads it."""
         write_lines(folder / "labels.txt", (f"{row['input']}\t{row['label']}" for row in predictions.rows()))
 

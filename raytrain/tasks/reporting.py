@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 Prediction = dict[str, Any]
 """Plain values and numpy arrays, in the pixels of the image as it was given."""
@@ -69,7 +69,7 @@ class Reporter:
         """One image's native files, by path. `name` is the image's own, without its suffix."""
         return {}
 
-    def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
+    def collect(self, predictions: Collected, folder: StoragePath, extras: Collection[str]) -> None:
         """Write the native files that hold all images."""
 
     def draw(self, image: Image.Image, prediction: Prediction) -> Image.Image | None:
@@ -90,12 +90,12 @@ def resized(maps: np.ndarray, frame: tuple[int, int]) -> np.ndarray:
     return functional.interpolate(torch.from_numpy(maps)[None], frame, mode="bilinear")[0].numpy()
 
 
-def write_lines(file: Place, lines: Iterable[str]) -> None:
+def write_lines(file: StoragePath, lines: Iterable[str]) -> None:
     with file.writing() as opened:
         for line in lines:
             opened.write(f"{line}\n".encode())
 
 
-def write_json_list(file: Place, records: Iterable[object]) -> None:
+def write_json_list(file: StoragePath, records: Iterable[object]) -> None:
     lines = (f"{',' if index else ''}{json.dumps(each)}" for index, each in enumerate(records))
     write_lines(file, itertools.chain("[", lines, "]"))

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from raytrain.data.batch import Batch
 from raytrain.data.decoders import IGNORE
-from raytrain.data.device import Batch
 from raytrain.encoders.base import Encoder
 from raytrain.tasks import drawing
 from raytrain.tasks.base import Task

@@ -1,1 +1,1 @@
-"""The run folder, and everything that follows it: progress, MLflow and the report."""
+"""What follows a run folder: progress, MLflow and the report."""

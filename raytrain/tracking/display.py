@@ -16,12 +16,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from raytrain.background import repeating
+from raytrain.folders.metrics_file import MetricsTail, Row
+from raytrain.folders.run import RunFolder
 from raytrain.object_store import best_effort
-from raytrain.storage import Place
-from raytrain.tracking.background import repeating
-from raytrain.tracking.metrics_file import MetricsTail, Row
+from raytrain.storage import StoragePath
 from raytrain.tracking.mlflow_sync import read_link
-from raytrain.tracking.run_folder import RunFolder
 
 _POLL_SECONDS = 0.25
 _SECONDS_BETWEEN_LINES = 5.0
@@ -104,7 +104,7 @@ class Display:
         self.say(f"  {command('raytrain')} resume {folder} steps={2 * steps}")
         self.mlflow_command(run.place)
 
-    def mlflow_command(self, folder: Place) -> None:
+    def mlflow_command(self, folder: StoragePath) -> None:
         link = read_link(folder)
         if link.uri and link.uri.startswith("http"):
             self.say(f"  open {link.uri} for the MLflow run {link.run_id}")

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from raytrain.engine.checkpoints import Checkpoint
+from raytrain.checkpoint.store import Checkpoint
 from raytrain.errors import InputError
 from raytrain.tracking.mlflow_run import Remote, patient_with_uploads
 

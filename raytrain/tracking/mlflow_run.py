@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from raytrain.data.host import environment
 from raytrain.errors import redact
-from raytrain.storage import Place
+from raytrain.host import environment
+from raytrain.storage import StoragePath
 
 KEY_TAG, PARENT_TAG = "raytrain.id", "mlflow.parentRunId"
 TIMEOUT_VARIABLE, REQUEST_SECONDS, _UPLOAD_SECONDS = "MLFLOW_HTTP_REQUEST_TIMEOUT", "15", "900"
@@ -76,7 +76,7 @@ class Remote:
     def artifacts(self, folder: str) -> set[str]:
         return {Path(artifact.path).name for artifact in self.client.list_artifacts(self.id, folder)}
 
-    def upload(self, file: Place, folder: str | None = None) -> None:
+    def upload(self, file: StoragePath, folder: str | None = None) -> None:
         if file.is_local:
             self.client.log_artifact(self.id, file.path, folder)
             return

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 
 from filelock import FileLock
 
-from raytrain.data.host import default_environment
 from raytrain.errors import InputError, redact
+from raytrain.host import default_environment
 from raytrain.recipe.schema import Recipe
 from raytrain.tracking.mlflow_run import KEY_TAG, PARENT_TAG, REQUEST_SECONDS, TIMEOUT_VARIABLE, Remote
 

@@ -14,20 +14,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from raytrain.engine.checkpoints import MANIFEST, WEIGHTS
+from raytrain.background import repeating
+from raytrain.checkpoint.store import MANIFEST, WEIGHTS
 from raytrain.errors import InputError, redact
+from raytrain.folders.metrics_file import MetricsTail
+from raytrain.folders.run import RunFolder, write_json
 from raytrain.object_store import best_effort
 from raytrain.plan.seeds import key_of
 from raytrain.recipe.changes import is_free
 from raytrain.recipe.fields import flatten
 from raytrain.recipe.schema import Recipe
-from raytrain.storage import Place
-from raytrain.tracking.background import repeating
-from raytrain.tracking.metrics_file import MetricsTail
+from raytrain.storage import StoragePath
 from raytrain.tracking.mlflow_model import log_model
 from raytrain.tracking.mlflow_run import REQUEST_SECONDS, Remote, patient_with_uploads
 from raytrain.tracking.mlflow_store import Store, settings
-from raytrain.tracking.run_folder import RunFolder, write_json
 
 LINK = "mlflow.json"
 _SYNC_SECONDS = 1.0
@@ -41,11 +41,11 @@ class Link:
     run_id: str | None = None
 
 
-def read_link(folder: Place) -> Link:
+def read_link(folder: StoragePath) -> Link:
     return Link(**json.loads((folder / LINK).read())) if (folder / LINK).is_file() else Link()
 
 
-def linked_run(store: Store, folder: Place, key: str, name: str, parent_id: str | None = None) -> Remote:
+def linked_run(store: Store, folder: StoragePath, key: str, name: str, parent_id: str | None = None) -> Remote:
     """A folder keeps its MLflow run when it moves. A copy gets one of its own."""
     link, is_stage = read_link(folder), (folder.parent / "stages.json").is_file()
     remote = store.existing_run(link.run_id) if link.run_id else None
@@ -57,8 +57,8 @@ def linked_run(store: Store, folder: Place, key: str, name: str, parent_id: str 
     return remote
 
 
-def _belongs_elsewhere(remote: Remote, folder: Place) -> bool:
-    home = Place.parse(remote.tags.get("folder", folder.uri))
+def _belongs_elsewhere(remote: Remote, folder: StoragePath) -> bool:
+    home = StoragePath.parse(remote.tags.get("folder", folder.uri))
     with best_effort(), contextlib.suppress(InputError):  # a folder that cannot be reached from here has moved
         is_same = home.path == folder.path or (
             home.is_local and folder.is_local and os.path.samefile(home.path, folder.path)
@@ -67,7 +67,7 @@ def _belongs_elsewhere(remote: Remote, folder: Place) -> bool:
     return False
 
 
-def tracking_uri(folder: Place) -> str:
+def tracking_uri(folder: StoragePath) -> str:
     """The store for a run or sweep in `folder`. Unless told otherwise, one that began in a store stays there."""
     given = os.environ.get("MLFLOW_TRACKING_URI")
     if given and given.startswith("sqlite:///"):
@@ -87,7 +87,7 @@ class Mirror(Protocol):
 
 
 @contextlib.contextmanager
-def following(mirror: Mirror, folder: Place, recipe: Recipe, say: Callable[[str], None]) -> Iterator[None]:
+def following(mirror: Mirror, folder: StoragePath, recipe: Recipe, say: Callable[[str], None]) -> Iterator[None]:
     """Keep the mirror up to date while inside, and finish it at the end, if the recipe wants MLflow."""
     if not recipe.tracking.mlflow:
         yield

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raytrain.tracking.metrics_file import Row
+from raytrain.folders.metrics_file import Row
 
 PHASES = ("waiting", "augmentation", "mining", "forward", "backward", "exchange", "update")
 _PREFIX = "speed/ms/"

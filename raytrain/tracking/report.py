@@ -3,12 +3,12 @@
 import itertools
 import json
 
+from raytrain.folders.metrics_file import Row, read_rows
+from raytrain.folders.run import RunFolder
 from raytrain.recipe.schema import Recipe
 from raytrain.tracking import page
 from raytrain.tracking.display import duration, number
-from raytrain.tracking.metrics_file import Row, read_rows
 from raytrain.tracking.profile import Profile
-from raytrain.tracking.run_folder import RunFolder
 
 Curves = dict[str, list[tuple[float, float]]]
 _MOST_SHARE_POINTS = 25

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks import drawing
 from raytrain.tasks.reporting import Collected, Prediction, Reporter, write_json_list
 
@@ -21,7 +21,7 @@ class CaptionReporter(Reporter):
     def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
         return {"caption": pa.string()}
 
-    def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
+    def collect(self, predictions: Collected, folder: StoragePath, extras: Collection[str]) -> None:
         """COCO's result format. Other data's images go by their names."""
         records = (
             {"image_id": predictions.image_id(row["name"]), "caption": row["caption"]} for row in predictions.rows()

@@ -7,12 +7,12 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain.data.device import Batch
+from raytrain.data.batch import Batch
 from raytrain.data.samples import Dataset, array_column
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.plan.seeds import Indices
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks import drawing
 from raytrain.tasks.base import Look, Outputs, Tally, declared
 from raytrain.tasks.captioning import scores, text
@@ -64,7 +64,7 @@ class Captioning(ClipTask):
         self.longest_written = min(spec.longest, 1 + int(np.percentile([len(each) for each in captions], 99)))
         if spec.word_vectors:
             self._vectors = text.read_word_vectors(
-                Place.parse(spec.word_vectors), self.classes, spec.missing_vectors == "refuse"
+                StoragePath.parse(spec.word_vectors), self.classes, spec.missing_vectors == "refuse"
             )
         self.word_width = spec.word_width if self._vectors is None else self._vectors.shape[1]
 

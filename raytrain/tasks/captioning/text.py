@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from raytrain.errors import InputError, some
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 
 SPECIAL = ("UNK", "EOS", "BOS")
 """They end the vocabulary. Words are in lower case, so none is one of these."""
@@ -26,7 +26,7 @@ def vocabulary_of(captions: Iterable[Sequence[str]], rare: int) -> list[str]:
     return [*sorted(word for word, count in counts.items() if count > rare), *SPECIAL]
 
 
-def read_word_vectors(file: Place, vocabulary: Sequence[str], refuses_missing: bool) -> np.ndarray:
+def read_word_vectors(file: StoragePath, vocabulary: Sequence[str], refuses_missing: bool) -> np.ndarray:
     wanted, found, width, number = set(vocabulary), {}, None, 1
     with io.TextIOWrapper(file.open(), "utf-8-sig") as lines:
         try:

@@ -5,12 +5,12 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain.data.device import Batch
+from raytrain.data.batch import Batch
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some, suggest
-from raytrain.plan.order import ByClass, Order
+from raytrain.plan.samplers import ClassBalancedSampler, Sampler
 from raytrain.tasks import drawing, sides, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 from raytrain.tasks.classification.heads import Flattened, Pooled
@@ -58,8 +58,8 @@ class Classification(Task):
         is_positive = pc.is_in(samples["label"], pa.array(self.spec.positive))
         return pa.table({"image": samples["image"], "label": pc.if_else(is_positive, "positive", "negative")})
 
-    def order(self, table: pa.Table, key: int) -> Order:
-        return ByClass(table["label"].to_numpy(), key) if self.spec.balanced else super().order(table, key)
+    def order(self, table: pa.Table, key: int) -> Sampler:
+        return ClassBalancedSampler(table["label"].to_numpy(), key) if self.spec.balanced else super().order(table, key)
 
     def census(self, split: Split) -> dict[str, int]:
         return tables.counted(split.table["label"], self.classes)

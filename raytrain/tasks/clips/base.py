@@ -6,8 +6,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from raytrain.data.batch import Batch
 from raytrain.data.decoders import Decoder
-from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
 from raytrain.encoders.base import Encoder, Features, Maps
 from raytrain.errors import InputError, some
@@ -105,7 +105,7 @@ class ClipTask(Task):
         )
         return {name: decoder for each in own for name, decoder in each.items()}
 
-    def pass_length(self, table: pa.Table) -> int:
+    def epoch_length(self, table: pa.Table) -> int:
         return self.order(table, 0).kind_count
 
     def members(self, table: pa.Table) -> Indices:

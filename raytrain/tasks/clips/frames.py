@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain.data.decoders import Decoder
-from raytrain.data.frames import WHOLE_FILE, FrameDecoder, VectorDecoder
-from raytrain.data.rendering import Rendering
+from raytrain.data.media.rendering import Rendering
+from raytrain.data.video_decoders import WHOLE_FILE, FrameDecoder, VectorDecoder
 from raytrain.errors import InputError, some
 from raytrain.plan.seeds import Indices
 

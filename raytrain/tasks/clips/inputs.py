@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.data.augment import Augmenter, Normalizer
-from raytrain.data.device import Batch
+from raytrain.data.batch import Batch
 from raytrain.recipe.task_spec import Augment, TaskSpec
 
 _NO_COLOUR = {"brightness": 0, "contrast": 0, "saturation": (0, 0), "hue": 0, "erase": 0}

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain.data.device import Batch
-from raytrain.data.objects import Role
+from raytrain.data.batch import Batch
+from raytrain.data.labels.objects import Role
 from raytrain.encoders.base import Features, Maps
 from raytrain.tasks.detection import geometry
 from raytrain.tasks.detection.spec import DetectionSpec

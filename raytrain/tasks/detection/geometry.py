@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from raytrain.data.objects import Role
+from raytrain.data.labels.objects import Role
 
 
 def corners(centres: Tensor, sizes: Tensor) -> Tensor:

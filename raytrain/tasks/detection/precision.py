@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain.data.objects import DIFFICULTIES, LEAST_HEIGHTS, Objects, Role
+from raytrain.data.labels.objects import DIFFICULTIES, LEAST_HEIGHTS, Objects, Role
 
 _SLOTS = 41
 
@@ -19,7 +19,7 @@ class Detections:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """One image's truths and detections of one class."""
 
     ious: np.ndarray
@@ -44,7 +44,7 @@ def detection_scores(
     truths: Sequence[Objects], found: Sequence[Detections], names: Sequence[str], kitti: bool, small_rule: bool = True
 ) -> dict[str, float]:
     """Means over the classes that have objects and, where there are several, each class's own figures."""
-    by_class: dict[int, list[Meeting]] = {}
+    by_class: dict[int, list[Rendezvous]] = {}
     for truth, detections in zip(truths, found, strict=True):
         for label in {*truth.classes.tolist(), *detections.classes.tolist()} - {0}:
             by_class.setdefault(label, []).append(_meeting(truth, detections, label))
@@ -68,17 +68,17 @@ def metric_names(kitti: bool) -> tuple[str, ...]:
     return ("ap50", *(f"ap{points}_{level}" for points in (40, 11, 41) for level in DIFFICULTIES if kitti))
 
 
-def _meeting(truth: Objects, found: Detections, label: int) -> Meeting:
+def _meeting(truth: Objects, found: Detections, label: int) -> Rendezvous:
     own, ours = np.isin(truth.roles, (Role.COUNTED, Role.NEIGHBOUR)) & (truth.classes == label), found.classes == label
     regions = (truth.roles == Role.REGION) & ((truth.classes == 0) | (truth.classes == label))
     boxes = found.boxes[ours].astype(float)
     ious, shares = overlaps(truth.boxes.astype(float), boxes)
     counted, heights = truth.roles[own] == Role.COUNTED, boxes[:, 3] - boxes[:, 1]
     in_region = shares[regions].max(0, initial=0)
-    return Meeting(ious[own], counted, truth.difficulties[own], found.scores[ours], heights, in_region)
+    return Rendezvous(ious[own], counted, truth.difficulties[own], found.scores[ours], heights, in_region)
 
 
-def coco_precision(meetings: Sequence[Meeting], limit: float) -> float:
+def coco_precision(meetings: Sequence[Rendezvous], limit: float) -> float:
     """The mean over 101 recalls. In order of score, each detection takes the free truth that it overlaps most."""
     scores, hits = [], []
     for each in meetings:
@@ -99,7 +99,7 @@ def coco_precision(meetings: Sequence[Meeting], limit: float) -> float:
     return float(precisions[np.searchsorted(recalls, np.linspace(0, 1, 101))].mean())
 
 
-def _kitti_figures(meetings: Sequence[Meeting], limit: float, small_rule: bool) -> dict[str, float]:
+def _kitti_figures(meetings: Sequence[Rendezvous], limit: float, small_rule: bool) -> dict[str, float]:
     figures: dict[str, float] = {}
     for level, name in enumerate(DIFFICULTIES):
         slots = _kitti_slots(meetings, limit, level, LEAST_HEIGHTS[level] if small_rule else -np.inf)
@@ -109,7 +109,7 @@ def _kitti_figures(meetings: Sequence[Meeting], limit: float, small_rule: bool) 
     return figures
 
 
-def _kitti_slots(meetings: Sequence[Meeting], limit: float, level: int, least_height: float) -> np.ndarray | None:
+def _kitti_slots(meetings: Sequence[Rendezvous], limit: float, level: int, least_height: float) -> np.ndarray | None:
     """The precisions at 41 recalls.
 
     The rules match anew at each threshold. An image's matching changes only at the scores of its detections that fit

@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks import drawing
-from raytrain.tasks.detection.merging import merged
+from raytrain.tasks.detection.nms import merged
 from raytrain.tasks.reporting import Collected, Prediction, Reporter, nested, write_json_list
 
 
@@ -33,7 +33,7 @@ class BoxReporter(Reporter):
                 lines.append(f"{self.classes.index(label)} {' '.join(f'{each:.6f}' for each in (*box, score))}\n")
         return {f"{name}.txt": "".join(lines).encode()}
 
-    def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
+    def collect(self, predictions: Collected, folder: StoragePath, extras: Collection[str]) -> None:
         if self.spec.data.format == "coco":
             write_json_list(folder / "results.json", self._coco_records(predictions))
 

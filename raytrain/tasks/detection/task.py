@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from raytrain.data.device import Batch
-from raytrain.data.objects import Objects, Role
+from raytrain.data.batch import Batch
+from raytrain.data.labels.objects import Objects, Role
 from raytrain.data.samples import Dataset, array_of
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
@@ -17,7 +17,7 @@ from raytrain.errors import InputError
 from raytrain.tasks import drawing, sides, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 from raytrain.tasks.detection import anchor_free, fastbox, geometry, precision
-from raytrain.tasks.detection.merging import box_limit, merged
+from raytrain.tasks.detection.nms import box_limit, merged
 from raytrain.tasks.detection.reporter import BoxReporter
 from raytrain.tasks.detection.spec import DetectionSpec
 

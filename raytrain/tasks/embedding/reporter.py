@@ -3,14 +3,14 @@ from collections.abc import Collection
 
 import numpy as np
 
-from raytrain.storage import Place
+from raytrain.storage import StoragePath
 from raytrain.tasks.reporting import Collected, Reporter
 
 
 class FeatureReporter(Reporter):
     extras = {"mat": "feat_<folder>.mat for each folder of inputs, as the official MATLAB scorers read them"}  # noqa: RUF012
 
-    def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
+    def collect(self, predictions: Collected, folder: StoragePath, extras: Collection[str]) -> None:
         """`features.npy` has the table's rows, in its order."""
         by_folder: dict[str, list[np.ndarray]] = {}
         with (folder / "features.npy").writing() as file:

@@ -9,12 +9,12 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain.data.device import Batch
+from raytrain.data.batch import Batch
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
-from raytrain.plan.order import ByIdentity, Order
+from raytrain.plan.samplers import IdentitySampler, Sampler
 from raytrain.tasks import drawing, sides, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 from raytrain.tasks.embedding import losses, ranking
@@ -99,8 +99,8 @@ class Embedding(Task):
         labels = pc.index_in(samples["label"], pa.array(self.classes, pa.large_string())).fill_null(-1)
         return pa.table({"image": samples["image"], "label": labels.cast(pa.int64())})
 
-    def order(self, table: pa.Table, key: int) -> Order:
-        return ByIdentity(
+    def order(self, table: pa.Table, key: int) -> Sampler:
+        return IdentitySampler(
             table["label"].to_numpy(), self.spec.batch, self.spec.per_identity, self.spec.false_alarms, key
         )
 

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.linalg.lapack import dgtsv
 from scipy.optimize import linear_sum_assignment
 
-from raytrain.data.lanes import CATEGORIES, CULANE_FRAME, Lane
+from raytrain.data.labels.lanes import CATEGORIES, CULANE_FRAME, Lane
 
 _STEPS_PER_SEGMENT = 50
 _POWERS = np.vander(np.arange(_STEPS_PER_SEGMENT) / _STEPS_PER_SEGMENT, 4, increasing=True)

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from raytrain.data.lanes import CULANE_FRAME, TUSIMPLE_FRAME, Lane
+from raytrain.data.labels.lanes import CULANE_FRAME, TUSIMPLE_FRAME, Lane
 from raytrain.tasks.lanes.spec import LanesSpec
 
 GAP = 20 / CULANE_FRAME[0]

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageDraw
 
-from raytrain.data.lanes import Lane
-from raytrain.storage import Place
+from raytrain.data.labels.lanes import Lane
+from raytrain.storage import StoragePath
 from raytrain.tasks import drawing
 from raytrain.tasks.lanes import points
 from raytrain.tasks.reporting import Collected, Prediction, Reporter, nested, png, write_lines
@@ -46,7 +46,7 @@ class LaneReporter(Reporter):
             files[f"{name}.exist.txt"] = "".join(f"{int(each > 0.5)} " for each in prediction["exists"]).encode()
         return files
 
-    def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
+    def collect(self, predictions: Collected, folder: StoragePath, extras: Collection[str]) -> None:
         if self.task.is_tusimple:
             write_lines(folder / "predictions.json", _tusimple_lines(predictions))
 

@@ -7,9 +7,9 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain.data.batch import Batch
 from raytrain.data.decoders import IGNORE, Decoder
-from raytrain.data.device import Batch
-from raytrain.data.lanes import LaneMaskDecoder, by_number
+from raytrain.data.labels.lanes import LaneMaskDecoder, by_number
 from raytrain.data.samples import Dataset, array_of
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps

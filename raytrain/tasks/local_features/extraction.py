@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 import torch
 
-from raytrain.data import keypoints
-from raytrain.data.keypoints import REACH
+from raytrain.data.labels import keypoints
+from raytrain.data.labels.keypoints import REACH
 from raytrain.tasks.local_features.metrics import Found
 from raytrain.tasks.local_features.networks import DETECTOR_KERNEL, DETECTOR_SIDE, Head
 from raytrain.tasks.local_features.spec import LocalFeaturesSpec

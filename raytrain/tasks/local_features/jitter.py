@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from raytrain.data.device import Batch
+from raytrain.data.batch import Batch
 from raytrain.tasks.local_features.networks import crop
 from raytrain.tasks.local_features.spec import LocalFeaturesSpec
 

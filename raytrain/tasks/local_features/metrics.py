@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from raytrain.data.keypoints import projected
+from raytrain.data.labels.keypoints import projected
 
 _THRESHOLDS, _NEGATIVES_PER_POSITIVE = 1000, 100
 MATCH_PIXELS, HOMOGRAPHY_PIXELS = (1, 3, 5, 10), (1, 3, 5)

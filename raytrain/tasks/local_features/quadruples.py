@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from raytrain.data import keypoints
-from raytrain.data.keypoints import BACKGROUND, REACH
+from raytrain.data.labels import keypoints
+from raytrain.data.labels.keypoints import BACKGROUND, REACH
 from raytrain.data.samples import array_column, array_of
 from raytrain.errors import InputError
-from raytrain.plan.order import Groups
+from raytrain.plan.samplers import Groups
 from raytrain.plan.seeds import Indices, key_of, mix, permute, uniform
 
 _LARGEST_SHIFT = 0.2

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from raytrain.data import keypoints
 from raytrain.data.decoders import open_rgb
-from raytrain.storage import Place
+from raytrain.data.labels import keypoints
+from raytrain.storage import StoragePath
 from raytrain.tasks.local_features.extraction import extract
 from raytrain.tasks.local_features.metrics import distances, mutual_matches
 from raytrain.tasks.reporting import Collected, Prediction, Reporter, nested, png, write_lines
@@ -46,7 +46,7 @@ class KeypointReporter(Reporter):
         np.savetxt(text := io.BytesIO(), rows, "%.7g", header=f"13\n{len(rows)}", comments="")
         return {f"{name}_kp.txt": text.getvalue(), f"{name}_desc.h5": descriptors.getvalue()}
 
-    def collect(self, predictions: Collected, folder: Place, extras: Collection[str]) -> None:
+    def collect(self, predictions: Collected, folder: StoragePath, extras: Collection[str]) -> None:
         """`colmap/` is what `colmap feature_importer` reads. Two images also get their matches drawn."""
         pair = []
         for row in predictions.rows():
@@ -60,7 +60,7 @@ class KeypointReporter(Reporter):
                 folder / f"colmap/{row['name'].removesuffix(suffix)}{suffix}.txt", [f"{len(found)} 128", *lines]
             )
             if predictions.count == 2 and row["frame"] is None:
-                pair.append((np.asarray(open_rgb(Place.parse(row["input"]).read_within())), found, descriptors))
+                pair.append((np.asarray(open_rgb(StoragePath.parse(row["input"]).read_within())), found, descriptors))
         if len(pair) == 2:
             (folder / "matches.png").write(png(draw_matches(*pair)))
 

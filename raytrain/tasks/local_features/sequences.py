@@ -3,7 +3,8 @@
 import cv2
 import numpy as np
 
-from raytrain.data import keypoints, samples
+from raytrain.data import samples
+from raytrain.data.labels import keypoints
 from raytrain.data.split import Split
 from raytrain.tasks.local_features.extraction import extract, extract_sift
 from raytrain.tasks.local_features.metrics import pair_figures

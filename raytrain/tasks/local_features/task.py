@@ -8,14 +8,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from raytrain.data import keypoints
+from raytrain.data.batch import Batch
 from raytrain.data.decoders import Decoder
-from raytrain.data.device import Batch
+from raytrain.data.labels import keypoints
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Encoder, Features, Maps
 from raytrain.errors import InputError
-from raytrain.plan.order import Order
+from raytrain.plan.samplers import Sampler
 from raytrain.plan.seeds import Indices, key_of
 from raytrain.tasks import drawing, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
@@ -78,10 +78,10 @@ class LocalFeatures(Task):
     def decoders(self, dataset: Dataset) -> dict[str, Decoder]:
         return {"image": keypoints.PatchDecoder(int(np.ceil(self.spec.size[0] * 2 ** (0.5 * self.spec.rotation))))}
 
-    def order(self, table: pa.Table, key: int) -> Order:
+    def order(self, table: pa.Table, key: int) -> Sampler:
         return Quadruples(table, 4 if self.detects else 2 if self.gathered or self.spec.subtask == "ori" else 3, key)
 
-    def pass_length(self, table: pa.Table) -> int:
+    def epoch_length(self, table: pa.Table) -> int:
         return self.order(table, 0).kind_count
 
     def members(self, table: pa.Table) -> Indices:

@@ -9,8 +9,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from raytrain.data.batch import Batch
 from raytrain.data.decoders import IGNORE, Decoder, MaskDecoder
-from raytrain.data.device import Batch
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps

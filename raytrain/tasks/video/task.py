@@ -9,12 +9,12 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain.data.device import Batch
+from raytrain.data.batch import Batch
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
-from raytrain.plan.order import Order
+from raytrain.plan.samplers import Sampler
 from raytrain.tasks import drawing, sides, tables
 from raytrain.tasks.base import Look, Outputs, Tally, declared
 from raytrain.tasks.clips import frames, sampling
@@ -61,7 +61,7 @@ class Video(ClipTask):
         table = super().table(dataset, samples, training).drop_columns("captions")
         return table.append_column("label", labels.take(table["video"]))
 
-    def order(self, table: pa.Table, key: int) -> Order:
+    def order(self, table: pa.Table, key: int) -> Sampler:
         return sampling.Clips(self.spec, frames.lengths_of(table), key)
 
     def census(self, split: Split) -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""Checkpoints: their state, their files, and which are kept."""

@@ -1,0 +1,1 @@
+"""Boxes, lanes and keypoints, as formats, tasks and scorers all know them."""

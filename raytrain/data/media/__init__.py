@@ -1,0 +1,1 @@
+"""Video files, 16-bit images and transparency."""

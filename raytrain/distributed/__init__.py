@@ -1,0 +1,1 @@
+"""Collectives, and the all-reduce of gradients."""

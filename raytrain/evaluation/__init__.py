@@ -1,0 +1,1 @@
+"""Validation: metrics and previews, during training or of stored weights."""

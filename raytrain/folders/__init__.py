@@ -1,0 +1,1 @@
+"""Run, stage and sweep folders: their files, their lock and their writer."""

@@ -1,0 +1,1 @@
+"""Kinds of input: how samples are drawn, augmented and handed to the encoder."""

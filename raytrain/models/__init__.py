@@ -1,0 +1,1 @@
+"""The multi-task model, its batch-norm statistics, and warm starts."""

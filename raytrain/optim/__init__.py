@@ -1,0 +1,1 @@
+"""From gradients to weights: optimisers, task balancing and EMA."""

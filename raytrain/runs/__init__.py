@@ -1,0 +1,1 @@
+"""The commands that make a run: init, check, train, resume and inspect."""

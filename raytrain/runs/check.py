@@ -1,0 +1,158 @@
+"""`check`: finds a recipe's mistakes and what it will cost, without starting Ray or writing a run."""
+
+import io
+import itertools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from raytrain.errors import some
+from raytrain.formats.names import refusing_undecodable_names
+from raytrain.plan.sharding import sharing_counts, usable_counts
+from raytrain.recipe.loading import Overrides, Source, load_recipe, load_stages
+from raytrain.recipe.schema import Recipe
+from raytrain.runs.train import with_workers
+from raytrain.serving.outputs import OutputFolder
+from raytrain.storage import Location, StoragePath
+from raytrain.tracking.display import Display, duration
+
+if TYPE_CHECKING:
+    from PIL import Image
+
+    from raytrain.data.samples import Dataset
+    from raytrain.engine.dry_run import Estimate
+
+_MOST_CLASSES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class TaskCheck:
+    train_samples: int
+    val_samples: int
+    classes: list[str]
+    counts: dict[str, dict[str, int]]
+    """For `train` and `val`: the samples of each class or, in detection, its objects."""
+    leaks: list[str]
+    """The files, identities and recordings that validation shares with training."""
+    unscored: int
+    """How many of those are files, which are left out of the scores."""
+    batch: "Image.Image | None"
+    """Augmented samples with their labels."""
+
+
+@dataclass(frozen=True)
+class Check:
+    recipe: Recipe
+    """With every default filled in."""
+    steps: int
+    parameters: int
+    """Those that are trained."""
+    tasks: dict[str, TaskCheck]
+    estimate: "Estimate"
+
+
+@refusing_undecodable_names()
+def check(
+    recipe: Source | Recipe,
+    overrides: Overrides = (),
+    *,
+    workers: int | str | None = None,
+    out: Location | None = None,
+    quiet: bool = False,
+) -> Check:
+    """Read every file of a recipe and try its step. Raises `InputError` for a mistake. Pictures go to `out`."""
+    overrides, display = with_workers(overrides, workers), Display(quiet)
+    loaded = load_recipe(recipe, overrides)
+    stages = load_stages(recipe, overrides) or {"": loaded}
+    outputs = OutputFolder(StoragePath.parse(out), "check") if out else None
+    known: dict[str, Dataset] = {}
+    for index, (name, stage) in enumerate(stages.items()):
+        if name:
+            display.say(f"\nStage {name}")
+        found = _check(stage, display, known, is_later_stage=index > 0)
+        _show(found, display)
+        for task, own in found.tasks.items():
+            if outputs and own.batch:
+                file = _write_picture(outputs, "-".join(filter(None, [loaded.name, name, task])), own.batch)
+                display.say(f"An augmented batch of {task}: {file}")
+    return found
+
+
+def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_later_stage: bool) -> Check:
+    from raytrain.cluster.worker import own_device
+    from raytrain.engine import dry_run, preflight
+    from raytrain.splits import datasets
+
+    data = datasets.prepare_data(recipe, display.say, known)
+    job, model = preflight.prepare_job(recipe, data, display.say, resuming=is_later_stage)
+    workers = usable_counts(recipe, *recipe.cluster.worker_range())[-1]
+    preflight.refuse_unfit(job, model, workers)
+    datasets.fill_caches(data, everything=True)
+    sketches, tasks = dry_run.sketches(job, model), {}
+    for name, each in data.items():
+        task = each.task
+        counts = {"train": task.census(each.train), "val": task.census(each.val)}
+        leaks = [*each.leaks.files, *each.leaks.groups]
+        tasks[name] = TaskCheck(
+            each.epoch_length,
+            each.val.sample_count,
+            list(task.classes),
+            counts,
+            leaks,
+            len(each.leaks.files),
+            sketches.get(name),
+        )
+    parameters = sum(each.numel() for part in model.trainable.values() for each in part.values())
+    device = own_device(recipe.cluster.gpus_per_worker and None)  # the recipe may be meant for another machine
+    return Check(job.recipe, job.steps, parameters, tasks, dry_run.estimate(job, model, workers, device))
+
+
+def _write_picture(outputs: OutputFolder, stem: str, picture: "Image.Image") -> StoragePath:
+    """Under a numbered name if the user has a file of the plain one."""
+    names = (f"{stem}-{number}.png" if number > 1 else f"{stem}.png" for number in itertools.count(1))
+    name = next(name for name in names if not outputs.foreign([name]))
+    picture.save(content := io.BytesIO(), "PNG")
+    outputs.write({name: content.getvalue()})
+    outputs.merge_records()
+    return outputs.place / name
+
+
+def _show(found: Check, display: Display) -> None:
+    recipe, estimate, rows = found.recipe, found.estimate, []
+    for name, own in found.tasks.items():
+        spec = recipe.tasks[name]
+        sizes = [own.train_samples, own.val_samples, len(own.classes), "{}x{}".format(*spec.size), spec.batch]
+        rows.append([name, spec.type, *sizes])
+    display.table(["task", "type", "train", "val", "classes", "size", "batch"], rows)
+    for name, own in found.tasks.items():
+        _show_classes(name, own, display)
+    display.say(
+        f"\n{found.steps:,} steps; {recipe.encoder.model} and its heads have {found.parameters:,} parameters to train."
+    )
+    where, memory = "GPU" if estimate.device == "cuda" else "CPU", f"{estimate.memory / 2**30:.1f} GB"
+    if estimate.seconds is None:
+        display.say(f"A step needs over {memory}, too much to try on this {where}. micro_batch lowers that.")
+    else:
+        display.say(f"On this {where}: about {duration(estimate.seconds)} for the steps, and {memory} per worker.")
+    display.say(f"Worker counts that can share the batches: {some(sharing_counts(recipe), 12)}.")
+    for name, own in found.tasks.items():
+        outcomes = {
+            "these are not scored": own.leaks[: own.unscored],
+            "scores will be too high": own.leaks[own.unscored :],
+        }
+        for outcome, leaks in outcomes.items():
+            if leaks:
+                listed = some(leaks, 10, "\n  ")
+                display.warn(f"{name}: {outcome}, since training also has these {len(leaks)}:\n  {listed}")
+    if not any(own.leaks for own in found.tasks.values()):
+        display.say("No mistakes found: every file is readable, and nothing leaks into validation.")
+
+
+def _show_classes(task: str, found: TaskCheck, display: Display) -> None:
+    train, val = found.counts["train"], found.counts["val"]
+    rows: list[list[object]] = [[name, count, val.get(name, "-")] for name, count in train.items()]
+    if len(rows) > _MOST_CLASSES_SHOWN:
+        rows.sort(key=lambda row: -train[str(row[0])])
+        rows[3:-3] = [[f"and {len(rows) - 6:,} more", "", ""]]
+    if rows:
+        display.say("")
+        display.table([f"{task}: class", "train", "val"], rows)

@@ -1,0 +1,145 @@
+"""From a task's `data` to its tables and splits. Every mistake in the data is found here."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+
+from raytrain import registry
+from raytrain.checkpoint.store import Checkpoint
+from raytrain.data.media.bit_depth import rendering_of
+from raytrain.data.media.rendering import Rendering
+from raytrain.data.reader import refuse_unreadable
+from raytrain.data.samples import Dataset, split_fingerprint
+from raytrain.data.split import Split, cache_bytes
+from raytrain.engine.job import TaskData
+from raytrain.errors import InputError, some
+from raytrain.formats.names import refusing_undecodable_names
+from raytrain.recipe.schema import Recipe
+from raytrain.splits.changes import label_digests
+from raytrain.splits.holdout import split_alone, split_together
+from raytrain.splits.labels import with_tidy_labels
+from raytrain.splits.leaks import leaks_of
+from raytrain.splits.remembered import memory_of
+from raytrain.tasks.base import Task
+from raytrain.tasks.tables import shuffled
+
+Say = Callable[[str], None]
+
+
+def prepare_data(
+    recipe: Recipe, say: Say, known: dict[str, Dataset] | None = None, checkpoint: Checkpoint | None = None
+) -> dict[str, TaskData]:
+    """`known` remembers the datasets that were read, for the next call. `checkpoint` is the one to resume from."""
+    known = {} if known is None else known
+    tasks: dict[str, Task] = {name: registry.task_class(spec.type)(spec) for name, spec in recipe.tasks.items()}
+    datasets = {}
+    for name, task in tasks.items():
+        with naming(name):
+            datasets[name] = usable(task, read_once(task, known), recipe.cache_gb, say)
+    if checkpoint:
+        rendering = Rendering.recalled(next(iter(checkpoint.about["tasks"].values())))
+    else:
+        rendering = rendering_of({name: datasets[name] for name, task in tasks.items() if task.uses_encoder})
+    # Runs of format 1 split each task by itself, and go on so.
+    is_apart = any(
+        not stored.get("splits_together") for stored in (checkpoint.about["tasks"] if checkpoint else {}).values()
+    )
+    sides = {} if is_apart else split_together(tasks, datasets, say)
+    tables = {}
+    for name, task in tasks.items():
+        task.rendering = rendering
+        with naming(name):
+            if not checkpoint and (unfit := [*datasets[name].unfit_keys, *task.unfit_keys(datasets[name])]):
+                raise InputError(some(unfit, separator="\n"))
+            sides[name] = sides.get(name) or split_alone(task, datasets[name])
+            tables[name] = _tables(task, sides[name].of(datasets[name]))
+    share = cached_share(recipe, [(tasks[name], datasets[name], sum(map(len, each))) for name, each in tables.items()])
+    prepared = {}
+    for name, task in tasks.items():
+        with naming(name):
+            train, val, *part = (
+                open_split(task, datasets[name], table, share, recipe.cache_gb, scored=index > 0)
+                for index, table in enumerate(tables.pop(name))
+            )
+            task.order(train.table, 0)  # it may refuse the data
+            record = {
+                "fingerprint": split_fingerprint(train.table, val.table),
+                "label_files": label_digests(task, [train, val]),
+                "split": memory_of(task, datasets[name], sides[name]),
+                "splits_together": not is_apart,
+            }
+            leaks = leaks_of(task, sides[name])
+            prepared[name] = TaskData(task, train, val, part[0] if part else None, record, leaks)
+    return prepared
+
+
+def read_once(task: Task, known: dict[str, Dataset]) -> Dataset:
+    if (key := task.spec.data.model_dump_json()) not in known:
+        known[key] = task.spec.data.read()
+        pa.default_memory_pool().release_unused()  # parsing millions of lines leaves much behind
+    return known[key]
+
+
+def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
+    """Unreadable samples leave before the plan is made, so that skipping them cannot depend on timing."""
+    spec = task.spec
+    if lacking := [column for column in task.columns if column not in dataset.train.column_names]:
+        raise InputError(f"{spec.type} needs each sample's {some(lacking)}, which the format {spec.data.format} lacks")
+    if "label" in task.columns and not spec.data.exact_labels:
+        dataset = with_tidy_labels(dataset)
+    if dataset.unreadable:
+        say("\n  ".join([f"Skipping {len(dataset.unreadable)} unreadable files:", *dataset.unreadable]))
+    for part in ("train", "val") if spec.data.skip_unreadable and not spec.data.opens_files else ():
+        if table := getattr(dataset, part):
+            split = Split(dataset.root, table, task.decoders(dataset), 0, int(cache_gb * 2**30))
+            if faults := split.scan(len(split)):
+                say("\n  ".join([f"Skipping {len(faults)} unreadable files:", *faults.values()]))
+                readable = ~np.isin(np.arange(len(table)), list(faults))
+                dataset = dataclasses.replace(dataset, **{part: table.filter(readable)})
+    if not len(dataset.train):
+        raise InputError("there are no readable samples to train on")
+    return dataset
+
+
+def cached_share(recipe: Recipe, wanted: Iterable[tuple[Task, Dataset, int]]) -> float:
+    """How much of these numbers of samples fits the cache."""
+    needed = sum(cache_bytes(rows, task.decoders(dataset)) for task, dataset, rows in wanted)
+    return min(1.0, recipe.cache_gb * 2**30 / needed)
+
+
+def open_split(task: Task, dataset: Dataset, table: pa.Table, share: float, cache_gb: float, scored: bool) -> Split:
+    split = Split(dataset.root, table, task.decoders(dataset), share, int(cache_gb * 2**30))
+    refuse_unreadable(split.missing().values())
+    split.members = task.members(split.table) if scored else None
+    return split
+
+
+def fill_caches(data: Mapping[str, TaskData], everything: bool = False) -> None:
+    """Decode the splits that fit the cache, or `everything`, and refuse the files that cannot be read."""
+    for name, each in data.items():
+        with naming(name):
+            splits = [split for split in each.splits().values() if everything or split.capacity == len(split)]
+            refuse_unreadable([why for split in splits for why in split.scan(len(split)).values()])
+
+
+@contextlib.contextmanager
+def naming(task: str) -> Iterator[None]:
+    try:
+        with refusing_undecodable_names():
+            yield
+    except (InputError, OSError) as error:
+        raise InputError(f"tasks.{task}: {str(error).removeprefix(f'tasks.{task}: ')}") from None
+
+
+def _tables(task: Task, dataset: Dataset) -> list[pa.Table]:
+    """To train on, to validate and, if asked for, the part of the former to score too."""
+    task.learn(dataset)
+    tables = [task.table(dataset, dataset.train, True), task.table(dataset, dataset.val, False)]
+    if count := math.ceil(task.spec.train_eval * len(dataset.train)):
+        rows = np.sort(shuffled(len(dataset.train), task.spec.data)[:count])
+        tables.append(task.table(dataset, dataset.train.take(rows), False))
+    return [each.combine_chunks() for each in tables]

@@ -1,0 +1,1 @@
+"""Searches and population-based training on Ray Tune."""
