@@ -80,7 +80,7 @@ def fit(assignment: Assignment, workers: int, exact: bool) -> None:
                 num_workers=workers, use_gpu=bool(request.gpus), resources_per_worker=request.worker.bundle
             ),
             run_config=ray.train.RunConfig(
-                name=f"raytrain-{assignment.turn[:8]}",
+                name=f"raytrain-{assignment.attempt_id[:8]}",
                 storage_path=str(folder),
                 failure_config=ray.train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
                 worker_runtime_env={"env_vars": variables},

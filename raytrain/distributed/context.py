@@ -33,7 +33,7 @@ def _collective() -> Iterator[None]:
 class DistributedContext:
     device: torch.device
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     device_group: Any = None
     host_group: Any = None
     """A gloo group, so that agreeing on something never waits for a GPU."""
@@ -46,7 +46,7 @@ class DistributedContext:
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor by its sum over all workers."""
-        if self.size > 1 and tensors:
+        if self.world_size > 1 and tensors:
             self.issue(lambda: self.finish(self.begin_adding(tensors)))
 
     @_collective()
@@ -60,9 +60,9 @@ class DistributedContext:
 
     def interleave(self, own: Tensor) -> Tensor:
         """All workers' equal shares of a batch, in slot order."""
-        if self.size == 1:
+        if self.world_size == 1:
             return own
-        shares = [torch.empty_like(own, memory_format=torch.contiguous_format) for _ in range(self.size)]
+        shares = [torch.empty_like(own, memory_format=torch.contiguous_format) for _ in range(self.world_size)]
         self.issue(functools.partial(self._all_gather, shares, own.contiguous()))
         return interleaved(shares)
 
@@ -74,7 +74,7 @@ class DistributedContext:
     def least(self, *values: float) -> list[float]:
         """For each value, the smallest that any worker gave."""
         given = torch.tensor(values, dtype=torch.float64)
-        if self.size > 1:
+        if self.world_size > 1:
             distributed.all_reduce(given, distributed.ReduceOp.MIN, self.host_group)
         return given.tolist()
 
@@ -85,7 +85,7 @@ class DistributedContext:
         checksum = zlib.crc32(repr(names).encode())
         if self.least(checksum, -checksum) == [checksum, -checksum]:
             return names
-        of_workers: list[Any] = [None] * self.size
+        of_workers: list[Any] = [None] * self.world_size
         distributed.all_gather_object(of_workers, names, group=self.host_group)
         return list(dict.fromkeys(name for theirs in of_workers for name in theirs))
 
@@ -96,16 +96,16 @@ class DistributedContext:
     @_collective()
     def collect(self, value: T) -> list[T]:
         """Every worker's value at the leader, and an empty list elsewhere."""
-        if self.size == 1:
+        if self.world_size == 1:
             return [value]
-        values: list[Any] = [None] * self.size if self.is_rank_zero else []
+        values: list[Any] = [None] * self.world_size if self.is_rank_zero else []
         distributed.gather_object(value, values or None, group=self.host_group, group_dst=0)
         return values
 
     @_collective()
     def broadcast_object(self, value: T) -> T:
         box = [value]
-        if self.size > 1:
+        if self.world_size > 1:
             distributed.broadcast_object_list(box, group=self.host_group, group_src=0)
         return box[0]
 

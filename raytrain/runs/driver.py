@@ -110,7 +110,7 @@ class Driver:
         for name, each in job.data.items():
             classes = f", {len(each.task.classes)} classes" if each.task.classes else ""
             self.display.say(
-                f"{name}: {each.pass_length:,} training and {each.val.sample_count:,} validation samples{classes}"
+                f"{name}: {each.epoch_length:,} training and {each.val.sample_count:,} validation samples{classes}"
             )
         if request or workers == 0:
             datasets.fill_caches(job.data)
