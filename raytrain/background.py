@@ -1,4 +1,4 @@
-"""Work on a thread of its own."""
+"""Background threads, and checks that are repeated."""
 
 import contextlib
 import threading
@@ -46,13 +46,13 @@ def throttled(check: Callable[[], bool], seconds: float) -> Callable[[], bool]:
 
 def in_background(action: Callable[[], object]) -> Future[object]:
     """Unlike an executor's, this thread does not keep the process from ending."""
-    outcome: Future[object] = Future()
+    future: Future[object] = Future()
 
-    def act() -> None:
+    def run() -> None:
         try:
-            outcome.set_result(action())
+            future.set_result(action())
         except BaseException as error:
-            outcome.set_exception(error)
+            future.set_exception(error)
 
-    threading.Thread(target=act, daemon=True).start()
-    return outcome
+    threading.Thread(target=run, daemon=True).start()
+    return future

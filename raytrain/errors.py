@@ -62,11 +62,11 @@ def some(items: Sequence[object], most: int = 5, separator: str = ", ") -> str:
     return separator.join([*shown, f"and {len(items) - most} more"] if len(items) > most else shown)
 
 
-def refuse_newer(found: int, known: int, place: object) -> None:
-    if found > known:
-        raise InputError(f"{place} has format {found}, and this raytrain reads up to {known}; upgrade raytrain")
+def refuse_newer(version: int, supported: int, path: object) -> None:
+    if version > supported:
+        raise InputError(f"{path} has format {version}, and this raytrain reads up to {supported}; upgrade raytrain")
 
 
 def refuse_without_onnx(*modules: str) -> None:
-    if lacking := [each for each in modules if importlib.util.find_spec(each) is None]:
-        raise InputError(f"ONNX needs {some(lacking)}, of the extra `onnx`: pip install onnx onnxruntime onnxscript")
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise InputError(f"ONNX needs {some(missing)}, of the extra `onnx`: pip install onnx onnxruntime onnxscript")

@@ -31,14 +31,14 @@ def default_environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def environment(settings: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in settings if name in os.environ}
+    previous = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:
         yield
     finally:
-        for name in settings.keys() - before.keys():
+        for name in settings.keys() - previous.keys():
             os.environ.pop(name, None)
-        os.environ.update(before)
+        os.environ.update(previous)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Requests to object storage. They ride out an outage, and never publish a part of an object."""
+"""Requests to object storage. They are retried through an outage, and never publish a part of an object."""
 
 import contextlib
 import contextvars
@@ -21,9 +21,9 @@ from raytrain.errors import InputError, StorageError, redact
 
 T = TypeVar("T")
 OUTAGE_SECONDS = 180.0
-_LONGEST_PAUSE, _SECONDS_AFTER_GIVING_UP = 4.0, 30.0
-# pyarrow has one error class for all of these. Whatever is not known to be final is tried again.
-_FINAL = re.compile(
+_MAX_BACKOFF, _SECONDS_AFTER_GIVING_UP = 4.0, 30.0
+# pyarrow has one error class for all of these. Whatever is not known to be permanent is retried.
+_PERMANENT = re.compile(
     r"ACCESS_DENIED|NO_SUCH_|INVALID_ACCESS_KEY|SIGNATURE_DOES_NOT|PERMISSION_DENIED|UNAUTHENTICATED|NOT_FOUND"
     r"|Not a regular file|(?:HTTP status |\] )(?:301|40[0-5])\b"
 )
@@ -84,22 +84,22 @@ class ObjectStore:
 
     def retried(self, request: Callable[[], T]) -> T:
         """Raises `OSError` for what is wrong with the object, and `StorageError` once the outage has lasted."""
-        started, pause = time.monotonic(), 0.25
+        started, backoff = time.monotonic(), 0.25
         while True:
             try:
-                answer = request()
+                response = request()
             except OSError as error:
-                if _is_final(error):
+                if _is_permanent(error):
                     self._has_answered = True
                     raise
-                self._raise_unless_patient(error, time.monotonic() - started)
-                time.sleep(random.Random().uniform(pause / 2, pause))  # so that the workers do not return together
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                self._raise_unless_retryable(error, time.monotonic() - started)
+                time.sleep(random.Random().uniform(backoff / 2, backoff))  # so that the workers do not return together
+                backoff = min(2 * backoff, _MAX_BACKOFF)
             else:
                 self._has_answered = True
-                return answer
+                return response
 
-    def _raise_unless_patient(self, error: OSError, waited: float) -> None:
+    def _raise_unless_retryable(self, error: OSError, waited: float) -> None:
         now, cause = time.monotonic(), redact(str(error))  # Azure's errors hold the signed URL
         if _is_best_effort.get():
             raise StorageError(f"{self._name} is failing: {cause}") from None
@@ -131,9 +131,9 @@ class ObjectStore:
 store_at = functools.cache(ObjectStore)
 
 
-def _is_final(error: OSError) -> bool:
+def _is_permanent(error: OSError) -> bool:
     wrong_path = FileNotFoundError | IsADirectoryError | NotADirectoryError | PermissionError
-    return isinstance(error, wrong_path) or bool(_FINAL.search(str(error)))
+    return isinstance(error, wrong_path) or bool(_PERMANENT.search(str(error)))
 
 
 class _RetryingFile(io.RawIOBase):

@@ -98,9 +98,9 @@ def _load_users(target: str, kind: str, known: list[str], base: str) -> Any:
     if ":" not in target:
         raise ValueError(f"unknown {kind} '{target}'; {suggest(target, known)}")
     try:
-        found = _load(target)
+        loaded = _load(target)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"cannot load '{target}': {error}. Install it, or add its folder to python_path") from error
-    if not (isinstance(found, type) and issubclass(found, _load(base))):
+    if not (isinstance(loaded, type) and issubclass(loaded, _load(base))):
         raise ValueError(f"'{target}' is not a subclass of {base.replace(':', '.')}")
-    return found
+    return loaded

@@ -21,8 +21,9 @@ class Signals:
         def handle(number: int, _frame: object) -> None:
             if number == signal.SIGHUP:  # the terminal and then the shell each send one
                 signal.signal(number, signal.SIG_IGN)
-                _leave_the_terminal()
-            repeated, self.received = self.received is not None, number
+                _detach_from_terminal()
+            repeated = self.received is not None
+            self.received = number
             if (repeated and number != signal.SIGHUP) or request_stop is None:
                 raise Stopped(number)
             threading.Thread(target=request_stop).start()  # the interrupted code may hold a lock that this needs
@@ -30,16 +31,16 @@ class Signals:
         is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         numbers = [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
         numbers = numbers if threading.current_thread() is threading.main_thread() else []
-        before = {number: signal.signal(number, handle) for number in numbers}
+        previous_handlers = {number: signal.signal(number, handle) for number in numbers}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 if (number, self.received) != (signal.SIGHUP, signal.SIGHUP):
                     signal.signal(number, handler)
 
 
-def _leave_the_terminal() -> None:
+def _detach_from_terminal() -> None:
     """Writing to a closed terminal fails, and so does writing to a pipe whose reader ended with it."""
     with open(os.devnull, "w") as nowhere:
         for descriptor in (1, 2):

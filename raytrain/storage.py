@@ -65,7 +65,7 @@ class StoragePath:
         return store_at(self.head, self.path.partition("/")[0], self.query)
 
     def __setstate__(self, state: dict[str, str]) -> None:
-        ObjectStore.is_worker_process = True  # only a driver sends places, and only to its workers
+        ObjectStore.is_worker_process = True  # only a driver sends paths, and only to its workers
         vars(self).update(state)
 
     def __repr__(self) -> str:
@@ -137,7 +137,7 @@ class StoragePath:
             return b""
 
     def relative(self, path: str) -> str:
-        """A path of this file system, counted from this folder."""
+        """A path of this file system, relative to this folder."""
         inside = path.removeprefix(f"{self.path}/")
         return inside if inside != path else posixpath.relpath(f"/{path}", f"/{self.path}")
 
@@ -190,7 +190,7 @@ class StoragePath:
                 self._store.remove(self.path, self.is_folder())
 
     def poll_seconds(self, on_disk: float) -> float:
-        """How long to wait between looks at this file: every request to object storage is paid for."""
+        """How long to wait between polls of this file: every request to object storage is paid for."""
         return on_disk if self.is_local else _REMOTE_POLL_SECONDS
 
     def _info(self) -> Any:
@@ -203,17 +203,17 @@ class StoragePath:
         return self._store.listing(self.path, recursive)
 
 
-def _walk(folder: str, above: set[str]) -> Iterator[str]:
+def _walk(folder: str, ancestors: set[str]) -> Iterator[str]:
     """pyarrow would leave broken links out, and follow a circle of links until every file is listed 40 times."""
     with os.scandir(folder) as listing:
         entries = list(listing)
     for entry in entries:
         if not entry.is_dir():
             yield entry.path
-        elif (real := os.path.realpath(entry.path)) in above:
+        elif (real := os.path.realpath(entry.path)) in ancestors:
             raise InputError(f"{entry.path} leads through a link to a folder that holds it; remove the link")
         else:
-            yield from _walk(entry.path, above | {real})
+            yield from _walk(entry.path, ancestors | {real})
 
 
 def whole_name(name: str) -> str:
@@ -239,8 +239,8 @@ def stored_json(file: StoragePath, known_format: int) -> Iterator[dict[str, Any]
 
 def job_folder() -> str | None:
     """The copy of the working folder that this process runs in, if it is part of a Ray job."""
-    found = JOB_FOLDER.match(os.getcwd())
-    return found[0] if found else None
+    match = JOB_FOLDER.match(os.getcwd())
+    return match[0] if match else None
 
 
 def moved_into_job(text: str) -> str:

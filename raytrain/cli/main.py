@@ -26,7 +26,7 @@ ModelArgument = Annotated[
     str, typer.Argument(help="A run folder (its best checkpoint), a checkpoint, a safetensors export or runs:/<id>.")
 ]
 Tasks = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Only this task; may be repeated.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the figures as one JSON object per line.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the metrics as one JSON object per line.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Dotted keys with YAML values.", show_default=False)
 ]
@@ -177,11 +177,11 @@ def predict(
     """Write a trained model's predictions for images and videos."""
     options: dict[str, Any] = {"overlays": overlays, "also": also or (), "overwrite": overwrite, "workers": workers}
     with _exit_status():
-        found = raytrain.predict(
+        predictions = raytrain.predict(
             run, inputs, overrides or (), out=out, tasks=task or (), address=address, trust_code=trust_code, **options
         )
-        if found.unreadable:
-            raise raytrain.InputError("\n  ".join(["these inputs were not predicted:", *found.unreadable]))
+        if predictions.unreadable:
+            raise raytrain.InputError("\n  ".join(["these inputs were not predicted:", *predictions.unreadable]))
 
 
 @app.command()
@@ -211,11 +211,12 @@ def score(
 ) -> None:
     """Score predictions on disk by a benchmark's official rules."""
     with _exit_status():
-        found = raytrain.score(format, truth, predictions, options or ())
+        scores = raytrain.score(format, truth, predictions, options or ())
     if as_json:
-        print(json.dumps(found))
-    for name, value in () if as_json else found.items():
-        print(f"{name:{max(map(len, found))}}  {value if isinstance(value, int) else f'{value:.6f}'}")
+        print(json.dumps(scores))
+        return
+    for name, value in scores.items():
+        print(f"{name:{max(map(len, scores))}}  {value if isinstance(value, int) else f'{value:.6f}'}")
 
 
 @app.command()

@@ -57,10 +57,10 @@ class FolderFormat(Format):
             return root.encode().decode()
 
     def folder(self) -> StoragePath:
-        place = StoragePath.parse(self.root)
-        if not place.is_folder():
-            raise InputError(f"root {place} is not a folder")
-        return place
+        root = StoragePath.parse(self.root)
+        if not root.is_folder():
+            raise InputError(f"root {root} is not a folder")
+        return root
 
     def splits(
         self,
@@ -75,12 +75,12 @@ class FolderFormat(Format):
             if given == HELD_OUT:
                 return None
             names = [(aliases or {}).get(given, given).lower()] if given else names
-            found = child(parent, *(name + suffix for name in names for suffix in suffixes))
-            places = [found, *(each / given for each in (parent, StoragePath.parse(self.root)) if given)]
-            found = next((each for each in places if each and (each.is_file() or each.is_folder())), None)
-            if given and not found:
+            by_name = child(parent, *(name + suffix for name in names for suffix in suffixes))
+            candidates = [by_name, parent / given, StoragePath.parse(self.root) / given] if given else [by_name]
+            split = next((path for path in candidates if path and (path.is_file() or path.is_folder())), None)
+            if given and not split:
                 raise InputError(f"{parent} has no split '{given}'; it holds {_listing(parent)}")
-            return found
+            return split
 
         return find(self.train, usual[0]), find(self.val, usual[1])
 
@@ -91,10 +91,10 @@ class FolderFormat(Format):
             return set(re.split(r"[^a-z]+", path[len(root.path) :].lower()))
 
         def named(given: str) -> list[str]:
-            found = [path for path in files if (root / given).path == path or given.lower() in words(path)]
-            if not (found or (root / given).is_file()):
+            matches = [path for path in files if (root / given).path == path or given.lower() in words(path)]
+            if not (matches or (root / given).is_file()):
                 raise InputError(f"{root} has no split '{given}' among {some(files)}")
-            return found or [(root / given).path]
+            return matches or [(root / given).path]
 
         val = [path for path in files if words(path) & set(VAL_NAMES)]
         train = named(self.train) if self.train else [path for path in files if not words(path) & {*VAL_NAMES, "test"}]
@@ -107,7 +107,7 @@ class FolderFormat(Format):
 
 
 def _listing(folder: StoragePath) -> str:
-    return some([each.name for each in folder.children()], 8) or "nothing"
+    return some([entry.name for entry in folder.children()], 8) or "nothing"
 
 
 def is_stray(relative_path: str) -> bool:
@@ -123,7 +123,7 @@ def files_in(folder: StoragePath, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) ->
 
 def child(folder: StoragePath, *names: str) -> StoragePath | None:
     """The first of `names` that the folder holds, in any letter case."""
-    children = {each.name.lower(): each for each in folder.children()}
+    children = {entry.name.lower(): entry for entry in folder.children()}
     return next((children[name] for name in names if name in children), None)
 
 
@@ -139,7 +139,7 @@ def lines_of(file: StoragePath) -> Iterator[tuple[int, str]]:
 
 
 def fields_of(file: StoragePath) -> Iterator[tuple[str, list[str]]]:
-    """Each line's place, for errors, and its fields. Spaces, tabs, commas and semicolons all separate."""
+    """Each line's file and number, for errors, and its fields. Spaces, tabs, commas and semicolons all separate."""
     name = str(file)
     for number, line in lines_of(file):
         where = f"{name}, line {number}"
@@ -152,13 +152,13 @@ def fields_of(file: StoragePath) -> Iterator[tuple[str, list[str]]]:
 
 
 def csv_fields(text: str, separator: str) -> list[str]:
-    """Those that are not empty."""
+    """The fields that are not empty."""
     return [field.strip() for field in next(csv.reader([text.strip()], delimiter=separator), []) if field.strip()]
 
 
 def numbers_of(fields: Sequence[str], where: str) -> list[float]:
     try:
-        numbers = [float(each) for each in fields]
+        numbers = [float(field) for field in fields]
     except ValueError as error:
         raise InputError(f"{where}: {error}") from None
     if not all(map(math.isfinite, numbers)):
@@ -176,7 +176,7 @@ def file_column(files: Sequence[str | bytes]) -> pa.Array:
 
 
 def path_column(root: StoragePath, paths: Sequence[str]) -> pa.Array:
-    """Paths are kept as they count from the root, so that they are short and the same on every machine."""
+    """Paths are stored relative to the root, so that they are short and the same on every machine."""
     return text_column([root.relative(path) for path in paths])
 
 
@@ -191,6 +191,6 @@ def each_readable(work: Callable[[int], T], names: Sequence[object], unreadable:
         except UNREADABLE as error:
             return f"{names[index]}: {getattr(error, 'strerror', None) or error}"
 
-    found = on_all_cores(attempt, range(len(names)))
-    unreadable += [each for each in found if isinstance(each, str)]
-    return [each for each in found if not isinstance(each, str)]
+    results = on_all_cores(attempt, range(len(names)))
+    unreadable += [result for result in results if isinstance(result, str)]
+    return [result for result in results if not isinstance(result, str)]

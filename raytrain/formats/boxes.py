@@ -14,8 +14,8 @@ from raytrain.formats.base import FolderFormat, path_column
 from raytrain.storage import StoragePath
 
 MOST_OBJECTS = 5000
-_REQUESTS_AT_ONCE = 32
-_SLACK_PIXELS, _SLACK_SHARE = 2, 0.01  # labelling tools round outwards
+_CONCURRENT_REQUESTS = 32
+_SLACK_PIXELS, _SLACK_FRACTION = 2, 0.01  # labelling tools round outwards
 Frame = tuple[int, int]
 
 
@@ -46,25 +46,26 @@ class BoxFormat(FolderFormat):
                 raise InputError(f"{boxes[-1].where}: an image may have at most {MOST_OBJECTS:,} objects")
             return frame, [box for box in boxes if box.corners[0] < box.corners[2] and box.corners[1] < box.corners[3]]
 
-        with ThreadPoolExecutor(1 if root.is_local else _REQUESTS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(1 if root.is_local else _CONCURRENT_REQUESTS) as pool:
             frames, objects = zip(*pool.map(read, range(len(images))), strict=True)
         return pa.table({"image": path_column(root, images), **object_columns(frames, objects)})
 
     def _checked(self, box: Box, frame: Frame) -> Box:
-        (left, top, right, bottom), (height, width) = box.corners, frame
+        left, top, right, bottom = box.corners
+        height, width = frame
         shown = f"{box.where}: the box from ({left:g}, {top:g}) to ({right:g}, {bottom:g})"
         if not (all(map(math.isfinite, box.corners)) and left <= right and top <= bottom):
             raise InputError(f"{shown} has a negative or undefined size")
         if max(-left, -top, right - width, bottom - height) <= 0:
             return box
-        slack_x, slack_y = (max(_SLACK_PIXELS, _SLACK_SHARE * side) for side in (width, height))
+        slack_x, slack_y = (max(_SLACK_PIXELS, _SLACK_FRACTION * side) for side in (width, height))
         if not self.clip_boxes and (max(-left, right - width) > slack_x or max(-top, bottom - height) > slack_y):
             raise InputError(
                 f"{shown} lies outside its image, which is {width} wide and {height} high. "
                 "Mend it, or set clip_boxes: true under data"
             )
-        sides = (width, height, width, height)
-        return box._replace(corners=[min(max(each, 0), side) for each, side in zip(box.corners, sides, strict=True)])
+        limits = zip(box.corners, (width, height, width, height), strict=True)
+        return box._replace(corners=[min(max(coordinate, 0), side) for coordinate, side in limits])
 
 
 class LabelFiles(BoxFormat):
@@ -74,16 +75,14 @@ class LabelFiles(BoxFormat):
     """Take an image without a label file to have no objects, instead of refusing it."""
 
     def present(self, root: StoragePath, images: Sequence[str], labels: Sequence[str]) -> list[bool]:
-        found = [version is not None for version in root.versions(labels)]
-        lone = [
-            f"{image} ({label})" for image, label, is_there in zip(images, labels, found, strict=True) if not is_there
-        ]
-        if lone and not (self.unlabelled_is_empty and any(found)):
+        exists = [version is not None for version in root.versions(labels)]
+        unlabelled = [f"{image} ({label})" for image, label, ok in zip(images, labels, exists, strict=True) if not ok]
+        if unlabelled and not (self.unlabelled_is_empty and any(exists)):
             raise InputError(
-                f"there is no label file for {some(lone, 3)}. "
+                f"there is no label file for {some(unlabelled, 3)}. "
                 "For an image without objects, add an empty one, or set unlabelled_is_empty: true under data"
             )
-        return found
+        return exists
 
 
 def frame_of(image: StoragePath) -> Frame | None:
@@ -91,8 +90,8 @@ def frame_of(image: StoragePath) -> Frame | None:
 
 
 def object_columns(frames: Sequence[Frame], objects: Sequence[Sequence[Box]]) -> dict[str, pa.Array]:
-    def column(field: str, kind: pa.DataType) -> pa.Array:
-        return pa.array([[getattr(box, field) for box in boxes] for boxes in objects], pa.list_(kind))
+    def column(field: str, dtype: pa.DataType) -> pa.Array:
+        return pa.array([[getattr(box, field) for box in boxes] for boxes in objects], pa.list_(dtype))
 
     return {
         "frame": pa.array(frames, pa.list_(pa.int32(), 2)),

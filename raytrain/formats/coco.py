@@ -16,7 +16,7 @@ from raytrain.formats.boxes import Box, BoxFormat, Frame
 from raytrain.storage import StoragePath
 
 _OTHER_KINDS = re.compile(r"captions|keypoints|panoptic|stuff|image_info")
-_ASPECT_SLACK = 0.02
+_ASPECT_TOLERANCE = 0.02
 
 
 class Coco(BoxFormat):
@@ -41,45 +41,45 @@ class Coco(BoxFormat):
     def _table(self, root: StoragePath, file: StoragePath) -> tuple[pa.Table, dict[str, int]]:
         content = read_json(file)
         try:
-            names = {each["id"]: _class_name(file, each) for each in content["categories"]}
+            names = {category["id"]: _class_name(file, category) for category in content["categories"]}
             images = content["images"]
-            by_image: dict[Any, list[tuple[str, Any]]] = {each["id"]: [] for each in images}
+            by_image: dict[Any, list[tuple[str, Any]]] = {image["id"]: [] for image in images}
             if len(by_image) < len(images) or not images:
                 raise InputError(f"{file}: images must be listed, each with an id of its own")
-            for number, each in enumerate(content["annotations"], 1):
-                where = f"{file}, annotation {number} (id {each.get('id')})"
-                if each["image_id"] not in by_image:
-                    raise InputError(f"{where}: no image has the id {each['image_id']!r}")
-                by_image[each["image_id"]].append((where, each))
-            paths = image_paths(root, file, [each["file_name"] for each in images], self.images)
+            for number, annotation in enumerate(content["annotations"], 1):
+                where = f"{file}, annotation {number} (id {annotation.get('id')})"
+                if annotation["image_id"] not in by_image:
+                    raise InputError(f"{where}: no image has the id {annotation['image_id']!r}")
+                by_image[annotation["image_id"]].append((where, annotation))
+            paths = image_paths(root, file, [image["file_name"] for image in images], self.images)
         except (KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{file} is not COCO's images, annotations and categories: {error!r}") from None
 
         def boxes_of(index: int, frame: Frame) -> Iterator[Box]:
             scale_x, scale_y = _scales(file, images[index], frame)
-            for where, each in by_image[images[index]["id"]]:
-                if each.get("category_id") not in names:
-                    raise InputError(
-                        f"{where}: unknown class {each.get('category_id')!r}; the ids are {some([*names])}"
-                    )
+            for where, annotation in by_image[images[index]["id"]]:
+                category_id = annotation.get("category_id")
+                if category_id not in names:
+                    raise InputError(f"{where}: unknown class {category_id!r}; the ids are {some([*names])}")
                 try:
-                    x, y, width, height = map(float, each["bbox"])
-                    role = Role.REGION if float(each.get("iscrowd") or 0) else Role.COUNTED
+                    x, y, width, height = map(float, annotation["bbox"])
+                    role = Role.REGION if float(annotation.get("iscrowd") or 0) else Role.COUNTED
                 except (KeyError, TypeError, ValueError):
                     raise InputError(f"{where}: expected a bbox of x, y, width and height, and iscrowd") from None
                 corners = [scale_x * x, scale_y * y, scale_x * (x + width), scale_y * (y + height)]
-                yield Box(where, corners, names[each["category_id"]], role)
+                yield Box(where, corners, names[category_id], role)
 
-        return self.table(root, paths, boxes_of), {name: _whole(number) for number, name in names.items()}
+        return self.table(root, paths, boxes_of), {name: _as_int(number) for number, name in names.items()}
 
 
 def _class_name(file: StoragePath, category: dict[str, Any]) -> str:
-    if not (name := "" if category["name"] is None else str(category["name"]).strip()):
+    name = "" if category["name"] is None else str(category["name"]).strip()
+    if not name:
         raise InputError(f"{file}: the category {category['id']} has no name")
     return name
 
 
-def _whole(number: Any) -> Any:
+def _as_int(number: Any) -> Any:
     """Ids may be written as 12.0 or "12"."""
     return int(float(number)) if re.fullmatch(r"\d+(\.0)?", str(number)) else number
 
@@ -92,11 +92,12 @@ def read_json(file: StoragePath) -> Any:
 
 
 def image_paths(root: StoragePath, file: StoragePath, names: list[str], given: str | None) -> list[str]:
-    """The JSON does not say which folder its names count from, so the usual ones are tried."""
-    names, split = [name.replace("\\", "/") for name in names], posixpath.splitext(file.name)[0].rpartition("_")[2]
+    """The JSON does not say which folder its names are relative to, so the usual ones are tried."""
+    names = [name.replace("\\", "/") for name in names]
+    split = posixpath.splitext(file.name)[0].rpartition("_")[2]
     usual = [root / split, root / "images" / split, file.parent, file.parent / "images", root / "images", root]
     folders = [root / given] if given else usual
-    folder = next((each for each in folders if any((each / name).is_file() for name in names[:20])), None)
+    folder = next((path for path in folders if any((path / name).is_file() for name in names[:20])), None)
     if folder is None:
         raise InputError(f"{file}: {names[0]} is in none of {some(folders, 6)}. Name the folder under the key images")
     return [(folder / name).path for name in names]
@@ -106,7 +107,7 @@ def _scales(file: StoragePath, image: dict[str, Any], frame: Frame) -> tuple[flo
     """Boxes are in the pixels that the JSON states, and the files may have been resized since."""
     height, width = float(image.get("height") or frame[0]), float(image.get("width") or frame[1])
     scale_x, scale_y = frame[1] / width, frame[0] / height
-    if abs(scale_x / scale_y - 1) > _ASPECT_SLACK:
+    if abs(scale_x / scale_y - 1) > _ASPECT_TOLERANCE:
         raise InputError(
             f"{file}: {image['file_name']} is said to be {width:g} wide and {height:g} high, but upright it is "
             f"{frame[1]} and {frame[0]}. Its boxes may have been drawn without its EXIF rotation"

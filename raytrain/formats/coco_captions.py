@@ -14,10 +14,12 @@ from raytrain.storage import StoragePath
 
 def captions_by_id(file: StoragePath, annotations: Any) -> dict[str, list[str]]:
     captions: dict[str, list[str]] = {}
-    for number, each in enumerate(annotations, 1):
-        if not (isinstance(each, dict) and "image_id" in each and isinstance(each.get("caption"), str)):
+    for number, annotation in enumerate(annotations, 1):
+        if not (
+            isinstance(annotation, dict) and "image_id" in annotation and isinstance(annotation.get("caption"), str)
+        ):
             raise InputError(f"{file}, annotation {number}: expected an image_id and a caption")
-        captions.setdefault(str(each["image_id"]), []).append(each["caption"])
+        captions.setdefault(str(annotation["image_id"]), []).append(annotation["caption"])
     return captions
 
 
@@ -28,9 +30,8 @@ class CocoCaptions(FolderFormat):
     def read(self) -> Dataset:
         root = self.folder()
         files = files_in(child(root, "annotations") or root, (".json",))
-        train, val = self.splits_by_word(
-            root, [path for path in files if "caption" in root.relative(path).lower()] or files
-        )
+        caption_files = [path for path in files if "caption" in root.relative(path).lower()]
+        train, val = self.splits_by_word(root, caption_files or files)
         if not train:
             raise self.wrong_layout("annotations/captions_train*.json")
         if len(train) > 1 or len(val) > 1:
@@ -40,20 +41,13 @@ class CocoCaptions(FolderFormat):
     def _table(self, root: StoragePath, file: StoragePath) -> pa.Table:
         content = read_json(file)
         try:
-            captions, names = (
-                captions_by_id(file, content["annotations"]),
-                {str(each["id"]): each["file_name"] for each in content["images"]},
-            )
+            captions = captions_by_id(file, content["annotations"])
+            names = {str(image["id"]): image["file_name"] for image in content["images"]}
         except (KeyError, TypeError) as error:
             raise InputError(f"{file} is not COCO's images and annotations: {error!r}") from None
-        if not captions or captions.keys() - names.keys():
-            raise InputError(
-                f"{file}: no image has the id {some(sorted(captions.keys() - names.keys())) or 'of any caption'}"
-            )
-        paths = map(root.relative, image_paths(root, file, [names[each] for each in captions], self.images))
-        return clip_table(
-            [
-                Clip(path, stem(path), None, own, 1, 0, [path])
-                for path, own in zip(paths, captions.values(), strict=True)
-            ]
-        )
+        unknown_ids = sorted(captions.keys() - names.keys())
+        if not captions or unknown_ids:
+            raise InputError(f"{file}: no image has the id {some(unknown_ids) or 'of any caption'}")
+        paths = image_paths(root, file, [names[image_id] for image_id in captions], self.images)
+        pairs = zip(map(root.relative, paths), captions.values(), strict=True)
+        return clip_table([Clip(path, stem(path), None, texts, 1, 0, [path]) for path, texts in pairs])

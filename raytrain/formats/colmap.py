@@ -16,7 +16,7 @@ from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table
 from raytrain.storage import StoragePath
 
 _OBSERVATION = np.dtype([("x", "<f8"), ("y", "<f8"), ("point", "<i8")])
-_MOST_BACKGROUND = 1000
+_MAX_BACKGROUND_POINTS = 1000
 _GROUPS = 100
 
 
@@ -33,39 +33,42 @@ class Colmap(KeypointFormat):
         files = files_in(root / self.model if self.model else root, ("/images.bin", "/images.txt"))
         if not files:
             raise self.wrong_layout("a sparse model with images.bin or images.txt")
-        observed, shapes = dict(read_model(root.at(files[0]))), read_keypoints(self._database(root))
-        names, unreadable = sorted(observed), list[str]()
-        for name in (name for name in names if len(shapes.get(name, ())) != len(observed[name])):
-            raise InputError(f"the database's keypoints of {name} are not those of {files[0]}; give the model's own")
+        observed = dict(read_model(root.at(files[0])))
+        keypoints = read_keypoints(self._database(root))
+        names = sorted(observed)
+        if unmatched := [name for name in names if len(keypoints.get(name, ())) != len(observed[name])]:
+            raise InputError(
+                f"the database's keypoints of {unmatched[0]} are not those of {files[0]}; give the model's own"
+            )
         images = [(child(root, self.images.lower()) or root / self.images) / name for name in names]
 
-        def read(at: int) -> Sightings:
-            with images[at].open() as file:
+        def read(index: int) -> Sightings:
+            with images[index].open() as file:
                 frame = upright_size(file, as_stored=True)
-            every, points = shapes[names[at]], observed[names[at]]["point"]
-            kept = (points >= 0) & (every[:, 2] >= self.least_scale)
-            own = with_background(
-                every[kept], points[kept], every, frame, min(_MOST_BACKGROUND, kept.sum()), [self.split_seed, at]
-            )
-            return Sightings(root.relative(images[at].path), frame, *own)
+            detected, points = keypoints[names[index]], observed[names[index]]["point"]
+            kept = (points >= 0) & (detected[:, 2] >= self.least_scale)
+            count = min(_MAX_BACKGROUND_POINTS, kept.sum())
+            extended = with_background(detected[kept], points[kept], detected, frame, count, [self.split_seed, index])
+            return Sightings(root.relative(images[index].path), frame, *extended)
 
+        unreadable: list[str] = []
         sightings = each_readable(read, images, unreadable)
         self.refuse_unreadable(unreadable, sightings)
         table = keypoint_table(sightings)
         # Points are seen from many images, so it is points that are held out.
-        groups = np.where(table["point"].to_numpy() < 0, np.arange(len(table)), table["point"].to_numpy()) % _GROUPS
-        return Dataset(
-            root, table.set_column(table.schema.get_field_index("group"), "group", [groups]), unreadable=unreadable
-        )
+        point_ids = table["point"].to_numpy()
+        groups = np.where(point_ids < 0, np.arange(len(table)), point_ids) % _GROUPS
+        table = table.set_column(table.schema.get_field_index("group"), "group", [groups])
+        return Dataset(root, table, unreadable=unreadable)
 
     def _database(self, root: StoragePath) -> StoragePath:
-        found = [(root / self.database).path] if self.database else files_in(root, (".db",))
-        if len(found) != 1 or not root.at(found[0]).is_file():
+        paths = [(root / self.database).path] if self.database else files_in(root, (".db",))
+        if len(paths) != 1 or not root.at(paths[0]).is_file():
             raise InputError(
                 f"{root} needs the one database that its model was built from, since only that has the keypoints' "
-                f"scales; found {some(found) or 'no .db file'}. Set the key database, or use the format photos"
+                f"scales; found {some(paths) or 'no .db file'}. Set the key database, or use the format photos"
             )
-        return root.at(found[0])
+        return root.at(paths[0])
 
 
 def read_model(file: StoragePath) -> Iterator[tuple[str, np.ndarray]]:
@@ -77,12 +80,14 @@ def read_model(file: StoragePath) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _binary(content: bytes) -> Iterator[tuple[str, np.ndarray]]:
-    (images,), at = struct.unpack_from("<Q", content), 8
-    for _ in range(images):
-        end = content.index(0, at + 64)
+    (image_count,) = struct.unpack_from("<Q", content)
+    offset = 8
+    for _ in range(image_count):
+        end = content.index(0, offset + 64)
         (count,) = struct.unpack_from("<Q", content, end + 1)
-        yield content[at + 64 : end].decode(), np.frombuffer(content, _OBSERVATION, min(count, len(content)), end + 9)
-        at = end + 9 + count * _OBSERVATION.itemsize
+        observations = np.frombuffer(content, _OBSERVATION, min(count, len(content)), end + 9)
+        yield content[offset + 64 : end].decode(), observations
+        offset = end + 9 + count * _OBSERVATION.itemsize
 
 
 def _text(file: StoragePath) -> Iterator[tuple[str, np.ndarray]]:
@@ -106,13 +111,11 @@ def read_keypoints(database: StoragePath) -> dict[str, np.ndarray]:
     query = "SELECT name, rows, cols, data FROM images JOIN keypoints USING (image_id) WHERE rows > 0"
     try:
         with contextlib.closing(sqlite3.connect(f"{Path(database.path).as_uri()}?mode=ro", uri=True)) as connection:
-            stored = {
-                name: np.frombuffer(data, "<f4").reshape(rows, cols)
-                for name, rows, cols, data in connection.execute(query)
-            }
+            records = connection.execute(query)
+            stored = {name: np.frombuffer(data, "<f4").reshape(rows, cols) for name, rows, cols, data in records}
     except (sqlite3.Error, ValueError) as error:
         raise InputError(f"{database} is not a COLMAP database: {error}") from None
-    found = {}
+    keypoints = {}
     for name, values in stored.items():
         if values.shape[1] not in (4, 6):
             raise InputError(f"{database}: the keypoints of {name} have no scale; extract them with COLMAP's SIFT")
@@ -120,5 +123,5 @@ def read_keypoints(database: StoragePath) -> dict[str, np.ndarray]:
         if len(shape) == 4:
             a11, a12, a21, a22 = shape
             shape = [(np.hypot(a11, a21) + np.hypot(a12, a22)) / 2, np.arctan2(a21, a11)]
-        found[name] = np.column_stack([x - 0.5, y - 0.5, *shape])  # COLMAP's first pixel has its centre at a half
-    return found
+        keypoints[name] = np.column_stack([x - 0.5, y - 0.5, *shape])  # COLMAP's first pixel is centred on 0.5
+    return keypoints

@@ -25,7 +25,7 @@ _LISTED = re.compile(rf"(?i){_PATH}(?:[\s,;]+{_PATH})?((?:[\s,;]+[01])*)[\s,;]*"
 
 
 class Entry(NamedTuple):
-    """Paths count from the dataset's root, whether or not the list starts them with a slash."""
+    """Paths are relative to the dataset's root, whether or not the list starts them with a slash."""
 
     image: str
     mask: str | None = None
@@ -61,11 +61,12 @@ def read_lanes(file: StoragePath) -> list[Lane]:
 
 def read_categories(root: StoragePath) -> dict[str, int]:
     """The scene category of each test image."""
-    found: dict[str, int] = {}
+    categories: dict[str, int] = {}
     for path in files_in(root / "list/test_split", (".txt",)):
-        if (name := stem(path).rpartition("_")[2].lower()) in CATEGORIES and any(lines_of(root.at(path))):
-            found |= {entry.image: CATEGORIES.index(name) for entry in read_entries(root.at(path))}
-    return found
+        name = stem(path).rpartition("_")[2].lower()
+        if name in CATEGORIES and any(lines_of(root.at(path))):
+            categories |= {entry.image: CATEGORIES.index(name) for entry in read_entries(root.at(path))}
+    return categories
 
 
 class Culane(FolderFormat):
@@ -77,18 +78,18 @@ class Culane(FolderFormat):
     def read(self) -> Dataset:
         root = self.folder()
         usual = (("train_gt", "train"), ("val_gt", "val"))
-        train, val = (
-            each and read_entries(each) for each in self.splits(child(root, "list") or root, (".txt",), usual)
-        )
+        lists = self.splits(child(root, "list") or root, (".txt",), usual)
+        train, val = (file and read_entries(file) for file in lists)
         if not train:
             labelled = {path[: -len(LINES)] for path in files_in(root, (LINES,))}
-            held = {entry.image for entry in val or ()}
+            val_images = {entry.image for entry in val or ()}
             train = [Entry(root.relative(path)) for path in files_in(root) if stem(path) in labelled]
-            train = [entry for entry in train if entry.image not in held]
+            train = [entry for entry in train if entry.image not in val_images]
         if not train:
             raise self.wrong_layout("list/train_gt.txt, or images that each have a .lines.txt")
-        slots, categories = self.slots or len(train[0].flags) or _USUAL_SLOTS, read_categories(root)
-        tables = [self._table(root, each, slots, categories) if each else None for each in (train, val)]
+        slots = self.slots or len(train[0].flags) or _USUAL_SLOTS
+        categories = read_categories(root)
+        tables = [self._table(root, entries, slots, categories) if entries else None for entries in (train, val)]
         is_guess = not (self.slots or train[0].flags)
         unfit = _too_many_lanes(root, tables[0], slots) if is_guess else []
         return Dataset(root, tables[0], tables[1], classes=slot_names(slots), unfit_keys=unfit)
@@ -100,16 +101,16 @@ class Culane(FolderFormat):
         draws = not has_masks if self.draw_masks is None else self.draw_masks
         files = [(root / f"{stem(entry.image)}{LINES}").path for entry in entries]
         present = root.versions(files)
-        lone = [
+        missing = [
             file
-            for entry, file, found in zip(entries, files, present, strict=True)
-            if not found and (any(entry.flags) or not entry.flags)
+            for entry, file, exists in zip(entries, files, present, strict=True)
+            if not exists and (any(entry.flags) or not entry.flags)
         ]
-        if lone:
-            raise InputError(f"there is no {some(lone, 3)}. For an image without lanes, add an empty file")
+        if missing:
+            raise InputError(f"there is no {some(missing, 3)}. For an image without lanes, add an empty file")
         scenes = []
-        for entry, file, found in zip(entries, files, present, strict=True):
-            scene = _scene(root, entry, read_lanes(root.at(file)) if found else [], slots, draws, is_placeholder)
+        for entry, file, exists in zip(entries, files, present, strict=True):
+            scene = _scene(root, entry, read_lanes(root.at(file)) if exists else [], slots, draws, is_placeholder)
             scenes.append(dataclasses.replace(scene, category=categories.get(entry.image, -1)))
         return lane_table(scenes)
 
@@ -130,5 +131,5 @@ def _scene(root: StoragePath, entry: Entry, lanes: list[Lane], slots: int, draws
             raise InputError(f"{entry.where}: expected an image, its mask, and a flag for each of {slots} slots")
         return Scene(entry.image, frame, lanes, entry.mask, entry.flags)
     flagged = [slot for slot, flag in enumerate(entry.flags[:slots], 1) if flag and not ignores_flags]
-    own = flagged if len(flagged) == len(lanes) else slots_of(lanes, slots)
-    return drawn_scene(entry.image, frame, lanes, own, slots, round(_THICKNESS * frame[1] / CULANE_FRAME[1]))
+    lane_slots = flagged if len(flagged) == len(lanes) else slots_of(lanes, slots)
+    return drawn_scene(entry.image, frame, lanes, lane_slots, slots, round(_THICKNESS * frame[1] / CULANE_FRAME[1]))

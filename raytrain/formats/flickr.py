@@ -42,11 +42,8 @@ class Flickr(FolderFormat):
     def read(self) -> Dataset:
         root = self.folder()
         texts = files_in(root, (".txt", ".token", ".csv"))
-        file = (
-            root / self.captions
-            if self.captions
-            else next((root.at(path) for path in texts if _CAPTION_FILE.search(path)), None)
-        )
+        usual = next((root.at(path) for path in texts if _CAPTION_FILE.search(path)), None)
+        file = root / self.captions if self.captions else usual
         images = {posixpath.basename(path): root.relative(path) for path in files_in(root)}
         if not (file and images):
             raise self.wrong_layout("a folder of images, and Flickr8k.token.txt or captions.txt")
@@ -56,11 +53,10 @@ class Flickr(FolderFormat):
 
         def table(names: list[str]) -> pa.Table:
             for what, known in (("caption", captions), ("image", images)):
-                if lacking := [name for name in names if name not in known]:
-                    raise InputError(f"{root} has no {what} for {some(lacking)}")
-            return clip_table(
-                [Clip(images[name], stem(name), None, captions[name], 1, 0, [images[name]]) for name in names]
-            )
+                if missing := [name for name in names if name not in known]:
+                    raise InputError(f"{root} has no {what} for {some(missing)}")
+            clips = [Clip(images[name], stem(name), None, captions[name], 1, 0, [images[name]]) for name in names]
+            return clip_table(clips)
 
         return Dataset(root, table(train), table(val) if val else None)
 

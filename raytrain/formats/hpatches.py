@@ -28,48 +28,39 @@ class Hpatches(KeypointFormat):
 
     def read(self) -> Dataset:
         root = self.folder()
-        folders = [
-            root,
-            *root.folders(),
-            *(inner for each in root.folders() if "hpatches" in each.name.lower() for inner in each.folders()),
-        ]
-        found = {folder.name: views for folder in folders if (views := _views(folder))}
-        for name in set(self.sequences or ()) - found.keys():
-            raise InputError(f"{root} has no sequence '{name}'; {suggest(name, found)}")
-        chosen, unreadable = [found[name] for name in self.sequences or found], list[str]()
+        nested = [inner for outer in root.folders() if "hpatches" in outer.name.lower() for inner in outer.folders()]
+        sequences = {folder.name: views for folder in (root, *root.folders(), *nested) if (views := _views(folder))}
+        if unknown := [name for name in self.sequences or () if name not in sequences]:
+            raise InputError(f"{root} has no sequence '{unknown[0]}'; {suggest(unknown[0], sequences)}")
+        chosen = [sequences[name] for name in self.sequences or sequences]
         if not chosen:
             raise self.wrong_layout(
                 "folders with 1.ppm to 6.ppm and H_1_2 to H_1_6, or img1 to img6 and H1to2p to H1to6p"
             )
-        tables = each_readable(
-            lambda at: self._table(root, chosen[at], at), [views[0][0].parent for views in chosen], unreadable
-        )
+        folders = [views[0][0].parent for views in chosen]
+        unreadable: list[str] = []
+        tables = each_readable(lambda index: self._table(root, chosen[index], index), folders, unreadable)
         self.refuse_unreadable(unreadable, tables)
         return Dataset(root, pa.concat_tables(tables), pa.concat_tables(tables), unreadable=unreadable)
 
     def _table(self, root: StoragePath, views: list[tuple[StoragePath, np.ndarray]], number: int) -> pa.Table:
         images = [keypoints.grey(file.read_within()) for file, _ in views]
-        own = keypoints.sift_keypoints(images[0])
-        own = own[own[:, 2] >= self.least_scale][: self.points]
-        points = number * self.points + np.arange(len(own))
-        sightings = [
-            Sightings(
-                root.relative(file.path),
-                (image.shape[0], image.shape[1]),
-                keypoints.carried(own, matrix),
-                points,
-                number,
-            )
-            for (file, matrix), image in zip(views, images, strict=True)
-        ]
-        matrices = np.stack([matrix for _, matrix in views]).repeat(len(own), 0)
+        detected = keypoints.sift_keypoints(images[0])
+        detected = detected[detected[:, 2] >= self.least_scale][: self.points]
+        points = number * self.points + np.arange(len(detected))
+        sightings = []
+        for (file, matrix), image in zip(views, images, strict=True):
+            frame = (image.shape[0], image.shape[1])
+            warped = keypoints.carried(detected, matrix)
+            sightings.append(Sightings(root.relative(file.path), frame, warped, points, number))
+        matrices = np.stack([matrix for _, matrix in views]).repeat(len(detected), 0)
         return keypoint_table(sightings).append_column("from_first", array_column(matrices))
 
 
 def _views(folder: StoragePath) -> list[tuple[StoragePath, np.ndarray]]:
     """Each image, with the homography that leads to it from the first."""
-    children = [each for each in folder.children() if not each.name.startswith(".")]
-    matrices = {int(match[1]): each for each in children if (match := _HOMOGRAPHY.fullmatch(each.name))}
+    children = [file for file in folder.children() if not file.name.startswith(".")]
+    matrices = {int(match[1]): file for file in children if (match := _HOMOGRAPHY.fullmatch(file.name))}
     if not matrices:
         return []
     images = {
@@ -77,8 +68,8 @@ def _views(folder: StoragePath) -> list[tuple[StoragePath, np.ndarray]]:
         for path in files_in(folder)
         if (match := _IMAGE.fullmatch(posixpath.relpath(path, folder.path)))
     }
-    if lacking := sorted(({1} | matrices.keys()) - images.keys()):
-        raise InputError(f"{folder} has no image {lacking[0]}, which its homographies need")
+    if missing := sorted(({1} | matrices.keys()) - images.keys()):
+        raise InputError(f"{folder} has no image {missing[0]}, which its homographies need")
     return [(images[1], np.eye(3)), *((images[number], _homography(matrices[number])) for number in sorted(matrices))]
 
 

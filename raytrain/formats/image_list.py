@@ -1,4 +1,4 @@
-"""Text files with one `path label` per line. Paths count from the list's folder."""
+"""Text files with one `path label` per line. Paths are relative to the list's folder."""
 
 from raytrain.data.samples import Dataset
 from raytrain.formats.base import FolderFormat

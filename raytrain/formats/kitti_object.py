@@ -20,7 +20,7 @@ from raytrain.storage import StoragePath
 BENCHMARK = ("Car", "Pedestrian", "Cyclist")
 NEIGHBOURS = {"Van": "Car", "Person_sitting": "Pedestrian"}
 TYPES = (*BENCHMARK, *NEIGHBOURS, "Truck", "Tram", "Misc", "DontCare")
-_MOST_OCCLUSION, _MOST_TRUNCATION = (0, 1, 2), (0.15, 0.3, 0.5)
+_MAX_OCCLUSION, _MAX_TRUNCATION = (0, 1, 2), (0.15, 0.3, 0.5)
 _LISTED = re.compile(rf"""(?i)["']?(.+?(?:{ANY_IMAGE_SUFFIX}))["']?(?:[\s,;]+["']?(.+?\.txt)["']?)?[\s,;]*""")
 
 
@@ -38,7 +38,7 @@ class Line:
     @property
     def difficulty(self) -> int:
         truncation, occlusion, _, _, top, _, bottom = self.numbers[:7]
-        limits = zip(LEAST_HEIGHTS, _MOST_OCCLUSION, _MOST_TRUNCATION, strict=True)
+        limits = zip(LEAST_HEIGHTS, _MAX_OCCLUSION, _MAX_TRUNCATION, strict=True)
         return sum(bottom - top < height or occlusion > hidden or truncation > cut for height, hidden, cut in limits)
 
 
@@ -95,27 +95,26 @@ class KittiObject(LabelFiles):
 
     def read(self) -> Dataset:
         root = self.folder()
-        for name in set(self.also.values()) - set(self.classes):
-            raise InputError(f"also: '{name}' is not one of the classes; {suggest(name, self.classes)}")
+        if unknown := [name for name in self.also.values() if name not in self.classes]:
+            raise InputError(f"also: '{unknown[0]}' is not one of the classes; {suggest(unknown[0], self.classes)}")
         inner = child(root, "training") or root
         images, labels = child(inner, "image_2", "images"), child(inner, "label_2", "labels")
         labels = root / self.labels if self.labels else labels or inner / "label_2"
         train, val = self.splits(child(root, "imagesets") or root, (".txt",))
-        every = files_in(images) if images else []
-        if not (train or every):
+        paths = files_in(images) if images else []
+        if not (train or paths):
             raise self.wrong_layout("training/image_2/ and training/label_2/")
-        by_name = {stem(posixpath.basename(path)): path for path in every}
-        held = _listed(val, by_name) if val else {}
-        pairs = _listed(train, by_name) if train else {path: None for path in every if path not in held}
-        first = dict(list(pairs.items())[: self.first])
+        by_name = {stem(posixpath.basename(path)): path for path in paths}
+        val_pairs = _listed(val, by_name) if val else {}
+        pairs = _listed(train, by_name) if train else {path: None for path in paths if path not in val_pairs}
+        train_pairs = dict(list(pairs.items())[: self.first])
         meanings = Meanings(self.classes, self.also, self.background)
-        tables = [self._table(root, each, labels, meanings) if each else None for each in (first, held)]
+        tables = [self._table(root, split, labels, meanings) if split else None for split in (train_pairs, val_pairs)]
         if tables[0] is None:
             raise InputError(f"{val} lists every image, which leaves none to train on")
         classes = {name: index for index, name in enumerate(self.classes)}
-        return Dataset(
-            root, tables[0], tables[1], classes=classes, unfit_keys=self._unseen_types(labels, meanings.seen)
-        )
+        unfit = self._unseen_types(labels, meanings.seen)
+        return Dataset(root, tables[0], tables[1], classes=classes, unfit_keys=unfit)
 
     def _unseen_types(self, folder: StoragePath, seen: set[str]) -> list[str]:
         """A misspelt class would make background of the real one. KITTI's own types may be absent from a subset."""
@@ -132,7 +131,7 @@ class KittiObject(LabelFiles):
     ) -> pa.Table:
         labels = [label or (folder / f"{stem(posixpath.basename(image))}.txt").path for image, label in pairs.items()]
         present = self.present(root, list(pairs), labels)
-        return self.table(root, list(pairs), lambda at, _: meanings.boxes(root.at(labels[at])) if present[at] else ())
+        return self.table(root, list(pairs), lambda i, _: meanings.boxes(root.at(labels[i])) if present[i] else ())
 
 
 def _listed(file: StoragePath, by_name: Mapping[str, str]) -> dict[str, str | None]:

@@ -28,9 +28,8 @@ class KittiRoad(FolderFormat):
             raise InputError(f"{val} has no training list beside it; name one under the key train")
         coding = MaskCoding(("background", "road"), {self.background: 0, self.road: 1}, ignore_others=True)
         samples = _listed(root, train) if train else self._every_image(root)
-        return Dataset(
-            root, samples, val and _listed(root, val), coding, unfit_keys=self._unseen_colours(root, samples)
-        )
+        val_samples = val and _listed(root, val)
+        return Dataset(root, samples, val_samples, coding, unfit_keys=self._unseen_colours(root, samples))
 
     def _unseen_colours(self, root: StoragePath, samples: pa.Table) -> list[str]:
         """Other colours are ignored, so a wrong one would leave a single class to score."""

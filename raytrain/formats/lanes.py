@@ -25,21 +25,21 @@ class Scene:
 
 
 def drawn_scene(
-    image: str | bytes, frame: tuple[int, int], own: Sequence[Lane], slots: Sequence[int], count: int, thickness: int
+    image: str | bytes, frame: tuple[int, int], lines: Sequence[Lane], slots: Sequence[int], count: int, thickness: int
 ) -> Scene:
-    mask = lanes.drawing(own, slots, frame, max(1, thickness))
-    return Scene(image, frame, own, mask, [slot in slots for slot in range(1, count + 1)])
+    mask = lanes.drawing(lines, slots, frame, max(1, thickness))
+    return Scene(image, frame, lines, mask, [slot in slots for slot in range(1, count + 1)])
 
 
 def lane_table(scenes: Sequence[Scene]) -> pa.Table:
     points = [lanes.numbered(scene.lanes, range(1, len(scene.lanes) + 1)) for scene in scenes]
-    ends = np.cumsum([0, *map(len, points)]).astype(np.int32)
+    offsets = np.cumsum([0, *map(len, points)]).astype(np.int32)
     columns = {
         "image": file_column([scene.image for scene in scenes]),
         "mask": file_column([scene.mask for scene in scenes]),
         "flags": pa.array([scene.flags for scene in scenes], pa.list_(pa.bool_(), len(scenes[0].flags))),
         "frame": pa.array([scene.frame for scene in scenes], pa.list_(pa.int32(), 2)),
-        "points": pa.ListArray.from_arrays(ends, array_column(np.concatenate(points))),
+        "points": pa.ListArray.from_arrays(offsets, array_column(np.concatenate(points))),
         "lane_count": [len(scene.lanes) for scene in scenes],
         "category": [scene.category for scene in scenes],
         "rows": pa.array([scene.rows for scene in scenes], pa.list_(pa.float32())),

@@ -13,8 +13,8 @@ from raytrain.formats.base import HELD_OUT, each_readable, files_in, lines_of, s
 from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table, with_background
 from raytrain.storage import StoragePath
 
-_OF_PHOTO = re.compile(r"-kp-minsc-[\d.]+?(\.h5)?$")
-_MOST_BACKGROUND = 1000
+_KEYPOINT_SUFFIX = re.compile(r"-kp-minsc-[\d.]+?(\.h5)?$")
+_MAX_BACKGROUND_POINTS = 1000
 
 
 class LiftH5(KeypointFormat):
@@ -25,26 +25,29 @@ class LiftH5(KeypointFormat):
         return Dataset(root, tables[0], tables[1] if tables[1:] else None, unreadable=unreadable)
 
     def _table(self, root: StoragePath, split: str, unreadable: list[str]) -> pa.Table:
-        named = {each.name: each for each in root.children() if each.name.startswith("split-")}
-        listed = next((each for name, each in named.items() if f"-{split}-" in name and name.endswith(".txt")), None)
-        indices = next((each for name, each in named.items() if name.endswith(".h5")), None)
+        split_files = [file for file in root.children() if file.name.startswith("split-")]
+        listed = next((file for file in split_files if f"-{split}-" in file.name and file.name.endswith(".txt")), None)
+        indices = next((file for file in split_files if file.name.endswith(".h5")), None)
         if not (listed and indices):
             raise self.wrong_layout(f"split-60-20-20-{split}-minsc-2.0.h.txt and split-60-20-20-minsc-2.0.h5")
-        (wanted,), photos = _arrays(indices, f"indices_{split}"), {stem(path): path for path in files_in(root)}
+        (wanted,) = _arrays(indices, f"indices_{split}")
+        photos = {stem(path): path for path in files_in(root)}
         files = [root / f"{line.removesuffix('.h5')}.h5" for _, line in lines_of(listed)]
-        images = [root.at(photos.get(name, f"{name}.jpg")) for name in (_OF_PHOTO.sub("", file.path) for file in files)]
+        stems = [_KEYPOINT_SUFFIX.sub("", file.path) for file in files]
+        images = [root.at(photos.get(name, f"{name}.jpg")) for name in stems]
 
-        def read(at: int) -> Sightings:
-            with images[at].open() as file:
+        def read(index: int) -> Sightings:
+            with images[index].open() as file:
                 frame = upright_size(file, as_stored=True)
-            valid, others = _arrays(files[at], "valid_keypoints", "other_keypoints")
+            valid, others = _arrays(files[index], "valid_keypoints", "other_keypoints")
             if valid.size and (valid.ndim != 2 or valid.shape[1] < 5):
-                raise InputError(f"{files[at]}: valid_keypoints should be rows of x, y, scale, angle and point")
-            valid, others = (each.reshape(len(each), -1) if each.size else np.zeros((0, 6)) for each in (valid, others))
+                raise InputError(f"{files[index]}: valid_keypoints should be rows of x, y, scale, angle and point")
+            valid, others = (rows.reshape(len(rows), -1) if rows.size else np.zeros((0, 6)) for rows in (valid, others))
             kept = valid[np.isin(valid[:, 4], wanted) & (valid[:, 2] >= self.least_scale)]
-            every, count = np.vstack([valid[:, :4], others[:, :4]]), min(_MOST_BACKGROUND, len(kept))
-            own = with_background(kept[:, :4], kept[:, 4], every, frame, count, [self.split_seed, at])
-            return Sightings(root.relative(images[at].path), frame, *own, at)
+            detected = np.vstack([valid[:, :4], others[:, :4]])
+            count = min(_MAX_BACKGROUND_POINTS, len(kept))
+            extended = with_background(kept[:, :4], kept[:, 4], detected, frame, count, [self.split_seed, index])
+            return Sightings(root.relative(images[index].path), frame, *extended, index)
 
         sightings = each_readable(read, images, unreadable)
         self.refuse_unreadable(unreadable, sightings)

@@ -18,14 +18,15 @@ _BLANK_OR_COMMENT = r"^(?:[\s,;]*$|#)"
 
 
 def read_list(root: StoragePath, file: StoragePath, second: str) -> pa.Table:
-    """The columns `image` and `second`. Paths in the file count from its folder, and in the table from `root`."""
+    """The columns `image` and `second`. Paths are relative to the file's folder, and in the table to `root`."""
     folder = root.relative(file.parent.path)
     chunks, first_numbers = _lines(file), [1]
     for chunk in chunks:
         first_numbers.append(first_numbers[-1] + len(chunk))
 
     def parse(index: int) -> pa.Table:
-        lines, chunks[index] = pc.utf8_trim_whitespace(chunks[index]), None
+        lines = pc.utf8_trim_whitespace(chunks[index])
+        chunks[index] = None  # frees its memory
         numbers = np.flatnonzero(~pc.match_substring_regex(lines, _BLANK_OR_COMMENT).to_numpy(zero_copy_only=False))
         if index == 0 and len(numbers) and not re.search(r"[/\\]|\.\w", lines[numbers[0]].as_py()):  # a header
             numbers = numbers[1:]
@@ -35,9 +36,8 @@ def read_list(root: StoragePath, file: StoragePath, second: str) -> pa.Table:
         if fields.null_count:
             bad = int(numbers[pc.index(fields.is_null(), True).as_py()])
             where = f"{file}, line {first_numbers[index] + bad}"
-            raise InputError(
-                f"{where}: expected an image's path and then one {second}, not '{lines[bad].as_py()[:200]}'"
-            )
+            line = lines[bad].as_py()
+            raise InputError(f"{where}: expected an image's path and then one {second}, not '{line[:200]}'")
         paths = pc.struct_field(parts, "path")
         if folder != ".":
             paths = pc.if_else(pc.starts_with(paths, "/"), paths, pc.binary_replace_slice(paths, 0, 0, f"{folder}/"))

@@ -19,7 +19,8 @@ class Market1501(FolderFormat):
     def read(self) -> Dataset:
         root = child(self.folder(), "market-1501-v15.09.15") or self.folder()
         usual = (["bounding_box_train"], ["bounding_box_test"])
-        (train, gallery), query = self.splits(root, usual=usual, aliases={"test": usual[1][0]}), child(root, "query")
+        train, gallery = self.splits(root, usual=usual, aliases={"test": usual[1][0]})
+        query = child(root, "query")
         if train is None or (self.val != HELD_OUT and (query is None) != (gallery is None)):
             raise self.wrong_layout("bounding_box_train/, query/ and bounding_box_test/")
         people = _table(root, train, ())
@@ -39,8 +40,8 @@ def _table(root: StoragePath, folder: StoragePath, left_out: tuple[int, ...]) ->
         if match is None:
             raise InputError(f"{folder.at(path)}: expected a name such as 0001_c1s1_001051_00.jpg (identity, camera)")
         if int(match[1]) not in left_out:
-            is_alarm = not left_out and int(match[1]) in (_JUNK, _DISTRACTOR)
-            rows.append((path, "-1" if is_alarm else f"{int(match[1]):04d}", int(match[2])))
+            is_false_alarm = not left_out and int(match[1]) in (_JUNK, _DISTRACTOR)
+            rows.append((path, "-1" if is_false_alarm else f"{int(match[1]):04d}", int(match[2])))
     if not rows:
         raise InputError(f"{folder} holds no images of people")
     images, labels, cameras = zip(*rows, strict=True)

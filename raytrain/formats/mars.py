@@ -61,16 +61,14 @@ class Mars(FolderFormat):
             )
         tracks, listed = read_tracks(info, "test"), child(info, "test_name.txt")
         paths = [f"{folder.path}/{name[:4]}/{name}" for _, name in lines_of(listed)] if listed else files_in(folder)
-        if len(paths) != tracks.table[:, 1].max():
-            raise InputError(
-                f"{listed or folder} has {len(paths):,} frames, but {info} counts {tracks.table[:, 1].max():,}"
-            )
+        frame_count = tracks.table[:, 1].max()
+        if len(paths) != frame_count:
+            raise InputError(f"{listed or folder} has {len(paths):,} frames, but {info} counts {frame_count:,}")
         kept = np.flatnonzero(tracks.table[:, 2] != _JUNK)
         spans = [np.arange(first - 1, last) for first, last in tracks.table[kept, :2]]
-        frames = [
-            each[np.linspace(0, len(each) - 1, min(len(each), self.frames or len(each))).astype(int)] for each in spans
-        ]
-        tracklets = kept.repeat([len(each) for each in frames])
+        counts = [min(len(span), self.frames or len(span)) for span in spans]
+        frames = [span[np.linspace(0, len(span) - 1, n).astype(int)] for span, n in zip(spans, counts, strict=True)]
+        tracklets = kept.repeat(counts)
         columns = {
             "image": path_column(root, [paths[frame] for frame in np.concatenate(frames)]),
             "label": text_column([f"{identity:04d}" for identity in tracks.table[tracklets, 2]]),
@@ -83,7 +81,8 @@ class Mars(FolderFormat):
 
 def _training_frames(root: StoragePath, folder: StoragePath) -> pa.Table:
     """Junk and distractors are false alarms."""
-    paths, labels, cameras, tracklets = files_in(folder), [], [], []
+    paths = files_in(folder)
+    labels, cameras, tracklets = [], [], []
     for path in paths:
         if (match := _NAME.match(posixpath.basename(path))) is None:
             raise InputError(f"{folder.at(path)}: expected a name such as 0001C1T0058F003.jpg")
@@ -91,6 +90,5 @@ def _training_frames(root: StoragePath, folder: StoragePath) -> pa.Table:
         labels.append(match[1] if identity > _DISTRACTOR else str(_JUNK))
         cameras.append(int(match[2]))
         tracklets.append(identity * 100_000 + int(match[2] + match[3]))
-    return pa.table(
-        {"image": path_column(root, paths), "label": text_column(labels), "camera": cameras, "tracklet": tracklets}
-    )
+    columns = {"image": path_column(root, paths), "label": text_column(labels)}
+    return pa.table(columns | {"camera": cameras, "tracklet": tracklets})

@@ -18,7 +18,7 @@ from raytrain.storage import StoragePath
 _IMAGE_NAMES = ("images", "image", "imgs", "img")
 _MASK_NAMES = ("masks", "mask", "labels", "annotations")
 _LARGEST_GAP = 4
-_REMOTE_PAIRS_LOOKED_AT = 100
+_REMOTE_PAIRS_CHECKED = 100
 
 
 class MaskFolder(FolderFormat):
@@ -37,17 +37,17 @@ class MaskFolder(FolderFormat):
         tables = [_pairs(root, *folders) for folders in (train, val) if folders]
         masks = [root / path for table in tables for path in table["mask"].to_pylist()]
         coding = self._coding(root, masks)
-        for table in () if self.stretch_masks else tables:
-            self._refuse_stretched(root, table)
+        if not self.stretch_masks:
+            for table in tables:
+                self._refuse_stretched(root, table)
         return Dataset(root, tables[0], tables[1] if val else None, coding)
 
     def _split_folders(self, root: StoragePath) -> list[tuple[StoragePath, StoragePath] | None]:
         """`train/images`, or `images/train`, or no split."""
         if (pair := _folders(root)) is None:
             return [_folders(split) if split else None for split in self.splits(root)]
-        train, val = (
-            (one, other) if one and other else None for one, other in zip(*map(self.splits, pair), strict=True)
-        )
+        splits = zip(*map(self.splits, pair), strict=True)
+        train, val = ((images, masks) if images and masks else None for images, masks in splits)
         return [train, val] if train else [pair, None]
 
     def _coding(self, root: StoragePath, masks: list[StoragePath]) -> MaskCoding:
@@ -57,11 +57,11 @@ class MaskFolder(FolderFormat):
             counts = count_enough(masks) if could_ignore_a_class else {}
         else:
             counts = count_all(masks)
-        found = totals(counts).keys()
-        if self.ignore is None and IGNORE in found and found <= BLACK_AND_WHITE and (values or 0 in found):
+        seen = totals(counts).keys()
+        if self.ignore is None and IGNORE in seen and seen <= BLACK_AND_WHITE and (values or 0 in seen):
             values = self._black_and_white(root, values)
         elif not values:
-            values = {str(value): value for value in _found_classes(counts, ignored)}
+            values = {str(value): value for value in _classes_in(counts, ignored)}
         if not 2 <= len(values) <= IGNORE:
             raise InputError(f"{root} needs 2 to {IGNORE} classes, not {len(values)}: {some(list(values))}")
         if len({type(value) for value in values.values()}) > 1 or len(set(values.values())) < len(values):
@@ -100,20 +100,20 @@ class MaskFolder(FolderFormat):
 
     def _refuse_stretched(self, root: StoragePath, table: pa.Table) -> None:
         """The reader checks each mask too, but for data beyond the cache only once training has begun."""
-        for pair in (table if root.is_local else table.slice(0, _REMOTE_PAIRS_LOOKED_AT)).to_pylist():
+        for pair in (table if root.is_local else table.slice(0, _REMOTE_PAIRS_CHECKED)).to_pylist():
             mask_size, image_size = (picture_size(root, pair[column]) for column in ("mask", "image"))
             if mask_size and image_size:
                 refuse_stretched(root / pair["mask"], mask_size, image_size)
 
 
-def _found_classes(counts: Counts, ignored: Sequence[int | Colour]) -> list[int | Colour]:
-    found = {value: mask for mask, values in counts.items() for value in values}
-    classes = sorted(found.keys() - set(ignored))
+def _classes_in(counts: Counts, ignored: Sequence[int | Colour]) -> list[int | Colour]:
+    mask_with = {value: mask for mask, values in counts.items() for value in values}
+    classes = sorted(mask_with.keys() - set(ignored))
     # Values that skip many numbers are blur from resizing or JPEG, or a slip, more often than they are classes.
-    for before, value in itertools.pairwise(classes):
-        if value - before > _LARGEST_GAP:  # type: ignore[operator]
+    for previous, value in itertools.pairwise(classes):
+        if value - previous > _LARGEST_GAP:  # type: ignore[operator]
             raise InputError(
-                f"{found[value]}: the mask holds {value}, which is no class: the other values stop at {before}. "
+                f"{mask_with[value]}: the mask holds {value}, which is no class: the other values stop at {previous}. "
                 "Fix the mask, or list the value under the data's classes or ignore"
             )
     return classes
@@ -129,13 +129,12 @@ def _pairs(root: StoragePath, image_folder: StoragePath, mask_folder: StoragePat
     masks = {name if name in images else re.sub(r"[_-](mask|label|gt|seg)$", "", name): masks[name] for name in masks}
     if not images:
         raise InputError(f"{image_folder} holds no images")
-    if lone := [images[name] for name in images if name not in masks]:
-        raise InputError(f"{mask_folder} has no mask for {some(lone)}")
-    if lone := [masks[name] for name in masks if name not in images]:
-        raise InputError(f"{image_folder} has no image for {some(lone)}")
-    return pa.table(
-        {"image": path_column(root, list(images.values())), "mask": path_column(root, [masks[n] for n in images])}
-    )
+    if unpaired := [images[name] for name in images if name not in masks]:
+        raise InputError(f"{mask_folder} has no mask for {some(unpaired)}")
+    if unpaired := [masks[name] for name in masks if name not in images]:
+        raise InputError(f"{image_folder} has no image for {some(unpaired)}")
+    mask_paths = [masks[name] for name in images]
+    return pa.table({"image": path_column(root, list(images.values())), "mask": path_column(root, mask_paths)})
 
 
 def _by_name(folder: StoragePath) -> dict[str, str]:

@@ -12,7 +12,7 @@ Counts = Mapping[StoragePath, Mapping[int | Colour, int]]
 """Per mask, the pixels of each value."""
 BLACK_AND_WHITE = frozenset({0, IGNORE})
 _SAMPLED_MASKS = 16
-_STRAY_SHARE = 0.02
+_STRAY_FRACTION = 0.02
 
 
 def counts_in(mask: StoragePath, by_colour: bool = False) -> dict[int | Colour, int]:
@@ -55,7 +55,7 @@ def _stray_mask(counts: Counts) -> StoragePath | None:
     """The first mask with values besides 0 and 255, if those look like slips among black and white."""
     pixels = totals(counts)
     others = pixels.keys() - BLACK_AND_WHITE
-    are_few = sum(pixels[value] for value in others) < _STRAY_SHARE * min(pixels[0], pixels[IGNORE])
+    are_few = sum(pixels[value] for value in others) < _STRAY_FRACTION * min(pixels[0], pixels[IGNORE])
     are_soft_edges = IGNORE - 1 in others and IGNORE in pixels
     plain = sum(values.keys() == BLACK_AND_WHITE for values in counts.values())
     with_both = sum(values.keys() >= {1, IGNORE} for values in counts.values())

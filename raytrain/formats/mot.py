@@ -17,7 +17,7 @@ from raytrain.storage import StoragePath
 _DETECTOR = re.compile(r"-(DPM|FRCNN|SDP)$")  # MOT17 holds each sequence three times
 _NO_PERSON = (8, 9, 10, 11)  # distractors and occluders
 _OFFICIAL_CLASSES = range(1, 14)  # these may be absent from a subset
-_LEAST_SIDE = 2
+_MIN_SIDE = 2
 
 
 class Mot(FolderFormat):
@@ -42,8 +42,8 @@ class Mot(FolderFormat):
 
     def _table(self, root: StoragePath, folder: StoragePath, seen: set[float]) -> pa.Table:
         """Adds the classes that it meets to `seen`."""
-        sequences = {_DETECTOR.sub("", each.name): each for each in [folder, *folder.folders()] if child(each, "img1")}
-        rows = [row for name, each in sequences.items() for row in self._crops(root, each, name, seen)]
+        sequences = {_DETECTOR.sub("", path.name): path for path in [folder, *folder.folders()] if child(path, "img1")}
+        rows = [row for name, sequence in sequences.items() for row in self._crops(root, sequence, name, seen)]
         if not rows:
             raise self.wrong_layout(f"sequences with img1/ and gt/gt.txt that has boxes of the classes {self.classes}")
         images, labels = zip(*(row[1:] for row in sorted(rows)), strict=True)  # by frame, so each is decoded once
@@ -54,21 +54,17 @@ class Mot(FolderFormat):
     ) -> Iterator[tuple[str, str, str]]:
         frames = frames_of(sequence)
         height, width = frame_of(sequence.at(frames[min(frames)])) or (1 << 30, 1 << 30)
-        for frame, (_, track, x, y, across, down, *rest) in read_rows(sequence / "gt/gt.txt", frames):
+        for frame, (_, track, x, y, box_width, box_height, *rest) in read_rows(sequence / "gt/gt.txt", frames):
             # MOT15 has -1 or a position in the world where later years have the class and the visibility.
-            counts, kind, visible = rest if len(rest) == 3 else ((*rest, 1)[0], -1, -1)
+            is_considered, kind, visible = rest if len(rest) == 3 else ((*rest, 1)[0], -1, -1)
             seen.add(kind)
-            is_identity = counts and (kind < 0 or kind in self.classes)
-            box = (
-                max(0, round(x - 1)),
-                max(0, round(y - 1)),
-                min(width, round(x - 1 + across)),
-                min(height, round(y - 1 + down)),
-            )
-            is_usable = not 0 <= visible < self.visibility and min(box[2] - box[0], box[3] - box[1]) >= _LEAST_SIDE
+            is_identity = is_considered and (kind < 0 or kind in self.classes)
+            left, top = max(0, round(x - 1)), max(0, round(y - 1))
+            right, bottom = min(width, round(x - 1 + box_width)), min(height, round(y - 1 + box_height))
+            is_usable = not 0 <= visible < self.visibility and min(right - left, bottom - top) >= _MIN_SIDE
             if (is_identity or kind in _NO_PERSON) and is_usable and (frame - 1) % self.every == 0:
                 label = f"{name}/{track:.0f}" if is_identity else "-1"
-                yield frames[frame], crop_reference(root.relative(frames[frame]), box), label
+                yield frames[frame], crop_reference(root.relative(frames[frame]), (left, top, right, bottom)), label
 
 
 def frames_of(sequence: StoragePath) -> dict[int, str]:

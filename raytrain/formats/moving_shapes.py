@@ -32,14 +32,13 @@ class MovingShapes(Format):
     def _table(self, split: int, count: int) -> pa.Table:
         clips = []
         for index in range(count):
-            chance, label = np.random.default_rng([self.split_seed, split, index // 2]), ("grows", "shrinks")[index % 2]
-            colour, shape = chance.choice(_COLOURS), chance.choice(list(_CORNERS))
-            ground, (x, y) = (
-                Image.fromarray(chance.integers(0, 60, (_SIDE, _SIDE, 3), np.uint8)),
-                chance.uniform(12, 20, 2),
-            )
-            frames = [ground.copy() for _ in range(_FRAMES)]
-            for frame, radius in zip(frames, chance.uniform(4, 7) + 1.1 * np.arange(_FRAMES), strict=True):
+            rng = np.random.default_rng([self.split_seed, split, index // 2])
+            label = ("grows", "shrinks")[index % 2]
+            colour, shape = rng.choice(_COLOURS), rng.choice(list(_CORNERS))
+            background = Image.fromarray(rng.integers(0, 60, (_SIDE, _SIDE, 3), np.uint8))
+            x, y = rng.uniform(12, 20, 2)
+            frames = [background.copy() for _ in range(_FRAMES)]
+            for frame, radius in zip(frames, rng.uniform(4, 7) + 1.1 * np.arange(_FRAMES), strict=True):
                 ImageDraw.Draw(frame).regular_polygon((x, y, radius), _CORNERS[shape], fill=str(colour))
             content = _encoded(frames if label == "grows" else frames[::-1])
             clips.append(Clip(content, f"{split}-{index}", label, [f"A {colour} {shape} {label}."], _FRAMES))
@@ -47,10 +46,11 @@ class MovingShapes(Format):
 
 
 def _encoded(frames: list[Image.Image]) -> bytes:
-    """Without loss, or the first frame's quality would give the order away."""
+    """Lossless, or the first frame's quality would give the order away."""
     import av
 
-    with av.open(content := io.BytesIO(), "w", "mov", options={"fflags": "bitexact"}) as container:
+    content = io.BytesIO()
+    with av.open(content, "w", "mov", options={"fflags": "bitexact"}) as container:
         stream = container.add_stream("png", 10, width=_SIDE, height=_SIDE, pix_fmt="rgb24")
         stream.thread_count = 1
         for frame in [*map(av.VideoFrame.from_image, frames), None]:

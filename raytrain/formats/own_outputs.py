@@ -30,6 +30,6 @@ def without_own_outputs(folder: StoragePath, paths: Sequence[str]) -> Sequence[s
         elif f"/{RECORDS}/" in path:
             files |= {f"{path.rpartition(f'/{RECORDS}/')[0]}/{name}" for name in read_record(folder.at(path))}
     prefixes = tuple(folders)
-    return (
-        [path for path in paths if path not in files and not path.startswith(prefixes)] if prefixes or files else paths
-    )
+    if not (prefixes or files):
+        return paths
+    return [path for path in paths if path not in files and not path.startswith(prefixes)]

@@ -38,8 +38,8 @@ class Parquet(FolderFormat):
 
     def _images(self, root: StoragePath, file: StoragePath, parquet: pq.ParquetFile) -> pa.Array:
         column = _column_name(file, parquet, self.image_column, "image_column")
-        kind = parquet.schema_arrow.field(column).type
-        if pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_struct(kind):
+        dtype = parquet.schema_arrow.field(column).type
+        if pa.types.is_binary(dtype) or pa.types.is_large_binary(dtype) or pa.types.is_struct(dtype):
             sizes = [parquet.metadata.row_group(group).num_rows for group in range(parquet.num_row_groups)]
             cells = [(group, row) for group, size in enumerate(sizes) for row in range(size)]
             return text_column([cell_reference(root.relative(file.path), column, *cell) for cell in cells])
@@ -53,10 +53,10 @@ class Parquet(FolderFormat):
 
 def _column_name(file: StoragePath, parquet: pq.ParquetFile, wanted: str, key: str) -> str:
     names = parquet.schema_arrow.names
-    found = wanted if wanted in names else next((name for name in names if name.lower() == wanted.lower()), None)
-    if found is None:
+    column = wanted if wanted in names else next((name for name in names if name.lower() == wanted.lower()), None)
+    if column is None:
         raise InputError(f"{file} has no column '{wanted}'. Set {key}; {suggest(wanted, names)}")
-    return found
+    return column
 
 
 def _filled(file: StoragePath, parquet: pq.ParquetFile, column: str) -> pa.ChunkedArray:

@@ -30,56 +30,54 @@ class Views(Section):
 
     def sightings(self, image: str | bytes, content: bytes, number: int, seed: int) -> list[Sightings]:
         pixels = keypoints.grey(content)
-        frame, least = (pixels.shape[0], pixels.shape[1]), math.ceil(2 * REACH * 2**0.5 * self.least_scale) + 3
-        if min(frame) < least:
-            raise ValueError(
-                f"{frame[1]}x{frame[0]} is too small for a patch, which needs {least} pixels; or lower least_scale"
-            )
-        every = keypoints.sift_keypoints(pixels)
-        fits = keypoints.are_inside(keypoints.patch_maps(every, REACH * 2**0.5), np.array(frame))
-        own = every[fits & (every[:, 2] >= self.least_scale)][: self.points]
-        points = number * self.points + np.arange(len(own))
-        plain = with_background(own, points, every, frame, len(own), [seed, number])
-        found, chance = [Sightings(image, frame, *plain, number)], np.random.default_rng([seed, number, 1])
+        frame = (pixels.shape[0], pixels.shape[1])
+        min_side = math.ceil(2 * REACH * 2**0.5 * self.least_scale) + 3
+        if min(frame) < min_side:
+            size = f"{frame[1]}x{frame[0]}"
+            raise ValueError(f"{size} is too small for a patch, which needs {min_side} pixels; or lower least_scale")
+        detected = keypoints.sift_keypoints(pixels)
+        fits = keypoints.are_inside(keypoints.patch_maps(detected, REACH * 2**0.5), np.array(frame))
+        kept = detected[fits & (detected[:, 2] >= self.least_scale)][: self.points]
+        points = number * self.points + np.arange(len(kept))
+        plain = with_background(kept, points, detected, frame, len(kept), [seed, number])
+        views = [Sightings(image, frame, *plain, number)]
+        rng = np.random.default_rng([seed, number, 1])
         for _ in range(self.views - 1):
-            change = self._homography(chance, frame)
-            light = np.add(
-                UNLIT, self.lighting * chance.uniform((-0.5, -50, 0, -0.01), (0.5, 50, 10, 0.02)).clip((-1, -255, 0, 0))
-            )
-            found.append(
-                Sightings(image, frame, keypoints.carried(own, change), points, number, np.linalg.inv(change), light)
-            )
-        return found
+            homography = self._homography(rng, frame)
+            jitter = rng.uniform((-0.5, -50, 0, -0.01), (0.5, 50, 10, 0.02)).clip((-1, -255, 0, 0))
+            light = np.add(UNLIT, self.lighting * jitter)
+            warped = keypoints.carried(kept, homography)
+            views.append(Sightings(image, frame, warped, points, number, np.linalg.inv(homography), light))
+        return views
 
-    def _homography(self, chance: np.random.Generator, frame: tuple[int, int]) -> np.ndarray:
-        def turn(angle: float) -> np.ndarray:
+    def _homography(self, rng: np.random.Generator, frame: tuple[int, int]) -> np.ndarray:
+        def rotation(angle: float) -> np.ndarray:
             return np.array([[math.cos(angle), -math.sin(angle), 0], [math.sin(angle), math.cos(angle), 0], [0, 0, 1]])
 
-        stretch, direction = self.tilt ** (chance.random() / 2), chance.uniform(0, math.pi)
-        change = turn(direction + math.radians(self.rotate) * chance.uniform(-1, 1))
-        change = change @ np.diag([stretch, 1 / stretch, chance.uniform(0.8, 1.25)]) @ turn(-direction)
-        change[2, :2] = chance.uniform(-0.2, 0.2, 2) / max(frame)
-        return np.asarray(change @ [[1, 0, -frame[1] / 2], [0, 1, -frame[0] / 2], [0, 0, 1]])
+        stretch = self.tilt ** (rng.random() / 2)
+        direction = rng.uniform(0, math.pi)
+        matrix = rotation(direction + math.radians(self.rotate) * rng.uniform(-1, 1))
+        matrix = matrix @ np.diag([stretch, 1 / stretch, rng.uniform(0.8, 1.25)]) @ rotation(-direction)
+        matrix[2, :2] = rng.uniform(-0.2, 0.2, 2) / max(frame)
+        return np.asarray(matrix @ [[1, 0, -frame[1] / 2], [0, 1, -frame[0] / 2], [0, 0, 1]])
 
 
 class Photos(Views, KeypointFormat):
     def read(self) -> Dataset:
         root = self.folder()
         train, val = self.splits(root)
-        held = files_in(val) if val else []
+        val_paths = files_in(val) if val else []
         paths = [path for path in files_in(train or root) if not (val and path.startswith(f"{val.path}/"))]
         if not paths:
             raise self.wrong_layout("photos")
-        files, unreadable = [root.at(path) for path in (*paths, *held)], list[str]()
+        files, unreadable = [root.at(path) for path in (*paths, *val_paths)], list[str]()
 
         def read(number: int) -> list[Sightings]:
-            return self.sightings(
-                root.relative(files[number].path), files[number].read_within(), number, self.split_seed
-            )
+            file = files[number]
+            return self.sightings(root.relative(file.path), file.read_within(), number, self.split_seed)
 
-        found = [view for views in each_readable(read, files, unreadable) for view in views]
-        self.refuse_unreadable(unreadable, found)
-        parts = [[each for each in found if (each.group < len(paths)) == trains] for trains in (True, False)]
-        return Dataset(
-            root, keypoint_table(parts[0]), keypoint_table(parts[1]) if parts[1] else None, unreadable=unreadable
-        )
+        views = [view for photo in each_readable(read, files, unreadable) for view in photo]
+        self.refuse_unreadable(unreadable, views)
+        train_table = keypoint_table([view for view in views if view.group < len(paths)])
+        val_views = [view for view in views if view.group >= len(paths)]
+        return Dataset(root, train_table, keypoint_table(val_views) if val_views else None, unreadable=unreadable)

@@ -23,41 +23,41 @@ class Phototour(FolderFormat):
         train, val = self.splits(root)
         if not child(train or root, "info.txt"):
             raise self.wrong_layout("sheets of patches with info.txt, or a scene's folder under the key train")
-        return Dataset(
-            root, _patches(root, train or root), val and _with_pairs(_patches(root, val), child(val, _PAIRS))
-        )
+        train_table = _patches(root, train or root)
+        return Dataset(root, train_table, val and _with_pairs(_patches(root, val), child(val, _PAIRS)))
 
 
 def _patches(root: StoragePath, scene: StoragePath) -> pa.Table:
-    info, sheets = child(scene, "info.txt") or scene / "info.txt", files_in(scene, (".bmp", ".png"))
+    info = child(scene, "info.txt") or scene / "info.txt"
+    sheets = files_in(scene, (".bmp", ".png"))
     points = np.array([numbers_of(fields[:1], where)[0] for where, fields in fields_of(info)], np.int64)
     if not (len(sheets) - 1) * _PER_SHEET < len(points) <= len(sheets) * _PER_SHEET:
         raise InputError(f"{info} lists {len(points):,} patches, which {len(sheets)} sheets of {_PER_SHEET} do not fit")
-    middle, sightings = (SHEET_CELL - 1) / 2, []
+    centre, sightings = (SHEET_CELL - 1) / 2, []
     for index, sheet in enumerate(sheets):
-        own = points[index * _PER_SHEET :][:_PER_SHEET]
-        keypoints = np.tile([middle, middle, 2 * middle / REACH, 0], (len(own), 1))
-        sightings.append(
-            Sightings(root.relative(sheet), (SHEET_CELL, SHEET_CELL), keypoints, own, cells=np.arange(len(own)))
-        )
+        point_ids = points[index * _PER_SHEET :][:_PER_SHEET]
+        keypoints = np.tile([centre, centre, 2 * centre / REACH, 0], (len(point_ids), 1))
+        cells = np.arange(len(point_ids))
+        sightings.append(Sightings(root.relative(sheet), (SHEET_CELL, SHEET_CELL), keypoints, point_ids, cells=cells))
     table = keypoint_table(sightings)
     return table.set_column(table.schema.get_field_index("group"), "group", [points // _POINTS_PER_GROUP])
 
 
 def _with_pairs(table: pa.Table, file: StoragePath | None) -> pa.Table:
-    """The official pairs, as fours: two patches that match and two that do not."""
+    """The official pairs, as quadruples: two patches that match and two that do not."""
     if file is None:
         return table
     pairs: dict[bool, list[tuple[int, int]]] = {True: [], False: []}
     for where, fields in fields_of(file):
-        numbers = [int(each) for each in numbers_of(fields, where)]
+        numbers = [int(number) for number in numbers_of(fields, where)]
         if len(numbers) < 5 or not 0 <= min(numbers[0], numbers[3]) <= max(numbers[0], numbers[3]) < len(table):
             raise InputError(f"{where}: expected a patch below {len(table):,} and its point in fields 1, 2 and 4, 5")
         pairs[numbers[1] == numbers[4]].append((numbers[0], numbers[3]))
-    if len(pairs[True]) != len(pairs[False]):
+    matching, others = pairs[True], pairs[False]
+    if len(matching) != len(others):
         raise InputError(
-            f"{file} should list as many matching pairs as others, not {len(pairs[True]):,} and {len(pairs[False]):,}"
+            f"{file} should list as many matching pairs as others, not {len(matching):,} and {len(others):,}"
         )
-    rows = np.hstack([pairs[True], pairs[False]]).ravel()
+    rows = np.hstack([matching, others]).ravel()
     by_sheet = np.argsort(rows, kind="stable")  # so that each sheet is decoded once
     return table.take(rows[by_sheet]).append_column("slot", [by_sheet])

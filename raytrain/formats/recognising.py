@@ -22,7 +22,7 @@ _ANYWHERE = "(.*/)?"
 _PAIRED_FOLDERS = ("images?|imgs?", "masks?|labels|annotations")
 
 # A format, the task type that it is mostly for, and the paths that must all occur. The first that fits wins.
-_SIGNS = (
+_SIGNATURES = (
     ("market1501", "embedding", [r"(market[^/]*/)?bounding_box_train/.*"]),
     ("mars", "embedding", [r"bbox_train/.*"]),
     ("mot", "embedding", [rf"{_ANYWHERE}img1/.*", rf"{_ANYWHERE}gt/gt\.txt"]),
@@ -40,7 +40,7 @@ _SIGNS = (
     ("phototour", "local_features", [rf"{_ANYWHERE}patches\d+\.bmp"]),
     ("photos", "local_features", [rf"{_ANYWHERE}h_?1(_|to)2p?"]),  # as `hpatches`, these could only be scored
     ("yolo", "detection", [rf"{_ANYWHERE}labels/.*\.txt|data\.ya?ml|obj\.names"]),
-    ("mask_folder", "segmentation", [rf"([^/]+/)?({each})/.*{_IMAGE}" for each in _PAIRED_FOLDERS]),
+    ("mask_folder", "segmentation", [rf"([^/]+/)?({names})/.*{_IMAGE}" for names in _PAIRED_FOLDERS]),
     ("coco", "detection", [r"(annotations/|train[^/]*/)[^/]*\.json|(train|instances|annotations)[^/]*\.json"]),
     ("video_list", "video", [_LIST, f".*{_VIDEO}"]),
     ("image_list", "classification", [_LIST]),
@@ -55,9 +55,9 @@ def recognised(folder: StoragePath) -> tuple[str, str]:
     if not folder.is_folder():
         raise InputError(f"{folder} is not a folder")
     paths = [folder.relative(path).lower() for path in files_in(folder, ("",))]
-    for format, kind, signs in _SIGNS:
-        if all(any(map(re.compile(sign).fullmatch, paths)) for sign in signs):
-            return format, kind
+    for format, task_type, patterns in _SIGNATURES:
+        if all(any(map(re.compile(pattern).fullmatch, paths)) for pattern in patterns):
+            return format, task_type
     raise InputError(f"{folder} holds no images or videos in a known layout; `raytrain list` shows the formats")
 
 

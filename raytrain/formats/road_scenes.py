@@ -30,21 +30,20 @@ class RoadScenes(Format):
     """Validation scenes."""
 
     def read(self) -> Dataset:
-        return Dataset(
-            StoragePath("/"), self._table(0, self.samples), self._table(1, self.val_samples), classes=slot_names(_SLOTS)
-        )
+        train, val = self._table(0, self.samples), self._table(1, self.val_samples)
+        return Dataset(StoragePath("/"), train, val, classes=slot_names(_SLOTS))
 
     def _table(self, split: int, count: int) -> pa.Table:
-        chances = (np.random.default_rng([self.split_seed, split, index]) for index in range(count))
-        return lane_table(on_all_cores(_scene, chances, (index % 2 == 1 for index in range(count))))
+        rngs = (np.random.default_rng([self.split_seed, split, index]) for index in range(count))
+        return lane_table(on_all_cores(_scene, rngs, (index % 2 == 1 for index in range(count))))
 
 
 class _Road:
-    """Places on a flat road: `across` is in lane widths from the camera, and `near` from 0 at the horizon to 1."""
+    """Points on a flat road: `across` is in lane widths from the camera, and `near` from 0 at the horizon to 1."""
 
-    def __init__(self, chance: np.random.Generator) -> None:
-        self.horizon, self.vanishing = _HEIGHT * chance.uniform(0.33, 0.42), _WIDTH * chance.uniform(0.42, 0.58)
-        self.lane, self.bend = _WIDTH * chance.uniform(0.34, 0.44), _WIDTH * chance.uniform(-0.16, 0.16)
+    def __init__(self, rng: np.random.Generator) -> None:
+        self.horizon, self.vanishing = _HEIGHT * rng.uniform(0.33, 0.42), _WIDTH * rng.uniform(0.42, 0.58)
+        self.lane, self.bend = _WIDTH * rng.uniform(0.34, 0.44), _WIDTH * rng.uniform(-0.16, 0.16)
 
     def at(self, across: float, near: np.ndarray) -> np.ndarray:
         x = self.vanishing + across * self.lane * near + self.bend * (1 - near) ** 3
@@ -55,43 +54,33 @@ class _Road:
         return np.vstack([self.at(left, near), self.at(right, near[::-1])])
 
 
-def _scene(chance: np.random.Generator, is_crowded: bool) -> Scene:
+def _scene(rng: np.random.Generator, is_crowded: bool) -> Scene:
     def fill(corners: np.ndarray, colour: np.ndarray) -> None:
         points = np.rint(corners * 2**_SUBPIXEL_BITS).astype(np.int32)
         cv2.fillPoly(image, [points], colour.tolist(), cv2.LINE_AA, _SUBPIXEL_BITS)
 
-    road, offset = _Road(chance), chance.uniform(-0.25, 0.25)
-    slots = [slot for slot in range(1, _SLOTS + 1) if slot in (2, 3) or chance.random() < 0.7]
-    places = [slot - 2.5 + offset for slot in slots]
-    image = cv2.resize(chance.integers(30, 200, (6, 14, 3), np.uint8), (_WIDTH, _HEIGHT))
-    fill(
-        road.strip(places[0] - chance.uniform(0.1, 0.8), places[-1] + chance.uniform(0.1, 0.8)),
-        np.full(3, chance.uniform(40, 110)),
-    )
-    for place in places:
-        colour = chance.uniform(170, 255) * np.array([0.4 if chance.random() < 0.2 else 1, 1, 1])
-        depths = np.arange(chance.uniform(0.2, 1), 12, 0.9)  # the inverse of `near`
+    road = _Road(rng)
+    offset = rng.uniform(-0.25, 0.25)
+    slots = [slot for slot in range(1, _SLOTS + 1) if slot in (2, 3) or rng.random() < 0.7]
+    positions = [slot - 2.5 + offset for slot in slots]
+    image = cv2.resize(rng.integers(30, 200, (6, 14, 3), np.uint8), (_WIDTH, _HEIGHT))
+    surface = road.strip(positions[0] - rng.uniform(0.1, 0.8), positions[-1] + rng.uniform(0.1, 0.8))
+    fill(surface, np.full(3, rng.uniform(40, 110)))
+    for position in positions:
+        colour = rng.uniform(170, 255) * np.array([0.4 if rng.random() < 0.2 else 1, 1, 1])
+        depths = np.arange(rng.uniform(0.2, 1), 12, 0.9)  # the inverse of `near`
         dashes = [(1 / (depth + 0.4), min(1, 1 / depth)) for depth in depths if depth > 0.6]
-        for start, stop in dashes if chance.random() < 0.6 else [(0.05, 1)]:
-            fill(road.strip(place - 0.02, place + 0.02, start, stop), colour)
-    shade = cv2.resize(chance.uniform(0.55, 1.2, (5, 9)).astype(np.float32), (_WIDTH, _HEIGHT))
+        for start, stop in dashes if rng.random() < 0.6 else [(0.05, 1)]:
+            fill(road.strip(position - 0.02, position + 0.02, start, stop), colour)
+    shade = cv2.resize(rng.uniform(0.55, 1.2, (5, 9)).astype(np.float32), (_WIDTH, _HEIGHT))
     image = cv2.multiply(image, cv2.merge([shade] * 3), dtype=cv2.CV_8U)
-    for near in np.sort(chance.uniform(0.3, 0.95, chance.integers(3, 6))) if is_crowded else ():
-        (x, y), half = (
-            road.at(chance.uniform(-1.7, 1.7), np.array([near]))[0],
-            chance.uniform(0.22, 0.34) * road.lane * near,
-        )
-        for top, bottom, side, colour in ((1.3, 0, 1, chance.uniform(20, 240, 3)), (1.15, 0.8, 0.8, np.full(3, 30))):
-            fill(
-                np.array(
-                    [
-                        (x + half * side * dx, y - half * dy)
-                        for dx, dy in ((-1, top), (1, top), (1, bottom), (-1, bottom))
-                    ]
-                ),
-                colour,
-            )
-    lanes = [road.at(place, np.linspace(1, _FARTHEST, 18)) for place in places]
+    for near in np.sort(rng.uniform(0.3, 0.95, rng.integers(3, 6))) if is_crowded else ():
+        x, y = road.at(rng.uniform(-1.7, 1.7), np.array([near]))[0]
+        half_width = rng.uniform(0.22, 0.34) * road.lane * near
+        for top, bottom, side, colour in ((1.3, 0, 1, rng.uniform(20, 240, 3)), (1.15, 0.8, 0.8, np.full(3, 30))):
+            corners = ((-1, top), (1, top), (1, bottom), (-1, bottom))
+            fill(np.array([(x + half_width * side * dx, y - half_width * dy) for dx, dy in corners]), colour)
+    lanes = [road.at(position, np.linspace(1, _FARTHEST, 18)) for position in positions]
     lanes = [lane[(lane[:, 0] > -10) & (lane[:, 0] < _WIDTH + 10)] for lane in lanes]
     encoded = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, 80])[1].tobytes()
     scene = drawn_scene(encoded, (_HEIGHT, _WIDTH), lanes, slots, _SLOTS, _THICKNESS)

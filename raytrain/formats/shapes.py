@@ -32,31 +32,33 @@ class Shapes(Format):
 
     def read(self) -> Dataset:
         classes = {name: index for index, name in enumerate(_CORNERS)}
-        return Dataset(
-            StoragePath("/"), self._table(0, self.samples), self._table(1, self.val_samples), _CODING, classes
-        )
+        train, val = self._table(0, self.samples), self._table(1, self.val_samples)
+        return Dataset(StoragePath("/"), train, val, _CODING, classes)
 
     def _table(self, split: int, count: int) -> pa.Table:
         images, masks, labels, objects = [], [], [], []
         for index in range(count):
-            thing = index // self.views if self.label == "identity" else index
-            shape = list(_CORNERS)[thing % len(_CORNERS)]
-            looks, pose = (np.random.default_rng([self.split_seed, split, *key]) for key in ((0, thing), (1, index)))
-            image, mask = _draw(shape, looks, pose)
+            identity = index // self.views if self.label == "identity" else index
+            shape = list(_CORNERS)[identity % len(_CORNERS)]
+            colour_rng = np.random.default_rng([self.split_seed, split, 0, identity])
+            pose_rng = np.random.default_rng([self.split_seed, split, 1, index])
+            image, mask = _draw(shape, colour_rng, pose_rng)
             images.append(_encoded(image))
             masks.append(_encoded(mask))
             objects.append([Box("", mask.getbbox() or (), shape)])
-            labels.append(f"{split}-{thing}" if self.label == "identity" else shape)
+            labels.append(f"{split}-{identity}" if self.label == "identity" else shape)
         files = {"image": file_column(images), "mask": file_column(masks)}
         return pa.table({**files, "label": text_column(labels), **object_columns([(_SIDE, _SIDE)] * count, objects)})
 
 
-def _draw(shape: str, looks: np.random.Generator, pose: np.random.Generator) -> tuple[Image.Image, Image.Image]:
-    blotches = Image.fromarray(pose.integers(0, 110, (4, 4, 3), np.uint8))
+def _draw(
+    shape: str, colour_rng: np.random.Generator, pose_rng: np.random.Generator
+) -> tuple[Image.Image, Image.Image]:
+    blotches = Image.fromarray(pose_rng.integers(0, 110, (4, 4, 3), np.uint8))
     image, mask = blotches.resize((_SIDE, _SIDE), Image.Resampling.BICUBIC), Image.new("L", (_SIDE, _SIDE))
-    body, dot = (tuple(looks.integers(low, 256, 3).tolist()) for low in (100, 0))
-    radius, rotation = pose.uniform(0.25, 0.4) * _SIDE, pose.uniform(-15, 15)
-    x, y = pose.uniform(radius, _SIDE - radius, 2).tolist()
+    body, dot = (tuple(colour_rng.integers(low, 256, 3).tolist()) for low in (100, 0))
+    radius, rotation = pose_rng.uniform(0.25, 0.4) * _SIDE, pose_rng.uniform(-15, 15)
+    x, y = pose_rng.uniform(radius, _SIDE - radius, 2).tolist()
     for canvas, fill in ((image, body), (mask, _CODING.classes.index(shape))):
         ImageDraw.Draw(canvas).regular_polygon((x, y, radius), _CORNERS[shape], rotation, fill)
     ImageDraw.Draw(image).circle((x, y), 0.35 * radius, dot)

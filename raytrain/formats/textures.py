@@ -22,18 +22,19 @@ class Textures(Views, Format):
 
     def read(self) -> Dataset:
         contents = [texture([self.split_seed, number]) for number in range(self.photos)]
-        views = (self.sightings(each, each, number, self.split_seed) for number, each in enumerate(contents))
-        return Dataset(StoragePath("/"), keypoint_table([view for own in views for view in own]))
+        photos = (self.sightings(image, image, number, self.split_seed) for number, image in enumerate(contents))
+        return Dataset(StoragePath("/"), keypoint_table([view for views in photos for view in views]))
 
 
 def texture(seed: list[int], side: int = _SIDE) -> bytes:
     """Blobs of three sizes, with calm stretches between them."""
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
 
     def noise(cell: int) -> np.ndarray:
-        coarse = Image.fromarray(chance.standard_normal((side // cell,) * 2, np.float32))
+        coarse = Image.fromarray(rng.standard_normal((side // cell,) * 2, np.float32))
         return np.asarray(coarse.resize((side, side), Image.Resampling.BICUBIC))
 
     values = 128 + 25 * noise(24) + (noise(48) + 0.7).clip(0, 1) * (30 * noise(5) + 30 * noise(10))
-    Image.fromarray(values.clip(0, 255).astype(np.uint8)).save(buffer := io.BytesIO(), "JPEG", quality=90)
+    buffer = io.BytesIO()
+    Image.fromarray(values.clip(0, 255).astype(np.uint8)).save(buffer, "JPEG", quality=90)
     return buffer.getvalue()

@@ -19,9 +19,9 @@ from raytrain.formats.boxes import frame_of
 from raytrain.formats.lanes import drawn_scene, lane_table, slot_names
 from raytrain.storage import StoragePath, refuse_larger
 
-_THICKNESS, _FEWEST_DRAWN_POINTS = 15, 4
+_THICKNESS, _MIN_DRAWN_POINTS = 15, 4
 _VAL_FILE = "label_data_0531.json"
-_MOST_UNPACKED_BYTES = 1 << 30
+_MAX_UNPACKED_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ def read_records(file: StoragePath, needs_rows: bool = True) -> Iterator[Record]
             name = keys["raw_file"].replace("\\", "/").lstrip("/")
             record = Record(where, name, lanes, rows, float(np.max(keys.get("run_time", 0))))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise InputError(
-                f"{where}: expected one JSON object with raw_file, h_samples and lanes: {error!r}"
-            ) from None
-        if not all((np.abs(each) <= FARTHEST_POINT).all() for each in (*lanes, *([] if rows is None else [rows]))):
+            expected = "one JSON object with raw_file, h_samples and lanes"
+            raise InputError(f"{where}: expected {expected}: {error!r}") from None
+        coordinates = lanes if rows is None else [*lanes, rows]
+        if not all((np.abs(values) <= FARTHEST_POINT).all() for values in coordinates):
             raise InputError(f"{where}: every number must be within {FARTHEST_POINT:,} pixels")
         if needs_rows and any(len(lane) != len(keys["h_samples"]) for lane in lanes):
             raise InputError(f"{where}: each lane needs one x for each of the {len(keys['h_samples'])} h_samples")
@@ -61,8 +61,8 @@ def _text(file: StoragePath) -> str:
         return file.read_text()
     try:
         with gzip.open(file.open(), "rt", encoding="utf-8-sig") as opened:
-            text = str(opened.read(_MOST_UNPACKED_BYTES + 1))
-        refuse_larger(len(text), _MOST_UNPACKED_BYTES)
+            text = str(opened.read(_MAX_UNPACKED_BYTES + 1))
+        refuse_larger(len(text), _MAX_UNPACKED_BYTES)
         return text
     except (OSError, EOFError, ValueError) as error:
         raise InputError(f"cannot read {file}: {error}") from None
@@ -77,10 +77,11 @@ class Tusimple(FolderFormat):
     def read(self) -> Dataset:
         root = self.folder()
         inner = child(root, "train_set") or root
-        files = [each for each in inner.children() if each.name.lower().endswith(".json") and not is_stray(each.name)]
+        files = [file for file in inner.children() if file.name.lower().endswith(".json") and not is_stray(file.name)]
         val = child(inner, _VAL_FILE, "val.json") if self.val is None else self._named(root, inner, self.val)
-        others = [each for each in files if each != val and not each.name.lower().startswith("test")]
-        train = [each] if self.train and (each := self._named(root, inner, self.train)) else others
+        others = [file for file in files if file != val and not file.name.lower().startswith("test")]
+        named_train = self._named(root, inner, self.train) if self.train else None
+        train = [named_train] if named_train else others
         if not train:
             raise self.wrong_layout("label_data_*.json beside clips/")
         val_base = child(root, "test_set") if val and val.name.lower().startswith("test") else None
@@ -89,10 +90,11 @@ class Tusimple(FolderFormat):
 
     def _named(self, root: StoragePath, inner: StoragePath, name: str) -> StoragePath | None:
         names = ("test_label.json",) if name == "test" else (name, f"{name}.json")
-        places = [folder / each for folder in (inner, root, root / "test_set") for each in names]
-        if name != HELD_OUT and not any(each.is_file() for each in places):
+        candidates = [folder / file_name for folder in (inner, root, root / "test_set") for file_name in names]
+        file = next((path for path in candidates if path.is_file()), None)
+        if file is None and name != HELD_OUT:
             raise InputError(f"{root} has no split '{name}': there is no {names[-1]}")
-        return next((each for each in places if each.is_file()), None)
+        return file
 
     def _table(self, root: StoragePath, files: list[StoragePath], base: StoragePath | None) -> pa.Table:
         scenes = []
@@ -102,10 +104,8 @@ class Tusimple(FolderFormat):
                 image = (base or file.parent) / record.file
                 frame = frame_of(image) or TUSIMPLE_FRAME
                 lanes = [np.column_stack([lane, record.rows])[lane >= 0] for lane in record.lanes]
-                slots = [
-                    slot * (len(lane) >= _FEWEST_DRAWN_POINTS)
-                    for lane, slot in zip(lanes, slots_of(lanes, self.slots), strict=True)
-                ]
+                assigned = zip(lanes, slots_of(lanes, self.slots), strict=True)
+                slots = [slot if len(lane) >= _MIN_DRAWN_POINTS else 0 for lane, slot in assigned]
                 thickness = round(_THICKNESS * frame[1] / TUSIMPLE_FRAME[1])
                 scene = drawn_scene(root.relative(image.path), frame, lanes, slots, self.slots, thickness)
                 scenes.append(dataclasses.replace(scene, rows=record.rows.tolist()))

@@ -19,22 +19,22 @@ class Ucf101(VideoFormat):
         root, unreadable = self.folder(), list[str]()
         lists = child(root, "ucftraintestlist") or root
         usual = ([f"trainlist0{self.split}"], [f"testlist0{self.split}"])
-        (train, val), index = self.splits(lists, (".txt",), usual, {"test": usual[1][0]}), child(lists, "classind.txt")
+        train, val = self.splits(lists, (".txt",), usual, {"test": usual[1][0]})
+        index = child(lists, "classind.txt")
         if not (train and index):
             raise self.wrong_layout(f"UCF-101/, and ucfTrainTestlist/ with classInd.txt and {usual[0][0]}.txt")
         numbers = {fields[-1]: fields[0] for _, fields in fields_of(index)}
         videos = root / self.videos if self.videos else child(root, "ucf-101", "ucf101", "videos") or root
-        tables = [
-            self.table(root, _listed(root, videos, each, numbers), unreadable) if each else None
-            for each in (train, val)
-        ]
-        return Dataset(root, tables[0], tables[1], unreadable=unreadable)
+        train_table = self.table(root, _listed(root, videos, train, numbers), unreadable)
+        val_table = val and self.table(root, _listed(root, videos, val, numbers), unreadable)
+        return Dataset(root, train_table, val_table, unreadable=unreadable)
 
 
 def _listed(root: StoragePath, videos: StoragePath, file: StoragePath, numbers: dict[str, str]) -> list[Clip]:
     clips, bases = list[Clip](), set()
     for where, (path, *label) in fields_of(file):
-        name, slash, _ = (path := path.replace("\\", "/")).partition("/")
+        path = path.replace("\\", "/")
+        name, slash, _ = path.partition("/")
         if not (slash or clips):  # a header
             continue
         if name not in numbers:
@@ -45,12 +45,9 @@ def _listed(root: StoragePath, videos: StoragePath, file: StoragePath, numbers: 
                 raise InputError(
                     f"{where}: the label is {label[0]}, but classInd.txt gives {name} the number {numbers[name]}"
                 )
-        frames = videos / stem(path)
-        clips.append(
-            clip_of(
-                root, (frames if not (videos / path).is_file() and frames.is_folder() else videos / path).path, name
-            )
-        )
+        video, frames = videos / path, videos / stem(path)
+        source = frames if not video.is_file() and frames.is_folder() else video
+        clips.append(clip_of(root, source.path, name))
     if not clips:
         raise InputError(f"{file} lists no videos")
     return clips

@@ -14,13 +14,11 @@ class VideoFolder(VideoFormat):
         root, unreadable = self.folder(), list[str]()
         train, val = self.splits(root)
         # A folder called `train` that holds the videos themselves is a class.
-        if train and not (self.train or val or all("/" in train.relative(each) for each in _videos(train))):
+        if train and not (self.train or val or all("/" in train.relative(path) for path in _videos(train))):
             train = None
-        tables = [
-            self.table(root, self._clips(root, each), unreadable) if each else None
-            for each in (train or root, train and val)
-        ]
-        return Dataset(root, tables[0], tables[1], unreadable=unreadable)
+        train_table = self.table(root, self._clips(root, train or root), unreadable)
+        val_table = self.table(root, self._clips(root, val), unreadable) if train and val else None
+        return Dataset(root, train_table, val_table, unreadable=unreadable)
 
     def _clips(self, root: StoragePath, folder: StoragePath) -> list[Clip]:
         videos = _videos(folder)
@@ -36,5 +34,5 @@ def _videos(folder: StoragePath) -> list[str]:
     """Pictures beside video files are thumbnails, and not frames."""
     paths = files_in(folder, (*MEDIA_SUFFIXES, *IMAGE_SUFFIXES))
     files = [path for path in paths if path.lower().endswith(MEDIA_SUFFIXES)]
-    frames = {posixpath.dirname(path) for path in paths} - {folder.path, *map(posixpath.dirname, files)}
-    return sorted([*files, *(each for each in frames if "/" in folder.relative(each) or not files)])
+    frame_folders = {posixpath.dirname(path) for path in paths} - {folder.path, *map(posixpath.dirname, files)}
+    return sorted([*files, *(path for path in frame_folders if "/" in folder.relative(path) or not files)])

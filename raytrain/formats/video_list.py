@@ -30,32 +30,31 @@ class VideoList(VideoFormat):
 
     def read(self) -> Dataset:
         root, unreadable = self.folder(), list[str]()
-        train, val = (each and _listed(root, each) for each in self.splits(root, (".txt", ".csv", ".tsv")))
+        train, val = (file and _listed(root, file) for file in self.splits(root, (".txt", ".csv", ".tsv")))
         if not train:
             raise self.wrong_layout("train.txt, or the list's name under the key train")
-        splits = [_merged(each) for each in self._named(root, _with_labels([train, val] if val else [train]))]
-        tables = [self.table(root, each, unreadable) for each in splits]
+        splits = self._named(root, _with_labels([train, val] if val else [train]))
+        tables = [self.table(root, _merged(clips), unreadable) for clips in splits]
         return Dataset(root, tables[0], tables[1] if val else None, unreadable=unreadable)
 
     def _named(self, root: StoragePath, splits: list[list[Clip]]) -> list[list[Clip]]:
         if not self.names:
             return splits
         lines = [line.split(maxsplit=1) for _, line in lines_of(root / self.names)]
-        if all(len(each) == 2 and each[0].isdecimal() for each in lines):
+        if all(len(fields) == 2 and fields[0].isdecimal() for fields in lines):
             names = dict(lines)
         else:
             used = {word for clips in splits for clip in clips for word in clip.captions[0].split()}
-            first = (
-                self.first if self.first is not None else 0 if "0" in used else 1 if str(len(lines)) in used else None
-            )
+            inferred = 0 if "0" in used else 1 if str(len(lines)) in used else None
+            first = inferred if self.first is None else self.first
             if first is None:
                 raise InputError(f"the lists do not show whether {self.names} counts from 0 or from 1; set first")
-            names = {str(number): " ".join(each) for number, each in enumerate(lines, first)}
+            names = {str(number): " ".join(fields) for number, fields in enumerate(lines, first)}
 
         def named(clip: Clip) -> Clip:
             label = str(clip.label).split()
-            for word in (each for each in label if each not in names):
-                raise InputError(f"{clip.name}: {word} is not in {root / str(self.names)}")
+            if unknown := [word for word in label if word not in names]:
+                raise InputError(f"{clip.name}: {unknown[0]} is not in {root / str(self.names)}")
             text = " ".join(names[word] for word in label)
             return dataclasses.replace(clip, label=text, captions=[text])
 
@@ -68,20 +67,22 @@ def _listed(root: StoragePath, file: StoragePath) -> list[Clip]:
     for number, line in lines_of(file):
         where = f"{file}, line {number}"
         if vector := _VECTOR.fullmatch(line):
-            np.save(content := io.BytesIO(), np.array(numbers_of(vector[1].split(","), where), np.float32))
+            content = io.BytesIO()
+            np.save(content, np.array(numbers_of(vector[1].split(","), where), np.float32))
             if names is not None and len(names) <= len(clips):
                 raise InputError(f"{where}: {ids} has only {len(names)} names")
             clips.append(Clip(content.getvalue(), names[len(clips)] if names else f"{file.name}:{number}", vector[2]))
         elif match := _LINE.fullmatch(line):
-            place = file.parent / next(filter(None, match.groups())).replace("\\", "/")
-            if clips or place.is_file() or place.is_folder() or re.search(r"[/.\d]", line):  # else a header
-                clips.append(clip_of(root, place.path, _label(match[5] or "", match[6] or "", where)))
+            source = file.parent / next(filter(None, match.groups())).replace("\\", "/")
+            if clips or source.is_file() or source.is_folder() or re.search(r"[/.\d]", line):  # else a header
+                clips.append(clip_of(root, source.path, _label(match[5] or "", match[6] or "", where)))
         else:
             raise InputError(f"{where}: expected a path and a label, not '{line[:200]}'")
-    if not clips or len({type(each.source) for each in clips}) > 1:
+    if not clips or len({type(clip.source) for clip in clips}) > 1:
         raise InputError(f"{file} should list either paths or vectors")
-    if (bare := [each.name for each in clips if not each.label]) and len(bare) < len(clips):
-        raise InputError(f"{file} has labels, but none for {some(bare)}")
+    unlabelled = [clip.name for clip in clips if not clip.label]
+    if 0 < len(unlabelled) < len(clips):
+        raise InputError(f"{file} has labels, but none for {some(unlabelled)}")
     return _without_frame_counts(root, clips)
 
 
@@ -94,7 +95,7 @@ def _label(separator: str, rest: str, where: str) -> str | None:
 
 def _without_frame_counts(root: StoragePath, clips: list[Clip]) -> list[Clip]:
     """TSN's lists have two numbers on every line, of which the first is about the folder's number of frames."""
-    pairs = [re.fullmatch(r"(\d+)[\s,;]+(\d+)", each.label or "") for each in clips]
+    pairs = [re.fullmatch(r"(\d+)[\s,;]+(\d+)", clip.label or "") for clip in clips]
     if not (all(pairs) and isinstance(clips[0].source, str) and pairs[0]):
         return clips
     if not 0 < int(pairs[0][1]) <= len(root.at(clips[0].source).children()) + 1:
@@ -126,8 +127,8 @@ def _merged(clips: Sequence[Clip]) -> list[Clip]:
     """A video on several lines has several captions, and no single label."""
     by_name: dict[str, Clip] = {}
     for clip in clips:
-        if before := by_name.get(clip.name):
-            label = clip.label if clip.label == before.label else None
-            clip = dataclasses.replace(clip, label=label, captions=[*before.captions, *clip.captions])
+        if earlier := by_name.get(clip.name):
+            label = clip.label if clip.label == earlier.label else None
+            clip = dataclasses.replace(clip, label=label, captions=[*earlier.captions, *clip.captions])
         by_name[clip.name] = clip
     return list(by_name.values())

@@ -39,35 +39,33 @@ class VideoFormat(FolderFormat):
     opens_files: ClassVar[bool] = True
 
     def table(self, root: StoragePath, clips: Sequence[Clip], unreadable: list[str]) -> pa.Table:
-        """Counts each one's frames, which finds the empty and truncated files too."""
-        names = [root.at(each.source) if isinstance(each.source, str) else each.name for each in clips]
-        found = each_readable(lambda index: _examined(root, clips[index]), names, unreadable)
-        self.refuse_unreadable(unreadable, found)
-        if len({each.width for each in found}) > 1:
-            one, other = (pick(found, key=lambda each: each.width) for pick in (min, max))
+        """Counts each clip's frames, which finds the empty and truncated files too."""
+        names = [root.at(clip.source) if isinstance(clip.source, str) else clip.name for clip in clips]
+        probed = each_readable(lambda index: _probed(root, clips[index]), names, unreadable)
+        self.refuse_unreadable(unreadable, probed)
+        if len({clip.width for clip in probed}) > 1:
+            one, other = (pick(probed, key=lambda clip: clip.width) for pick in (min, max))
             raise InputError(f"{one.name} has vectors of {one.width or 'no'} values, and {other.name} of {other.width}")
-        return clip_table(found)
+        return clip_table(probed)
 
 
 def clip_of(root: StoragePath, path: str, label: str | None = None, captions: Sequence[str] = ()) -> Clip:
     name = root.relative(path)
-    return Clip(
-        path, stem(name) if name.lower().endswith((*MEDIA_SUFFIXES, *IMAGE_SUFFIXES)) else name, label, captions
-    )
+    has_suffix = name.lower().endswith((*MEDIA_SUFFIXES, *IMAGE_SUFFIXES))
+    return Clip(path, stem(name) if has_suffix else name, label, captions)
 
 
 def clip_table(clips: Sequence[Clip]) -> pa.Table:
-    groups = [match[1] if (match := _GROUP.search(each.name)) else each.name for each in clips]
+    groups = [match[1] if (match := _GROUP.search(clip.name)) else clip.name for clip in clips]
     columns = {
-        "image": file_column([each.source for each in clips]),
+        "image": file_column([clip.source for clip in clips]),
         "group": text_column(groups),
-        **{key: text_column([getattr(each, key) for each in clips]) for key in ("name", "label")},
-        **{key: pa.array([getattr(each, key) for each in clips]) for key in ("frames", "width")},
+        **{key: text_column([getattr(clip, key) for clip in clips]) for key in ("name", "label")},
+        **{key: pa.array([getattr(clip, key) for clip in clips]) for key in ("frames", "width")},
     }
-    lists = ("captions", "files", "flow_x", "flow_y")
-    return pa.table(
-        columns | {key: pa.array([getattr(each, key) for each in clips], pa.list_(pa.large_string())) for key in lists}
-    )
+    for key in ("captions", "files", "flow_x", "flow_y"):
+        columns[key] = pa.array([getattr(clip, key) for clip in clips], pa.list_(pa.large_string()))
+    return pa.table(columns)
 
 
 def in_numeric_order(paths: Sequence[str]) -> list[str]:
@@ -75,24 +73,26 @@ def in_numeric_order(paths: Sequence[str]) -> list[str]:
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.lower()))
 
 
-def _examined(root: StoragePath, clip: Clip) -> Clip:
+def _probed(root: StoragePath, clip: Clip) -> Clip:
     if isinstance(clip.source, bytes):
         frames, width = read_vectors(clip.source).shape
         return dataclasses.replace(clip, frames=frames, width=width)
-    place, clip = root.at(clip.source), dataclasses.replace(clip, source=root.relative(clip.source))
-    if place.name.lower().endswith(IMAGE_SUFFIXES) and not place.is_folder():
-        return dataclasses.replace(clip, frames=1, files=[root.relative(place.path)])
-    if place.is_folder():
-        paths = in_numeric_order([root.relative(path) for path in files_in(place)])
+    source = root.at(clip.source)
+    clip = dataclasses.replace(clip, source=root.relative(clip.source))
+    if source.name.lower().endswith(IMAGE_SUFFIXES) and not source.is_folder():
+        return dataclasses.replace(clip, frames=1, files=[root.relative(source.path)])
+    if source.is_folder():
+        paths = in_numeric_order([root.relative(path) for path in files_in(source)])
         flow_x, flow_y = (
             [path for path in paths if posixpath.basename(path).lower().startswith(f"flow_{axis}")] for axis in "xy"
         )
-        files = sorted(set(paths) - {*flow_x, *flow_y}, key={path: at for at, path in enumerate(paths)}.__getitem__)
+        flow = {*flow_x, *flow_y}
+        files = [path for path in paths if path not in flow]
         if not paths or len(flow_x) != len(flow_y):
             raise ValueError(f"it holds {len(files)} frames, {len(flow_x)} of flow_x and {len(flow_y)} of flow_y")
         return dataclasses.replace(clip, frames=len(files), files=files, flow_x=flow_x, flow_y=flow_y)
-    if place.name.lower().endswith(".npy"):
-        frames, width = read_vectors(place.read_within()).shape
+    if source.name.lower().endswith(".npy"):
+        frames, width = read_vectors(source.read_within()).shape
         return dataclasses.replace(clip, frames=frames, width=width)
-    with video.opened(place) as opened:
+    with video.opened(source) as opened:
         return dataclasses.replace(clip, frames=opened.count())

@@ -1,4 +1,4 @@
-"""YOLO's layout: a text file per image with `class x y width height` lines, as shares of the image's size."""
+"""YOLO's layout: a text file per image with `class x y width height` lines, as fractions of the image's size."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from raytrain.formats.boxes import Box, Frame, LabelFiles
 from raytrain.recipe import yaml_text
 from raytrain.storage import StoragePath
 
-_MOST_UNNAMED_CLASSES = 10_000
+_MAX_UNNAMED_CLASSES = 10_000
 
 
 class Yolo(LabelFiles):
@@ -26,10 +26,10 @@ class Yolo(LabelFiles):
         images = child(root, "images")
         train, val = self.splits(images or root, ("", ".txt"))
         if not train and (listed := settings.get("train")):
-            train, val = (_listed_place(root, each) for each in (listed, settings.get("val")))
+            train, val = (_listed_path(root, path) for path in (listed, settings.get("val")))
         if not train and val:
             raise InputError(f"{val} has no training split beside it; name one under the key train")
-        tables = [self._table(root, each, names) if each else None for each in (train or images or root, val)]
+        tables = [self._table(root, split, names) if split else None for split in (train or images or root, val)]
         if not names:
             used = {label for table in tables if table for labels in table["labels"].to_pylist() for label in labels}
             names = [str(number) for number in range(max(map(int, used), default=0) + 1)]
@@ -47,21 +47,19 @@ class Yolo(LabelFiles):
         known = {path.lower(): path for path in files_in(root, (".txt",))}
         labels = [_label_file(stem(image), known) for image in images]
         present = self.present(root, images, labels)
-        return self.table(
-            root, images, lambda at, frame: _boxes(root.at(labels[at]), frame, names) if present[at] else ()
-        )
+        return self.table(root, images, lambda i, frame: _boxes(root.at(labels[i]), frame, names) if present[i] else ())
 
 
 def _boxes(file: StoragePath, frame: Frame, names: Sequence[str]) -> Iterator[Box]:
     for where, fields in fields_of(file):
         if len(fields) < 5 or len(fields) % 2 == 0:
             raise InputError(f"{where}: expected 5 fields (class x y width height) or a polygon, found {len(fields)}")
-        label, *shares = numbers_of(fields, where)
-        if label % 1 or not 0 <= label < (len(names) or _MOST_UNNAMED_CLASSES):
+        label, *coordinates = numbers_of(fields, where)
+        if label % 1 or not 0 <= label < (len(names) or _MAX_UNNAMED_CLASSES):
             raise InputError(f"{where}: unknown class {fields[0]}; they count from 0, and {len(names)} have names")
-        xs, ys = shares[::2], shares[1::2]
-        if len(shares) == 4:
-            (left, right), (top, bottom) = ((middle - side / 2, middle + side / 2) for middle, side in (xs, ys))
+        xs, ys = coordinates[::2], coordinates[1::2]
+        if len(coordinates) == 4:
+            (left, right), (top, bottom) = ((centre - side / 2, centre + side / 2) for centre, side in (xs, ys))
         else:
             left, top, right, bottom = min(xs), min(ys), max(xs), max(ys)
         corners = [left * frame[1], top * frame[0], right * frame[1], bottom * frame[0]]
@@ -70,15 +68,17 @@ def _boxes(file: StoragePath, frame: Frame, names: Sequence[str]) -> Iterator[Bo
 
 def _label_file(image: str, known: dict[str, str]) -> str:
     """Under `labels` in place of the last `images`, or else beside the image."""
-    at = image.lower().rfind("/images/")
-    places = [f"{image[:at]}/labels/{image[at + 8 :]}.txt"] * (at >= 0) + [f"{image}.txt"]
-    return next((known[each.lower()] for each in places if each.lower() in known), places[0])
+    start = image.lower().rfind("/images/")
+    candidates = [f"{image}.txt"]
+    if start >= 0:
+        candidates.insert(0, f"{image[:start]}/labels/{image[start + len('/images/') :]}.txt")
+    return next((known[path.lower()] for path in candidates if path.lower() in known), candidates[0])
 
 
 def _settings(root: StoragePath) -> dict[str, Any]:
-    files = [each for each in root.children() if each.name.lower().endswith((".yaml", ".yml")) and each.name[0] != "."]
+    files = [file for file in root.children() if file.name.lower().endswith((".yaml", ".yml")) and file.name[0] != "."]
     contents = (yaml_text.parse(file.read_text(), str(file), as_text=True) for file in files)
-    return next((each for each in contents if isinstance(each, dict) and "names" in each), {})
+    return next((content for content in contents if isinstance(content, dict) and "names" in content), {})
 
 
 def _names(root: StoragePath, settings: dict[str, Any]) -> list[str]:
@@ -89,6 +89,6 @@ def _names(root: StoragePath, settings: dict[str, Any]) -> list[str]:
     return [str(name) for name in names or ([line for _, line in lines_of(file)] if file else ())]
 
 
-def _listed_place(root: StoragePath, path: Any) -> StoragePath | None:
+def _listed_path(root: StoragePath, path: Any) -> StoragePath | None:
     # Roboflow writes `../train/images` for a folder beside the file.
     return root / str(path).removeprefix("../") if path else None
