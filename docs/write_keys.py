@@ -4,6 +4,8 @@ import json
 import typing
 from pathlib import Path
 
+from pydantic.fields import FieldInfo
+
 from raytrain import registry
 from raytrain.formats.base import FolderFormat
 from raytrain.recipe.fields import Section
@@ -19,61 +21,51 @@ Every key of a recipe and a sweep, generated from the schemas by `python docs/wr
 """
 
 
+def code(value: object) -> str:
+    return f"`{json.dumps(value)}`".replace('"', "")
+
+
+def default_of(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    default = field.get_default(call_default_factory=True)
+    return "" if isinstance(default, Section) or default in (None, {}, []) else code(default)
+
+
 def rows(section: type[Section], prefix: str = "", inherited: type[Section] = Section) -> list[str]:
-    found = []
+    """A row per key, nested ones included, except those that are unchanged from `inherited`."""
+    lines = []
     for name, field in section.model_fields.items():
-        base, key = inherited.model_fields.get(name), prefix + (field.alias or name)
+        base = inherited.model_fields.get(name)
         if base and base.default == field.default:
             continue
-        kinds = typing.get_args(field.annotation) or [field.annotation]
-        inner = next(
-            (each for each in (field.annotation, kinds[0]) if isinstance(each, type) and issubclass(each, Section)),
-            None,
-        )
-        default = field.get_default(call_default_factory=True)
-        shown = (
-            "required"
-            if field.is_required()
-            else ""
-            if isinstance(default, Section) or default in (None, {}, [])
-            else f"`{json.dumps(default)}`"
-        )
-        choices = (
-            f" One of {', '.join(f'`{each}`' for each in kinds)}."
-            if typing.get_origin(field.annotation) is typing.Literal
-            else ""
-        )
+        key = prefix + (field.alias or name)
+        type_args = typing.get_args(field.annotation)
         if description := field.description or (base and base.description):
-            found.append(f"| `{key}` | {shown.replace(chr(34), '')} | {' '.join(description.split())}{choices} |")
-        if inner and inner is not DataSpec:
-            found += rows(inner, f"{key}.")
-    return found
+            if typing.get_origin(field.annotation) is typing.Literal:
+                description += f" One of {', '.join(map(code, type_args))}."
+            lines.append(f"| `{key}` | {default_of(field)} | {' '.join(description.split())} |")
+        for nested in (field.annotation, *type_args[:1]):
+            if isinstance(nested, type) and issubclass(nested, Section) and nested is not DataSpec:
+                lines += rows(nested, f"{key}.")
+    return lines
 
 
 def table(title: str, lines: list[str], note: str = "") -> str:
-    return "\n".join(
-        [
-            f"\n## {title}\n",
-            *([f"{note}\n"] if note else []),
-            "| key | default | meaning |",
-            "|---|---|---|",
-            *lines,
-            "",
-        ]
-    )
+    heading = f"\n## {title}\n\n{note}\n" if note else f"\n## {title}\n"
+    return "\n".join([heading, "| key | default | meaning |", "|---|---|---|", *lines, ""])
 
 
 def text() -> str:
     parts = [INTRODUCTION, table("Recipe", rows(Recipe)), table("Every task", rows(TaskSpec))]
     for name in registry.TASK_TYPES:
         spec = registry.task_spec_class(name)
-        changed = spec.default_augment.model_dump(exclude_defaults=True)
-        note = f"Its augmentation is `{json.dumps(changed).replace(chr(34), '')}`."
+        note = f"Its default augmentation is {code(spec.default_augment.model_dump(exclude_defaults=True))}."
         parts.append(table(f"Task type `{name}`", rows(spec, inherited=TaskSpec), note))
     parts.append(table("Every dataset", rows(DataSpec)))
     parts.append(table("Every format with a folder", rows(FolderFormat, inherited=DataSpec)))
-    for name, kind in ((name, registry.format_class(name)) for name in registry.FORMATS):
-        if lines := rows(kind, inherited=FolderFormat):
+    for name in registry.FORMATS:
+        if lines := rows(registry.format_class(name), inherited=FolderFormat):
             parts.append(table(f"Format `{name}`", lines))
     parts += [table(f"`score {name}`", rows(registry.scorer_class(name))) for name in registry.SCORERS]
     return "".join([*parts, table("Sweep", rows(Sweep)), table("A range in `space`", rows(Range))])

@@ -9,14 +9,14 @@ from raytrain.storage import StoragePath
 
 Keys = dict[str, Any]
 _SIZE = (384, 1248)
-_NO_AUGMENT: Keys = {"scale": [1, 1], "shift": 0, "saturation": 0, "hue": 0}
+_LOSSES = {"xentropy": "cross_entropy", "softF1": "soft_f1", "softIU": "soft_iou"}
 
 
 def segmentation(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
     hypes.choice("model.input_file", {"kitti_seg_input.py": None})
     hypes.expect("arch.num_classes", 2, "KITTI road has two classes")
     colours = {"road": hypes("data.road_color"), "background": hypes("data.background_color")}
-    augment = _augment(hypes("jitter.augment_level", 0), 30, 0.25) | _zoom(hypes)
+    augment = _augment(hypes("jitter.augment_level", 0), brightness=30, contrast=0.25) | _zoom(hypes)
     if hypes("jitter.random_crop", False):
         augment |= {"trim": hypes("jitter.max_crop"), "trim_chance": hypes("jitter.crop_chance")}
     keys = {
@@ -25,9 +25,7 @@ def segmentation(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
         "size": _size(hypes, "jitter.image"),
         "batch": hypes("solver.batch_size"),
         "head": "fcn8s",
-        "loss": hypes.choice(
-            "loss", {"xentropy": "cross_entropy", "softF1": "soft_f1", "softIU": "soft_iou"}, "xentropy"
-        ),
+        "loss": hypes.choice("loss", _LOSSES, "xentropy"),
         "class_weights": hypes("arch.weight", [1, 1]),
         "divide_by": "all",
         "augment": augment,
@@ -35,7 +33,9 @@ def segmentation(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
     }
     if decoder == "fcn.py":
         keys["scale_down"] = hypes("scale_down", 1)
-    return keys | ({"crop": _size(hypes, "jitter.patch")} if hypes("jitter.crop_patch", False) else {})
+    if hypes("jitter.crop_patch", False):
+        keys["crop"] = _size(hypes, "jitter.patch")
+    return keys
 
 
 def detection(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
@@ -46,18 +46,15 @@ def detection(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
     for key, side in zip(("grid_height", "grid_width"), size, strict=True):
         hypes.expect(key, -(-side // 32), "the grid is the image's size over 32")
     labels = StoragePath.parse(lists["root"]).relative((data / hypes("data.label_dir")).path)
-    lists |= {"labels": labels, "classes": ["Car"]} | (
-        {"also": {"Truck": "Car"}} if hypes("detect_truck", False) else {}
-    )
-    augment = _augment(0, 0, 0) | {"flip": 0}
+    dataset = {"format": "kitti_object", **lists, "labels": labels, "classes": ["Car"]}
+    if hypes("detect_truck", False):
+        dataset["also"] = {"Truck": "Car"}
+    if hypes("data.truncate_data", False):
+        dataset["first"] = 10
+    augment = _augment(hypes("augment_level", 1), brightness=30, contrast=0.25) | {"flip": 0}
     if hypes("solver.use_jitter", True):
-        augment |= {
-            "flip": "auto",
-            "scale": [0.9, 1.1],
-            "narrowest_box": 20,
-            "shift": [round(16 / side, 4) for side in size],
-        }
-    colour = _augment(hypes("augment_level", 1), 30, 0.25)
+        shift = [round(16 / side, 4) for side in size]
+        augment |= {"flip": "auto", "scale": [0.9, 1.1], "narrowest_box": 20, "shift": shift}
     fastbox = {
         "width": hypes("num_inner_channel"),
         "input_scale": hypes("scale_down", 0.1),
@@ -77,26 +74,26 @@ def detection(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
         }
     return {
         "type": "detection",
-        "data": {"format": "kitti_object", **lists} | ({"first": 10} if hypes("data.truncate_data", False) else {}),
+        "data": dataset,
         "size": size,
         "batch": hypes("batch_size"),
         "head": "fastbox",
         "fastbox": fastbox,
         "merge_iou": hypes("tau"),
         "shown_score": 0.5,
-        "augment": augment | {key: colour[key] for key in ("brightness", "contrast", "saturation", "hue")},
+        "augment": augment,
         "train_eval": 0.2,
     }
 
 
 def classification(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
-    is_low = hypes.choice("model.input_file", {"kitti_input.py": False, "kitti_low_input.py": True})
+    is_low_res = hypes.choice("model.input_file", {"kitti_input.py": False, "kitti_low_input.py": True})
     hypes.expect("road_classes", 2, "the labels are positive or not")
-    augment = _augment(hypes("jitter.augment_level", 1), 10, 0.15) | _zoom(hypes)
+    augment = _augment(hypes("jitter.augment_level", 1), brightness=10, contrast=0.15) | _zoom(hypes)
     keys = {
         "type": "classification",
         "data": {"format": "image_list", **_lists(hypes, data)},
-        "size": _size(hypes, "jitter.initial" if is_low else "jitter.image"),
+        "size": _size(hypes, "jitter.initial" if is_low_res else "jitter.image"),
         "batch": hypes("solver.batch_size"),
         "head": decoder.removesuffix(".py"),
         "positive": hypes("data.positive_classnames"),
@@ -105,9 +102,10 @@ def classification(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
         "augment": augment | ({"upside_down": 0.5} if hypes("jitter.flip", False) else {}),
         "train_eval": 0.1,
     }
-    if is_low:
+    if is_low_res:
         hypes.expect("jitter.central_crop", False, "training crops lie anywhere, and validation takes the centre")
-        keys |= {"crop": _size(hypes, "jitter.rcrop")} if hypes("jitter.random_crop", False) else {}
+        if hypes("jitter.random_crop", False):
+            keys["crop"] = _size(hypes, "jitter.rcrop")
     if decoder == "high_res.py":
         keys |= {"kernel": hypes("arch.inner_kernel", 3), "drop_border": hypes("arch.use_crop", False)}
     if decoder == "multiclass2.py":
@@ -131,16 +129,16 @@ def _lists(hypes: Hypes, data: StoragePath) -> Keys:
 
 
 def _size(hypes: Hypes, prefix: str) -> list[int]:
-    return [hypes(f"{prefix}_{side}", usual) for side, usual in zip(("height", "width"), _SIZE, strict=True)]
+    return [hypes(f"{prefix}_{side}", default) for side, default in zip(("height", "width"), _SIZE, strict=True)]
 
 
 def _augment(level: int, brightness: int, contrast: float) -> Keys:
-    keys = _NO_AUGMENT | {
-        "flip": "auto",
-        "brightness": round((level > 0) * brightness / 255, 4),
-        "contrast": (level > 0) * contrast,
-    }
-    return keys | ({"hue": 0.15, "saturation": [0.5, 0.6]} if level > 1 else {})
+    keys = {"scale": [1, 1], "shift": 0, "saturation": 0, "hue": 0, "flip": "auto", "brightness": 0.0, "contrast": 0.0}
+    if level > 0:
+        keys |= {"brightness": round(brightness / 255, 4), "contrast": contrast}
+    if level > 1:
+        keys |= {"hue": 0.15, "saturation": [0.5, 0.6]}
+    return keys
 
 
 def _zoom(hypes: Hypes) -> Keys:

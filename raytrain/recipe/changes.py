@@ -1,4 +1,4 @@
-"""Which differences between two recipes still let one continue the other's run."""
+"""Which recipe keys may change when a run is resumed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.migration import defaults_to_keep, is_gone
 from raytrain.recipe.schema import Recipe
 
-# These leave the weights alone. The length does not, and `refuse_changes` lets it rise only.
+# These do not affect the weights, except for the length, which `refuse_changes` lets only rise.
 _FREE = (
     *("name", "every", "keep_checkpoints", "cache_gb", "tracking", "cluster", "python_path", "warm_start"),
     *("steps", "epochs", "validation.patience", "optimizer.max_skipped", "gpu", "profile"),
@@ -22,19 +22,20 @@ def is_free(key: str) -> bool:
 
 
 def fixed_keys(recipe: Recipe) -> dict[str, Any]:
-    """The dotted keys that hold for the whole of a run, as `recipe.yaml` stores them."""
+    """The dotted keys that cannot change during a run, as `recipe.yaml` stores them."""
     stored = flatten(yaml_text.parse(recipe.as_yaml(), "the recipe"))
     return {key: value for key, value in stored.items() if not is_free(key)}
 
 
 def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
-    changed = [key for key in before | after if not _continues(key, before.get(key), after.get(key))]
+    changed = [key for key in before | after if not _is_compatible(key, before.get(key), after.get(key))]
     return [f"{key} was {before.get(key)} and is now {after.get(key)}" for key in changed]
 
 
-def _continues(key: str, old: Any, new: Any) -> bool:
-    """Data may move, since a checkpoint knows its samples. `ignore: 255` only states what masks were read as."""
-    return bool(old == new or is_gone(old) or (key.endswith(".data.ignore") and (old, new) == (None, 255)))
+def _is_compatible(key: str, old: Any, new: Any) -> bool:
+    """Data may move, since a checkpoint knows its samples. `ignore: 255` only spells out the default."""
+    states_the_default = key.endswith(".data.ignore") and (old, new) == (None, 255)
+    return bool(old == new or is_gone(old) or states_the_default)
 
 
 def continuing(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:

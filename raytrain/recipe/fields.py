@@ -1,9 +1,10 @@
-"""The kinds of value that recipe keys take."""
+"""The value types of recipe keys, and helpers for nested keys."""
 
 import fractions
 import os
 import re
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeGuard
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
@@ -12,7 +13,7 @@ from raytrain.errors import suggest
 
 
 class Section(BaseModel):
-    """A group of recipe keys. An unknown key is refused."""
+    """A group of recipe keys. An unknown key is an error."""
 
     model_config = ConfigDict(
         allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
@@ -33,7 +34,8 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, given: Any, info: ValidationInfo) -> Any:
-        if isinstance(given, bool) and cls.model_fields[str(info.field_name)].annotation not in (bool, bool | None):
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(given, bool) and annotation not in (bool, bool | None):
             raise ValueError(f"expected a number, name or keys, not {str(given).lower()}")
         return given
 
@@ -45,8 +47,8 @@ class FileText(str):
 
 
 class WrittenNumber:
-    """A number that the user wrote. It remembers its spelling and its file's folder, in case it turns out to be a name
-    or a path: pydantic makes text of a number with `str`, and the class `1.10` is not the class `1.1`."""
+    """A number that keeps its spelling and its file's folder, in case it turns out to be a name or a path: pydantic
+    converts it with `str`, and the class `1.10` is not the class `1.1`."""
 
     text = folder = ""
 
@@ -72,16 +74,18 @@ def plain_numbers(value: Any) -> Any:
 
 
 def absolute(path: Any) -> Any:
-    """A path as written in a file or on the command line, made independent of the current folder."""
+    """Resolve a path against the folder of the file that it was written in, or else the current folder."""
     if not isinstance(path, str | os.PathLike | WrittenNumber) or "://" in str(path):
         return path
-    written = os.path.expanduser(os.fspath(path) if isinstance(path, os.PathLike) else str(path)).replace("\\", "/")
+    written = os.fspath(path) if isinstance(path, os.PathLike) else str(path)
+    written = os.path.expanduser(written).replace("\\", "/")
     return os.path.abspath(os.path.join(getattr(path, "folder", ""), written))
 
 
 def _schedule(given: Any) -> float | dict[int, float]:
+    by_step = given if isinstance(given, dict) else {0: given}
     try:
-        points = {int(step): float(value) for step, value in (given if isinstance(given, dict) else {0: given}).items()}
+        points = {int(step): float(value) for step, value in by_step.items()}
     except (TypeError, ValueError):
         raise ValueError(f"expected a number or a schedule such as {{0: 1, 500: 3}}, not {given!r}") from None
     if not points or not all(step >= 0 and 0 <= value < float("inf") for step, value in points.items()):
@@ -102,17 +106,17 @@ def _twice(given: Any) -> Any:
 
 
 def passes_in(cadence: str) -> fractions.Fraction:
-    found = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9}|/[1-9]\d{0,8})?) ?(?:pass|passes|epochs?)", cadence.strip().lower())
-    if not (found and fractions.Fraction(found[1])):
-        raise ValueError(f"expected a number of steps, or of passes such as '2 passes' or '1/3 pass', not '{cadence}'")
-    return fractions.Fraction(found[1])
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d{1,9}|/[1-9]\d{0,8})?) ?(?:pass|passes|epochs?)", cadence.strip().lower())
+    if not (match and fractions.Fraction(match[1])):
+        raise ValueError(f"expected a number of steps, or of epochs such as '2 epochs' or '0.5 epoch', not '{cadence}'")
+    return fractions.Fraction(match[1])
 
 
 def _cadence(given: Any) -> Any:
     if isinstance(given, str):
         passes_in(given)
     elif isinstance(given, int | float) and (given < 1 or given % 1):
-        raise ValueError(f"expected a whole number of steps, 1 or more, not {given}; passes are written as '0.5 pass'")
+        raise ValueError(f"expected a whole number of steps, 1 or more, not {given}; for epochs, write '0.5 epoch'")
     return int(given) if isinstance(given, float) else given
 
 
@@ -120,6 +124,7 @@ Cadence = Annotated[int | str, BeforeValidator(_cadence)]
 OneOrMore = BeforeValidator(_listed)
 Location = Annotated[str, BeforeValidator(absolute)]
 Schedule = Annotated[float | dict[int, float], BeforeValidator(_schedule)]
+FolderName = Annotated[str, Field(pattern=r"^[^/\\]+$", max_length=200)]
 Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
@@ -130,11 +135,21 @@ OneOrTwo = BeforeValidator(_twice)
 Size = Annotated[tuple[Side, Side], OneOrTwo]
 
 
+def is_section(value: Any) -> TypeGuard[dict[str, Any]]:
+    """Whether a value holds further keys. A schedule does not: its keys are step numbers."""
+    return isinstance(value, dict) and bool(value) and all(isinstance(key, str) for key in value)
+
+
+def section_of(keys: Mapping[Any, Any], name: str) -> dict[Any, Any]:
+    """Empty if the key holds anything else, which is left for validation to report."""
+    return section if isinstance(section := keys.get(name), dict) else {}
+
+
 def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested keys as dotted ones. A schedule stays one value."""
     flat = {}
     for key, value in tree.items():
-        if isinstance(value, dict) and value and all(isinstance(inner, str) for inner in value):
+        if is_section(value):
             flat.update(flatten(value, f"{prefix}{key}."))
         else:
             flat[f"{prefix}{key}"] = value

@@ -16,12 +16,13 @@ SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.
 
 def find(name: "str | os.PathLike[str]", kind: str, beside: Sequence[Path] = (), unless: Sequence[str] = ()) -> Path:
     """The file at the path `name`, or else the one of that name in a folder called `kind`, but none of `unless`."""
-    folders = [place / kind for place in (*beside, Path.cwd(), SHIPPED)]
+    folders = [parent / kind for parent in (*beside, Path.cwd(), SHIPPED)]
     given = Path(getattr(name, "folder", ""), os.path.expanduser(str(name).replace("\\", "/")))
     candidates = [given, *(Path(f"{given}{suffix}") for suffix in (".yaml", ".yml") if unless)]
     candidates += [folder / f"{name}{suffix}" for folder in folders for suffix in (".yaml", ".yml", "")]
-    found = [each.absolute() for each in candidates if each.is_file()]
-    if usable := [each for each in found if each.resolve() not in {Path(path).resolve() for path in unless}]:
+    found = [path.absolute() for path in candidates if path.is_file()]
+    excluded = {Path(path).resolve() for path in unless}
+    if usable := [path for path in found if path.resolve() not in excluded]:
         return usable[0]
     if found:
         raise InputError(f"{found[0]} extends itself: {' extends '.join([*unless, str(name)])}")
@@ -30,11 +31,10 @@ def find(name: "str | os.PathLike[str]", kind: str, beside: Sequence[Path] = (),
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The keys in a YAML file. A shipped file cannot know where data lies, so its paths count from here."""
-    if path.stat().st_size > 4 * yaml_text.MAX_CHARACTERS:
-        raise InputError(f"{path} is longer than {yaml_text.MAX_CHARACTERS:,} characters")
-    shipped = path.resolve().parent in [SHIPPED / kind for kind in ("tasks", "datasets", "tune_configs")]
-    keys = yaml_text.parse_keys(StoragePath.parse(path).read_text(), str(path), "" if shipped else str(path.parent))
+    """A YAML file's keys. A shipped file cannot know where the data is, so its paths are relative to the cwd."""
+    yaml_text.refuse_longer(path.stat().st_size / 4, path)  # a character is at most 4 bytes
+    is_shipped = path.resolve().parent in [SHIPPED / kind for kind in ("tasks", "datasets", "tune_configs")]
+    keys = yaml_text.parse_keys(StoragePath.parse(path).read_text(), str(path), "" if is_shipped else str(path.parent))
     if not isinstance(keys, dict):
         raise InputError(f"{path} should hold lines of `key: value`")
     return keys

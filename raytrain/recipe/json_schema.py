@@ -10,8 +10,8 @@ from raytrain.recipe.schema import Recipe
 
 Schema = dict[str, Any]
 _TEXT = {"type": "string"}
-_USERS_OWN = _TEXT | {"pattern": ":"}
-# By the function that reads them: what a key takes beside its own type.
+_CLASS_NAME = _TEXT | {"pattern": ":"}
+# By validator name: the other forms that a key accepts, beside its declared type or instead of it.
 _ALSO: dict[str, list[Schema]] = {
     "_twice": [{"type": "number"}],
     "_listed": [_TEXT],
@@ -28,39 +28,43 @@ _INSTEAD: dict[str, Schema] = {
 
 class _AsWritten(GenerateJsonSchema):
     def function_before_schema(self, schema: Any) -> Schema:
-        name, own = schema["function"]["function"].__name__, super().function_before_schema(schema)
-        return dict(_INSTEAD.get(name) or ({"anyOf": [own, *_ALSO[name]]} if name in _ALSO else own))
+        validator = schema["function"]["function"].__name__
+        declared = super().function_before_schema(schema)
+        if validator in _ALSO:
+            return {"anyOf": [declared, *_ALSO[validator]]}
+        return dict(_INSTEAD.get(validator, declared))
 
     def model_schema(self, schema: Any) -> Schema:
-        own = super().model_schema(schema)
-        own.pop("required", None)  # a recipe that extends another may leave anything out
-        return own | {"additionalProperties": False}
+        generated = super().model_schema(schema)
+        generated.pop("required", None)  # a recipe that extends another may leave anything out
+        return generated | {"additionalProperties": False}
 
     def get_json_ref_counts(self, json_schema: Any) -> Any:
-        return super().get_json_ref_counts(_without_own_references(json_schema))
+        return super().get_json_ref_counts(_without_any_refs(json_schema))
 
 
-def _without_own_references(schema: Any) -> Any:
+def _without_any_refs(schema: Any) -> Any:
+    """pydantic cannot resolve `AnyTask` and `AnyData`, which are defined only after it has run."""
     if isinstance(schema, dict):
-        return {key: _without_own_references(each) for key, each in schema.items() if "/Any" not in str(each)[:12]}
-    return [_without_own_references(each) for each in schema] if isinstance(schema, list) else schema
+        return {key: _without_any_refs(value) for key, value in schema.items() if "/Any" not in str(value)[:12]}
+    return [_without_any_refs(item) for item in schema] if isinstance(schema, list) else schema
 
 
 def recipe_schema() -> Schema:
     types = {name: registry.task_spec_class(name) for name in registry.TASK_TYPES}
     formats = {name: registry.format_class(name) for name in registry.FORMATS}
-    models = [Recipe, *types.values(), *formats.values()]
-    references, whole = models_json_schema([(each, "validation") for each in models], schema_generator=_AsWritten)
+    models: Any = [(model, "validation") for model in (Recipe, *types.values(), *formats.values())]
+    references, whole = models_json_schema(models, schema_generator=_AsWritten)
 
     def one_of(key: str, kinds: dict[str, Any]) -> Schema:
         cases = [
             {"if": {"properties": {key: {"const": name}}, "required": [key]}, "then": references[kind, "validation"]}
             for name, kind in kinds.items()
         ]
-        return {"type": "object", "properties": {key: {"anyOf": [{"enum": list(kinds)}, _USERS_OWN]}}, "allOf": cases}
+        return {"type": "object", "properties": {key: {"anyOf": [{"enum": list(kinds)}, _CLASS_NAME]}}, "allOf": cases}
 
     definitions = whole["$defs"] | {"AnyTask": one_of("type", types), "AnyData": one_of("format", formats)}
     recipe = definitions.pop("Recipe")
-    for key, other in {**dict.fromkeys(SHORT_FORMS, _TEXT), "stages": {"type": "array"}}.items():
-        recipe["properties"][key] = {"anyOf": [recipe["properties"][key], other]}
+    for key, short_form in {**dict.fromkeys(SHORT_FORMS, _TEXT), "stages": {"type": "array"}}.items():
+        recipe["properties"][key] = {"anyOf": [recipe["properties"][key], short_form]}
     return {"$schema": _AsWritten.schema_dialect, **recipe, "$defs": definitions}

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from raytrain.errors import InputError, some, suggest
 from raytrain.recipe import files, trust, yaml_text
 from raytrain.recipe.extending import merged
-from raytrain.recipe.fields import Section, absolute, flatten, plain_numbers
+from raytrain.recipe.fields import Section, absolute, flatten, plain_numbers, section_of
 from raytrain.recipe.migration import added_since_format_1, moved_paths
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import Augment
@@ -31,7 +31,7 @@ SHORT_FORMS = {
     "warm_start": "source",
     "balance": "method",
 }
-# Sections whose keys are the user's names. In a change, `null` takes such an entry away.
+# Sections whose keys are the user's names. In an override, `null` removes such an entry.
 _NAMED_BY_MODULE = ("multipliers", "penalties")
 _NAMED_ENTRIES = ("tasks", "streams", "stages", "weights", "joint_weights", "classes", "replace", *_NAMED_BY_MODULE)
 
@@ -43,7 +43,7 @@ class StoredKeys(dict[str, Any]):
     def __init__(self, text: str, origin: str) -> None:
         keys = yaml_text.parse(moved_into_job(text), origin)
         # raytrain stores a recipe resolved. Either of these would bring in keys that nobody has checked.
-        if not (isinstance(keys, dict) and _section(keys, "tasks")) or keys.get("extends") or keys.get("stages"):
+        if not (isinstance(keys, dict) and section_of(keys, "tasks")) or keys.get("extends") or keys.get("stages"):
             raise InputError(f"{origin} is damaged: it does not hold a recipe as raytrain stores it")
         _expand(keys, Path.cwd())
         dotted = flatten(keys)
@@ -60,11 +60,13 @@ def load_recipe(
     stage: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> Recipe:
-    """`stage` is one stage's changes, which the overrides win over. `trust_code` vouches for `StoredKeys`."""
+    """`stage` is one stage's changes, applied before the overrides. `trust_code` lets `StoredKeys` import code."""
     keys, folder, source_name = read_keys(source.as_dict() if isinstance(source, Recipe) else source, "tasks")
     keys, folders = _extended(keys, folder, [source_name])
     changes = [*(stage or {}).items(), *parse_overrides(overrides).items()]
-    for key, value in [*changes, ("stages", {})] if stage is not None else changes:
+    if stage is not None:
+        changes.append(("stages", {}))
+    for key, value in changes:
         if key in ("steps", "epochs") and value is not None:  # a new length replaces the old, in either unit
             keys.update(steps=None, epochs=None)
         set_key(keys, key, value)
@@ -82,7 +84,7 @@ def load_recipe(
 
 
 def _extended(keys: dict[str, Any], folder: Path, chain: list[str]) -> tuple[dict[str, Any], list[Path]]:
-    """The keys over those of the recipes that they extend, and the folders of all these."""
+    """The keys merged over the recipes that they extend, and the folders of all those recipes."""
     _expand(keys, folder)
     if (name := keys.pop("extends", None)) is None:
         return keys, [folder]
@@ -96,9 +98,9 @@ def _extended(keys: dict[str, Any], folder: Path, chain: list[str]) -> tuple[dic
 
 
 def load_stages(source: Source | Recipe, overrides: Overrides = ()) -> dict[str, Recipe]:
-    """Each stage as a recipe of its own; none for a recipe without stages."""
+    """Each stage as a complete recipe; empty for a recipe without stages."""
     stages = load_recipe(source, overrides).stages
-    return {name: load_recipe(source, overrides, f"stage {name}", flatten(own)) for name, own in stages.items()}
+    return {name: load_recipe(source, overrides, f"stage {name}", flatten(keys)) for name, keys in stages.items()}
 
 
 def read_keys(source: Source, kind: str) -> tuple[dict[str, Any], Path, str]:
@@ -122,7 +124,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 
 
 def set_key(keys: dict[Any, Any], dotted: str, value: Any, section: str = "") -> None:
-    """`section` is the name of `keys`."""
+    """Set a dotted key in place. `section` is the key that `keys` is nested under."""
     by_text = {str(key): key for key in keys}  # a name may have been read as a number
     parent, _, rest = dotted.partition(".")
     if rest and dotted not in by_text and section not in _NAMED_BY_MODULE:  # module names hold dots themselves
@@ -139,15 +141,15 @@ def set_key(keys: dict[Any, Any], dotted: str, value: Any, section: str = "") ->
 
 
 class _Removed:
-    """Stands for an entry until all changes are made, so that a stage and an override may both remove it."""
+    """Marks an entry until all changes are applied, so that a stage and an override may both remove it."""
 
 
 def _drop_removed(keys: dict[Any, Any]) -> None:
-    """A task's selection weights go with it."""
-    tasks = _section(keys, "tasks")
+    """Removing a task also removes its selection weights."""
+    tasks = section_of(keys, "tasks")
     for name in [name for name, task in tasks.items() if isinstance(task, _Removed)]:
         for weights in ("weights", "joint_weights"):
-            _section(_section(keys, "selection"), weights).pop(name, None)
+            section_of(section_of(keys, "selection"), weights).pop(name, None)
     for key, value in list(keys.items()):
         if isinstance(value, _Removed):
             del keys[key]
@@ -155,16 +157,11 @@ def _drop_removed(keys: dict[Any, Any]) -> None:
             _drop_removed(value)
 
 
-def _section(keys: dict[Any, Any], name: str) -> dict[Any, Any]:
-    """Empty if the keys hold something else there, which validation then refuses."""
-    return section if isinstance(section := keys.get(name), dict) else {}
-
-
 def validated(section: type[S], keys: dict[str, Any], origin: str) -> S:
     try:
         return section.model_validate(keys)
     except ValidationError as error:
-        raise InputError(some([f"{origin}: {_describe(each)}" for each in error.errors()], 10, "\n")) from None
+        raise InputError(some([f"{origin}: {_describe(detail)}" for detail in error.errors()], 10, "\n")) from None
 
 
 def _describe(error: Any) -> str:
@@ -188,47 +185,48 @@ def _unshared(value: Any) -> Any:
     return {key: _unshared(inner) for key, inner in value.items()} if isinstance(value, Mapping) else copy.copy(value)
 
 
-def _task_keys(keys: dict[str, Any]) -> list[dict[str, Any]]:
-    return [task for task in _section(keys, "tasks").values() if isinstance(task, dict)]
+def _subsections(keys: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    return [entry for entry in section_of(keys, name).values() if isinstance(entry, dict)]
 
 
 def _expand(keys: dict[str, Any], folder: Path) -> None:
-    """Write short forms out, so that an override can reach inside them."""
+    """Expand short forms in place, so that an override can reach inside them."""
     for section, key in SHORT_FORMS.items():
         if isinstance(keys.get(section), str | os.PathLike):
             keys[section] = {key: keys[section]}
-    if isinstance(stages := keys.get("stages"), list) and all(isinstance(each, dict) for each in stages):
-        names = [str(each.get("name", number)) for number, each in enumerate(stages, 1)]
+    if isinstance(stages := keys.get("stages"), list) and all(isinstance(stage, dict) for stage in stages):
+        names = [str(stage.get("name", number)) for number, stage in enumerate(stages, 1)]
         if len(set(names)) < len(names):
             raise InputError(f"stages: a name is repeated in {some(names, 20)}")
-        keys["stages"] = {
-            name: {k: v for k, v in each.items() if k != "name"} for name, each in zip(names, stages, strict=True)
-        }
-    if tasks := _section(keys, "tasks"):  # `extends` would take a section with numbers as keys for a schedule
+        changes = [{key: value for key, value in stage.items() if key != "name"} for stage in stages]
+        keys["stages"] = dict(zip(names, changes, strict=True))
+    if tasks := section_of(keys, "tasks"):  # `extends` would take a section with numbers as keys for a schedule
         keys["tasks"] = {str(name): task for name, task in tasks.items()}
-    for task in _task_keys(keys):
-        streams = _section(task, "streams").values()
-        for owner in (
-            each for each in (task, *streams) if isinstance(each, dict) and isinstance(each.get("data"), str)
-        ):
-            owner["data"] = files.read(files.find(owner["data"], "datasets", [folder, folder.parent]))
+    for task in _subsections(keys, "tasks"):
+        for owner in (task, *_subsections(task, "streams")):
+            if isinstance(owner.get("data"), str):
+                owner["data"] = files.read(files.find(owner["data"], "datasets", [folder, folder.parent]))
         if task.get("augment") in (False, "none", "off", "no"):
             task["augment"] = Augment().model_dump()
 
 
-def _make_importable(keys: dict[str, Any], of_recipes: list[Path]) -> None:
+def _make_importable(keys: dict[str, Any], recipe_folders: list[Path]) -> None:
     """Let the user's own classes be imported, now and when the run is resumed from elsewhere."""
     if trust.class_names(keys):
-        keys["python_path"] = list(dict.fromkeys([*_python_path(keys), *map(absolute, [*of_recipes, Path.cwd()])]))
+        searched = [*_python_path(keys), *map(absolute, recipe_folders), absolute(Path.cwd())]
+        keys["python_path"] = list(dict.fromkeys(searched))
         extend_import_path(keys["python_path"])
 
 
 def _make_trusted_importable(keys: dict[str, Any], stored: StoredKeys, overrides_python_path: bool) -> None:
-    """What `keys` have beyond the `stored` ones comes from overrides, and so has the user's word."""
-    names, stored_names, here = trust.class_names(keys), trust.class_names(stored), absolute(Path.cwd())
+    """Whatever `keys` add to `stored` came from the user's overrides, and so is trusted."""
+    names, stored_names = trust.class_names(keys), trust.class_names(stored)
+    cwd = absolute(Path.cwd())
     given = _python_path(keys) if overrides_python_path else []
-    candidates = [*_python_path(keys), here] if names else []
-    searched = [*given, *trust.safe_folders(candidates), *([here] if set(names) - set(stored_names) else [])]
+    candidates = [*_python_path(keys), cwd] if names else []
+    searched = [*given, *trust.safe_folders(candidates)]
+    if set(names) - set(stored_names):
+        searched.append(cwd)
     for name in names:
         if name in stored_names:
             trust.refuse_untrusted_class(stored.origin, name, searched=searched, withheld=candidates, vouched_for=given)

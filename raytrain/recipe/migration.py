@@ -1,15 +1,15 @@
-"""Brings a stored recipe into the present: keys that came after it, defaults that changed, and folders that moved."""
+"""Migrates a stored recipe: keys that were added since, defaults that changed, and folders that moved."""
 
 import functools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from raytrain.recipe.updating import WEIGHT_DECAYS
 
-# By the end of a key: its default, and the one of format 1.
+# By key suffix: the current default, and that of format 1.
 _CHANGED_DEFAULTS = {
     ".data.hold_out": ("by_name", "shuffled"),
     ".data.stretch_masks": (None, True),
@@ -21,26 +21,26 @@ _FOLDERS_ABOVE_A_CHECKPOINT = 7
 
 
 def added_since_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The dotted keys that a stored recipe lacks, with the values that say what it did."""
+    """The dotted keys that a stored recipe lacks, with values that keep its behaviour."""
     added: dict[str, Any] = {}
     for key, value in stored.items():
         if key.endswith(".data.format"):
             added[key.replace(".data.format", ".data.hold_out")] = "shuffled"
-            added |= {key.replace(".data.format", ".data.stretch_masks"): True} if value == "mask_folder" else {}
+            if value == "mask_folder":
+                added[key.replace(".data.format", ".data.stretch_masks")] = True
         if key.startswith("tasks.") and key.endswith(".optimizer.type"):
-            shared_type, shared = stored["optimizer.type"], stored["optimizer.weight_decay"]
-            inherited = WEIGHT_DECAYS[shared_type] if shared is None else shared
+            shared_type, shared_decay = stored["optimizer.type"], stored["optimizer.weight_decay"]
+            inherited = WEIGHT_DECAYS[shared_type] if shared_decay is None else shared_decay
             added[key.removesuffix("type") + "weight_decay"] = None if value in (None, shared_type) else inherited
     return {key: value for key, value in added.items() if key not in stored}
 
 
 def defaults_to_keep(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The dotted keys that `given` leaves at their defaults, and for which a run that it continues had others."""
+    """The dotted keys that `given` leaves at their defaults, where the resumed run had other values."""
 
     def is_kept(key: str) -> bool:
-        changed = any(
-            key.endswith(end) and (given[key], stored[key]) == pair for end, pair in _CHANGED_DEFAULTS.items()
-        )
+        values = (given[key], stored[key])
+        changed = any(key.endswith(suffix) and values == defaults for suffix, defaults in _CHANGED_DEFAULTS.items())
         return changed or (key.endswith(_FILLED_IN_LATER) and given[key] is None and stored[key] is not None)
 
     return {key: stored[key] for key in given if key in stored and is_kept(key)}
@@ -51,9 +51,10 @@ def is_gone(path: Any) -> bool:
 
 
 def moved_paths(stored: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """When a folder with both the data and the file `origin` was moved or renamed: the dotted keys that follow it."""
+    """The dotted keys to update, if a folder that holds both the data and the file `origin` was moved or renamed."""
     roots = (Path(value) for key, value in stored.items() if key.endswith(".data.root") and is_gone(value))
-    if (move := next(filter(None, (_move_of(root, Path(origin)) for root in roots)), None)) is None:
+    moves = (move for root in roots for move in _moves_of(root, Path(origin)))
+    if (move := next(moves, None)) is None:
         return {}
     old, new = move
     _say_once(f"The data is no longer in {old}, so it is taken from {new}.")
@@ -71,8 +72,8 @@ def _say_once(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def _move_of(root: Path, origin: Path) -> tuple[Path, Path] | None:
-    """The longest end of the old path that is found in a folder above `origin`."""
+def _moves_of(root: Path, origin: Path) -> Iterator[tuple[Path, Path]]:
+    """Old and new folders, where a tail of `root` exists in a folder above `origin`. The longest tail comes first."""
     above = origin.parents[:_FOLDERS_ABOVE_A_CHECKPOINT] if origin.is_absolute() else ()
     pairs = ((old, new) for old in reversed(root.parents) if not old.exists() for new in above)
-    return next(((old, new) for old, new in pairs if (new / root.relative_to(old)).exists()), None)
+    return ((old, new) for old, new in pairs if (new / root.relative_to(old)).exists())

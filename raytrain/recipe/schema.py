@@ -12,6 +12,7 @@ from raytrain.recipe.fields import (
     Amount,
     Cadence,
     Count,
+    FolderName,
     Fraction,
     Location,
     OneOrMore,
@@ -32,9 +33,9 @@ class EncoderSpec(Section):
     model: str = "resnet18"
     """Any timm name, `module:Class` for your own, or `caffe_alexnet`, `deepsort`, `multinet_vgg16`, `scnn_vgg16`."""
     pretrained: bool | None = None
-    """Download timm's weights. By default, only when the name has a weights tag, as `resnet18.a1_in1k` does."""
+    """Download timm's pretrained weights. By default, only if the name has a weights tag, like `resnet18.a1_in1k`."""
     last_stride: Literal[1, 2] = 2
-    """With 1, the last stage of a timm network keeps the resolution of the one before."""
+    """With 1, the last stage of a timm network does not downsample."""
     options: dict[str, Any] = Field(default_factory=dict)
     """Passed to `timm.create_model`, such as `drop_path_rate`. `multinet_vgg16` has `fc`, for fc6 and fc7, and
     `scnn_vgg16` has the `momentum` of its batch norm."""
@@ -48,12 +49,12 @@ class EncoderSpec(Section):
 
 class SelectionSpec(Section):
     policy: Literal["joint", "round_robin", "cycle", "random"] = "joint"
-    """`joint` trains every task in each step. The others train one: in turn, in a weighted cycle, or by chance."""
+    """`joint` trains every task in each step. The others train one task: in turn, in a weighted cycle, or sampled."""
     weights: dict[str, Schedule] = Field(default_factory=dict)
     """Each task's share of the steps under `cycle` (whole numbers) and `random`. A task left out has 1.
     The name `joint` stands for steps of all tasks together."""
     joint_weights: dict[str, Amount] = Field(default_factory=dict)
-    """Further factors of the tasks' losses, in joint steps only."""
+    """Extra loss weights per task, applied in joint steps only."""
 
     @property
     def is_weighted(self) -> bool:
@@ -75,27 +76,27 @@ class SelectionSpec(Section):
 
 class Every(Section):
     log: Cadence = 10
-    """Steps between rows of `metrics.jsonl`. These three also take passes, such as `2 passes` or `1/3 pass`."""
+    """Steps between rows of `metrics.jsonl`. This key and the next two also take epochs: `2 epochs`, `1/3 epoch`."""
     validation: Cadence | None = Field(None, alias="validate")
     """Steps between validations: by default a tenth of the run, and at least 200."""
     checkpoint: Cadence | None = None
     """Steps between checkpoints: by default as `validate`."""
     checkpoint_seconds: Positive | None = 600.0
-    """Also take a checkpoint when the last one is this old."""
+    """Also save a checkpoint when the last one is this many seconds old."""
 
 
 class Validation(Section):
     metric: str = "val/score"
-    """Decides early stopping, and whether an earlier checkpoint beats the last by more than noise and is delivered.
+    """The metric for early stopping and for the best checkpoint: the last, unless one beats it by more than noise.
     `val/score` is the mean of the tasks' headline metrics."""
     mode: Literal["max", "min"] | None = None
-    """Which way is better: by default as the metric's task declares."""
+    """Whether to maximise or minimise it: by default as the metric's task declares."""
     smoothing: Count = 5
-    """The `smoothed/` figures are the median of this many validations."""
+    """The `smoothed/` metrics are the median of this many validations."""
     patience: Count | None = None
-    """Stop early after this many validations without improvement."""
+    """Early stopping: stop after this many validations without improvement."""
     min_delta: Amount = 0.0
-    """The least change that renews the patience."""
+    """The minimum improvement that resets the patience."""
     watcher: bool = False
     """Validate only the last step, and keep each checkpoint until `raytrain eval --watch` has scored it."""
 
@@ -106,33 +107,33 @@ class Validation(Section):
         return self
 
     def is_better(self, value: float, than: float | None, by: float = 0.0) -> bool:
-        return than is None or (than - value if self.mode == "min" else value - than) > by
+        sign = -1 if self.mode == "min" else 1
+        return than is None or sign * (value - than) > by
 
 
 class WarmStart(Section):
     source: Location
     """A run folder (its best checkpoint), a checkpoint folder, or a `.safetensors`, `.pt` or `.pth` file."""
     modules: Modules = Field(default_factory=list)
-    """Load only these, such as `encoder` or `heads.road`. By default all."""
+    """Load only these modules, such as `encoder` or `heads.road`. By default all."""
     exclude: Modules = Field(default_factory=list)
-    """Leave these fresh."""
+    """Do not load these modules."""
 
 
 class Tracking(Section):
     mlflow: bool = True
     """Record the run in the store that `MLFLOW_TRACKING_URI` names, or else in `mlflow.db` beside the run folder."""
     experiment: str | None = None
-    """The MLflow experiment: by default `MLFLOW_EXPERIMENT_ID` or `MLFLOW_EXPERIMENT_NAME`, or else the recipe's
-    name."""
+    """The MLflow experiment: by default `MLFLOW_EXPERIMENT_ID`, `MLFLOW_EXPERIMENT_NAME` or the recipe's name."""
 
 
 class Gpu(Section):
     graphs: bool = True
-    """Record each kind of step once as CUDA graphs, and replay them."""
+    """Capture each kind of step once as CUDA graphs, and replay them."""
     compile: bool | None = None
     """Train the encoder through `torch.compile`: by default in runs of 20,000 steps or more per input size."""
     cache_gb: Amount | None = None
-    """Memory for keeping training pixels on the GPU: by default a fifth of what is free."""
+    """GPU memory for caching the training images: by default a fifth of what is free."""
 
 
 def _worker_range(given: Any) -> Any:
@@ -147,13 +148,13 @@ def _worker_range(given: Any) -> Any:
 
 class Cluster(Section):
     workers: Annotated[int | tuple[int, int], BeforeValidator(_worker_range)] | None = None
-    """As `--workers`, which wins: a number, or `MIN:MAX` to train with what the cluster has room for."""
+    """The world size: a number, or `MIN:MAX` for elastic training. `--workers` overrides it."""
     gpus_per_worker: Fraction | None = None
     """By default 1 where there are GPUs, or an autoscaler can add them. With 0.5, two workers share each GPU."""
     cpus_per_worker: Count | None = None
     """By default the cores are divided among the workers."""
     max_restarts: Annotated[int, Field(ge=0)] = 3
-    """How often lost workers are replaced without a new checkpoint in between, before the run fails."""
+    """The run fails after this many restarts of lost workers without a new checkpoint."""
     wait_seconds: Positive = 3600.0
     """How long to wait for room on a cluster that is busy or still growing."""
 
@@ -170,15 +171,15 @@ def _as_its_type(given: Any) -> Any:
 
 class Recipe(Section):
     extends: str | None = Field(None, exclude=True)
-    """Another recipe, by path or name, whose keys hold where this one gives none."""
-    name: Annotated[str, Field(pattern=r"^[^/\\]+$", max_length=200)] = "run"
+    """Another recipe, by path or name, to inherit keys from."""
+    name: FolderName = "run"
     """Names the run folder and the MLflow experiment. By default the file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the first weights, the task selection, the sample order, augmentation and dropout."""
+    """Seeds weight initialisation, task selection, the sampler, augmentation and dropout."""
     steps: Count | None = None
-    """The length, in updates."""
+    """The length of the run, in optimiser steps."""
     epochs: Positive | None = None
-    """The length, in passes over the first task's data. Give this or `steps`."""
+    """The length of the run, in epochs of the first task's data. Give this or `steps`."""
     encoder: EncoderSpec = Field(default_factory=EncoderSpec)
     """The shared backbone. A bare name stands for `{model: name}`."""
     tasks: Annotated[dict[str, Annotated[SerializeAsAny[TaskSpec], BeforeValidator(_as_its_type)]], Field(min_length=1)]
@@ -189,26 +190,26 @@ class Recipe(Section):
     balance: Balance = Field(default_factory=Balance)
     """A bare name stands for `{method: name}`."""
     freeze: Modules = Field(default_factory=list)
-    """Modules that never change, batch-norm statistics included, such as `[encoder.conv1, encoder.layer1]`."""
+    """Modules to freeze, batch-norm statistics included, such as `[encoder.conv1, encoder.layer1]`."""
     reuse_features: bool = True
-    """With `freeze: encoder` and `augment: false`, compute the encoder's features of the training data only once."""
+    """With `freeze: encoder` and `augment: false`, compute the training data's features once and cache them."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The decay of a moving average of the weights, which is then what is validated and delivered."""
+    """The decay of an exponential moving average (EMA) of the weights, which is then validated and delivered."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is bfloat16 where the processor or GPU is fast at it, float16 on older GPUs, and else float32."""
+    """Mixed precision. `auto` is bfloat16 where the CPU or GPU is fast at it, float16 on older GPUs, else float32."""
     every: Every = Field(default_factory=lambda: Every.model_validate({}))
     validation: Validation = Field(default_factory=Validation)
     keep_checkpoints: Count = 3
-    """How many of the latest checkpoints stay, beside the best."""
+    """How many of the latest checkpoints to keep, besides the best."""
     warm_start: WarmStart | None = None
-    """Weights to start from. A bare path stands for `{source: path}`."""
+    """Weights to fine-tune from. A bare path stands for `{source: path}`."""
     stages: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")], dict[str, Any]] = Field(default_factory=dict)
     """A list of changes to this recipe, each with a `name`. They run in order, each from the best weights before it."""
     cache_gb: Amount = 20.0
-    """Disk for decoded images on each machine; 0 decodes at every use."""
+    """Disk space for the cache of decoded images on each node; 0 decodes at every use."""
     gpu: Gpu = Field(default_factory=Gpu)
     profile: bool = False
-    """Show where the steps' time goes, and write `trace.json`. On a GPU this slows the run."""
+    """Print the step time by task and phase, and write `trace.json`. On a GPU this slows the run."""
     tracking: Tracking = Field(default_factory=Tracking)
     cluster: Cluster = Field(default_factory=Cluster)
     python_path: Annotated[list[Location], OneOrMore] = Field(default_factory=list)
@@ -249,13 +250,13 @@ class Recipe(Section):
             if mining.schedule != "none" and mining.step == 0:
                 idle[key] = f"{key}.step is 0; for a constant ratio, give any step and set base and ceil to it"
             elif mining.schedule == "none":
-                keys = ("base", "step", "ceil")
-                changed = [each for each in keys if defaults_too or getattr(mining, each) != getattr(Mining(), each)]
-                idle |= {f"{key}.{each}": f"{key}.schedule is none, not step or smooth" for each in changed}
+                for option in ("base", "step", "ceil"):
+                    if defaults_too or getattr(mining, option) != getattr(Mining(), option):
+                        idle[f"{key}.{option}"] = f"{key}.schedule is none, not step or smooth"
         return idle
 
     def input_sizes(self) -> list[tuple[int, int]]:
-        """Of the encoder."""
+        """The image sizes that the encoder trains on."""
         return [task.crop or task.size for task in self.tasks.values() if task.uses_encoder]
 
     def as_dict(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator, model_validator
 
 from raytrain.errors import InputError
 from raytrain.recipe import files
-from raytrain.recipe.fields import Count, Location, Positive, Section, flatten
+from raytrain.recipe.fields import Count, FolderName, Location, Positive, Section, flatten
 from raytrain.recipe.loading import Overrides, Source, load_recipe, parse_overrides, read_keys, set_key, validated
 from raytrain.recipe.schema import Recipe
 
@@ -19,15 +19,15 @@ Options = Annotated[list[Any], Field(min_length=1)]
 
 class Range(Section):
     uniform: tuple[float, float] | None = None
-    """Between two numbers."""
+    """Uniform between two bounds."""
     loguniform: tuple[Positive, Positive] | None = None
-    """The same, evenly in the logarithm."""
+    """Log-uniform between two bounds."""
     randint: tuple[int, int] | None = None
-    """Whole numbers from the first up to, but without, the second, as in Ray Tune."""
+    """Integers between two bounds, the upper one excluded, as in Ray Tune."""
     choice: Options | None = None
-    """One of these."""
+    """One of these values, at random."""
     grid: Options | None = None
-    """Each of these, in every combination with the other grids."""
+    """Grid search: all these values, in every combination with the other grids."""
 
     @property
     def options(self) -> list[Any] | None:
@@ -48,43 +48,42 @@ class Range(Section):
 
 class Objective(Section):
     mean: Annotated[dict[str, Positive], Field(min_length=1)]
-    """Logged names, or tasks for their headline metrics, each with its weight."""
+    """Logged metrics, each with its weight. A task's name stands for its headline metric."""
     relative_to: dict[str, Positive | Location] = Field(default_factory=dict)
-    """For each of those, its score when trained alone, or that run's folder. The mean is then of the ratios."""
+    """Each metric's single-task baseline, as a number or that run's folder. The mean is then of the ratios."""
 
 
 class Sweep(Section):
-    name: Annotated[str, Field(pattern=r"^[^/\\]+$", max_length=200)] = "sweep"
+    name: FolderName = "sweep"
     """Names the folder and the MLflow parent run. By default the file's name."""
     recipe: Any
     """A path, the name of a shipped recipe, or a recipe's keys."""
     overrides: dict[str, Any] = Field(default_factory=dict)
-    """Dotted recipe keys that hold for every trial."""
+    """Dotted recipe keys that apply to every trial."""
     space: Annotated[dict[str, Range], Field(min_length=1)]
-    """Dotted recipe keys, each with its range."""
+    """The search space: dotted recipe keys, each with its range."""
     metric: Objective = Field("val/score", validate_default=True)
-    """What trials are compared by, at their last validation: a logged name, or a weighted mean."""
+    """What trials are compared by, at their last validation: a logged metric, or a weighted mean."""
     mode: Literal["max", "min"] | None = None
-    """Which way is better: by default `min` for losses and errors, else `max`."""
+    """Whether to maximise or minimise it: by default `min` for losses and errors, else `max`."""
     trials: Annotated[Count, Field(le=MAX_TRIALS)] | None = None
-    """How many trials, rounded up to whole grids: by default 8. With nothing but grids, each point runs once."""
+    """How many trials, rounded up to whole grids: by default 8. With only grids, each point runs once."""
     search: Literal["random", "optuna"] = "random"
-    """`optuna` learns from finished trials where to look."""
+    """The search algorithm. `optuna` uses finished trials to choose the next."""
     scheduler: Literal["none", "asha", "pbt"] = "none"
-    """At validations, `asha` stops the worse trials, and `pbt` replaces them by mutated clones of the better."""
+    """At validations, `asha` stops the worse trials early, and `pbt` replaces them with mutated better ones."""
     workers: Count = 1
-    """Per trial."""
+    """Workers per trial."""
     concurrency: Count | None = None
-    """The most trials at once. By default as many as the cluster holds."""
+    """The maximum number of trials at once. By default as many as the cluster holds."""
 
     @field_validator("metric", mode="before")
     @classmethod
     def _short_forms(cls, given: Any) -> Any:
         if isinstance(given, str):
             return {"mean": {given: 1}}
-        return (
-            {"mean": given} if isinstance(given, dict) and not given.keys() & Objective.model_fields.keys() else given
-        )
+        is_bare_mean = isinstance(given, dict) and given.keys().isdisjoint(Objective.model_fields)
+        return {"mean": given} if is_bare_mean else given
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -98,10 +97,10 @@ class Sweep(Section):
 
     @property
     def trial_count(self) -> int:
-        points = math.prod(len(each.grid) for each in self.space.values() if each.grid)
-        if all(each.grid for each in self.space.values()):
-            return points
-        return points * math.ceil((self.trials or 8) / points)
+        grids = [searched.grid for searched in self.space.values() if searched.grid]
+        points = math.prod(map(len, grids))
+        repeats = 1 if len(grids) == len(self.space) else math.ceil((self.trials or 8) / points)
+        return points * repeats
 
 
 @dataclass(frozen=True)
@@ -112,26 +111,26 @@ class LoadedSweep:
 
 
 def load_sweep(source: Source, overrides: Overrides = ()) -> LoadedSweep:
-    """An override is the sweep's if its key is, and otherwise the recipe's. `recipe.` before a key also says so."""
+    """An override sets the sweep if it has that key. Otherwise, or with the prefix `recipe.`, it sets the recipe."""
     keys, folder, origin = read_keys(source, "tune_configs")
-    of_recipe = {}
+    recipe_overrides = {}
     for key, value in parse_overrides(overrides).items():
         head, _, rest = key.partition(".")
         if head in ("recipe", "overrides") and rest:
-            of_recipe[rest] = value
+            recipe_overrides[rest] = value
         elif head == "space" and rest:
             keys["space"] = {**(keys.get("space") or {}), rest: value}
         elif head in Sweep.model_fields:
             set_key(keys, key, value)
         else:
-            of_recipe[key] = value
+            recipe_overrides[key] = value
     if isinstance(keys.get("space"), dict):  # `space.some.key=null` takes a key out of the search
-        keys["space"] = {key: each for key, each in keys["space"].items() if each is not None}
+        keys["space"] = {key: value for key, value in keys["space"].items() if value is not None}
     sweep = validated(Sweep, keys, origin)
     if not isinstance(sweep.recipe, str | dict | os.PathLike):
         raise InputError(f"{origin}: recipe: expected a path, a name or a recipe's keys")
     source = sweep.recipe if isinstance(sweep.recipe, dict) else files.find(sweep.recipe, "tasks", [folder.parent])
-    recipe = load_recipe(source, flatten(sweep.overrides) | of_recipe)
-    if searched := sorted(of_recipe.keys() & sweep.space.keys()):
+    recipe = load_recipe(source, flatten(sweep.overrides) | recipe_overrides)
+    if searched := sorted(recipe_overrides.keys() & sweep.space.keys()):
         raise InputError(f"{searched[0]} is searched, so it cannot be set. To fix it, add space.{searched[0]}=null")
     return LoadedSweep(sweep, recipe)

@@ -1,7 +1,7 @@
-"""Decides whether a stored recipe, which may be someone else's, may import or fetch what it names.
+"""Decides whether a stored recipe, which may be someone else's, may import or download what it names.
 
-The user's trust list holds what the recipes that they gave have used: the files of modules, the folders that were
-searched for them, and the encoder settings that make timm read a file or the network.
+The trust list holds what the user's recipes have used: module files, the folders that were searched for them,
+and the encoder settings that make timm read a file or the network.
 """
 
 import contextlib
@@ -19,27 +19,30 @@ from filelock import FileLock
 from raytrain import registry
 from raytrain.errors import InputError
 from raytrain.recipe import yaml_text
+from raytrain.recipe.fields import section_of
 from raytrain.storage import StoragePath, job_folder, stored_json
 
 FORMAT = 1
-_LOADING_OPTIONS = ("checkpoint_path", "cache_dir", "pretrained")  # the last begins pretrained_cfg and its kin
+_LOADING_OPTIONS = ("checkpoint_path", "cache_dir", "pretrained")  # prefixes, so pretrained_cfg counts too
 _REMEDY = "If you trust it, add --trust-code (in Python, trust_code=True), which is remembered"
 _trusted_in_this_process: set[str] = set()
 
 
 def class_names(keys: Mapping[str, Any]) -> list[str]:
     """Every `module:Class` in a recipe's keys."""
-    model = _encoder(keys).get("model")
-    return [*_nested_class_names(keys.get("tasks")), *([str(model)] if registry.is_users(str(model)) else [])]
+    model = str(section_of(keys, "encoder").get("model"))
+    names = list(_nested_class_names(keys.get("tasks")))
+    return [*names, model] if registry.is_users(model) else names
 
 
 def encoder_sources(keys: Mapping[str, Any]) -> list[str]:
     """The settings with which timm reads a file or the network even when the weights come from a checkpoint."""
-    model, options = str(_encoder(keys).get("model")), _encoder(keys).get("options")
+    encoder = section_of(keys, "encoder")
+    model = str(encoder.get("model"))
     if registry.is_users(model):
         return []
     sources = [{"encoder.model": model}] if ":" in model else []
-    for name, value in options.items() if isinstance(options, dict) else ():
+    for name, value in section_of(encoder, "options").items():
         if value and str(name).startswith(_LOADING_OPTIONS):
             sources.append({f"encoder.options.{name}": value})
     return [yaml_text.dump(source, on_one_line=True).strip() for source in sources]
@@ -58,22 +61,23 @@ def remember(keys: Mapping[str, Any]) -> None:
         if entries - _listed():
             Path(file.parent.path).mkdir(parents=True, exist_ok=True)
             with FileLock(f"{file.path}.lock"):
-                file.write(json.dumps({"format": FORMAT, "trusted": sorted(_listed() | entries)}, indent=2).encode())
+                content = {"format": FORMAT, "trusted": sorted(_listed() | entries)}
+                file.write(json.dumps(content, indent=2).encode())
 
 
 def safe_folders(folders: Sequence[str]) -> list[str]:
-    """Those that may join `sys.path`. Any other could shadow a module that is imported later."""
+    """The folders that may join `sys.path`. Any other could shadow a module that is imported later."""
     known = {os.path.realpath(folder) for folder in sys.path} | _trusted()
-    return [folder for folder in folders if os.path.realpath(folder) in known or _is_within(folder, _submitted())]
+    return [folder for folder in folders if os.path.realpath(folder) in known or _is_within(folder, _job_folders())]
 
 
 def refuse_untrusted_class(
     origin: str, name: str, *, searched: Sequence[str], withheld: Sequence[str], vouched_for: Collection[str]
 ) -> None:
-    """The folders `searched` will join `sys.path`, and those `withheld` would with the user's word."""
+    """The folders `searched` will join `sys.path`, and those `withheld` would only with --trust-code."""
     importable = _module_files(name, searched)
     for module, file in importable or _module_files(name, withheld):
-        is_trusted = file in _trusted() or _is_within(file, [*vouched_for, *_submitted()])
+        is_trusted = file in _trusted() or _is_within(file, [*vouched_for, *_job_folders()])
         if module not in sys.modules and not (importable and is_trusted):
             raise InputError(f"{origin} names {name}, and opening it would run the code in {file}. {_REMEDY}")
 
@@ -83,12 +87,8 @@ def refuse_untrusted_source(origin: str, source: str) -> None:
         raise InputError(f"{origin} has {source}, and opening it would load what that names. {_REMEDY}")
 
 
-def _encoder(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return encoder if isinstance(encoder := keys.get("encoder"), dict) else {}
-
-
 def _nested_class_names(value: Any) -> Iterator[str]:
-    """At any depth, since a stream has data of its own, and so may a user's task type."""
+    """At any depth, since a stream has a `data` key too, and so may a custom task type."""
     if isinstance(value, dict):
         yield from (name for key in ("type", "format") if isinstance(name := value.get(key), str) and ":" in name)
         value = list(value.values())
@@ -116,8 +116,8 @@ def _module_files(class_name: str, folders: Sequence[str]) -> list[tuple[str, st
     return found
 
 
-def _submitted() -> list[str]:
-    """In a Ray job, the folder that the user sent with it. A fresh cluster has no trust list."""
+def _job_folders() -> list[str]:
+    """In a Ray job, its working directory, which the user sent. A fresh cluster has no trust list."""
     return [folder] if (folder := job_folder()) else []
 
 
@@ -130,7 +130,8 @@ def _list_file() -> StoragePath:
 
 
 def _listed() -> set[str]:
-    if not os.path.isfile((file := _list_file()).path):
+    file = _list_file()
+    if not os.path.isfile(file.path):
         return set()
     with stored_json(file, FORMAT) as stored:
         return set(stored["trusted"])

@@ -1,4 +1,4 @@
-"""YAML as people mean it: `1e-3` is a number, `no` and `01` are text, and a repeated key is a mistake."""
+"""YAML as people mean it: `1e-3` is a number, `no` and `01` are strings, and a repeated key is an error."""
 
 import functools
 import re
@@ -60,7 +60,7 @@ _Dumper.add_representer(str, _Dumper.yaml_multi_representers[str])
 
 
 def parse(text: str, origin: str, folder: str = "", as_text: bool = False) -> Any:
-    """Errors name `origin`, and paths count from `folder`. With `as_text`, `1.10` and `true` are names too."""
+    """Errors name `origin`, and paths are relative to `folder`. With `as_text`, `1.10` and `true` are names too."""
     return _anchored(_parsed_once(text, origin, yaml.BaseLoader if as_text else _Loader), folder)
 
 
@@ -69,9 +69,13 @@ def parse_keys(text: str, origin: str, folder: str = "") -> Any:
     return _anchored(_parsed(text, origin, _SpellingLoader), folder)
 
 
-def _parsed(text: str, origin: str, loader_class: type[yaml.BaseLoader | _Loader]) -> Any:
-    if len(text) > MAX_CHARACTERS:
+def refuse_longer(characters: float, origin: object) -> None:
+    if characters > MAX_CHARACTERS:
         raise InputError(f"{origin} is longer than {MAX_CHARACTERS:,} characters")
+
+
+def _parsed(text: str, origin: str, loader_class: type[yaml.BaseLoader | _Loader]) -> Any:
+    refuse_longer(len(text), origin)
     try:
         _check_events(text, origin)
         loader = loader_class(text)
@@ -130,6 +134,7 @@ def _check_nodes(root: yaml.Node, origin: str) -> None:
 
 
 def _anchored(value: Any, folder: str) -> Any:
+    """A copy whose strings and numbers know `folder`, in case they are paths."""
     if isinstance(value, dict):
         return {key: _anchored(inner, folder) for key, inner in value.items()}
     if isinstance(value, list):

@@ -1,1 +1,1 @@
-"""One file per benchmark: a folder of predictions is scored against its truth, without torch."""
+"""One file per benchmark: prediction files are scored against the ground truth, without torch."""

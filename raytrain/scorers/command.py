@@ -1,5 +1,6 @@
-"""`score`: a benchmark's own figures for predictions on disk, from raytrain or from anything else."""
+"""`score`: a benchmark's official metrics for prediction files, whichever model wrote them."""
 
+import functools
 import math
 import sys
 
@@ -12,13 +13,12 @@ from raytrain.storage import Location, StoragePath
 
 @refusing_undecodable_names()
 def score(format: str, truth: Location, predictions: Location, options: Overrides = ()) -> dict[str, float]:
-    """Rates are fractions. A figure that is undefined, for lack of objects, is left out."""
+    """Metrics are fractions, not percentages. One that is undefined, for lack of objects, is left out."""
     try:
-        kind = registry.scorer_class(format)
+        scorer_class = registry.scorer_class(format)
     except ValueError as error:
         raise InputError(str(error)) from None
-    scorer = validated(kind, dict(parse_overrides(options)), f"score {format}")
-    found = scorer.score(
-        StoragePath.parse(truth), StoragePath.parse(predictions), lambda note: print(note, file=sys.stderr)
-    )
-    return {name: value for name, value in found.items() if math.isfinite(value)}
+    scorer = validated(scorer_class, dict(parse_overrides(options)), f"score {format}")
+    say = functools.partial(print, file=sys.stderr)
+    metrics = scorer.score(StoragePath.parse(truth), StoragePath.parse(predictions), say)
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}

@@ -15,28 +15,29 @@ class Fusion(Scorer):
     """Both arguments are a `logits.parquet` of `eval --out`: A and B. It gives the accuracy of w A + (1 - w) B."""
 
     probabilities: bool = False
-    """Weigh probabilities, and not logits."""
+    """Fuse probabilities instead of logits."""
 
     def score(self, truth: StoragePath, predictions: StoragePath, say: Say) -> dict[str, float]:
-        (one, classes), (other, other_classes) = _read(truth), _read(predictions)
-        if differing := sorted(set(classes) ^ set(other_classes)):
+        table_a, classes = _read(truth)
+        table_b, classes_b = _read(predictions)
+        if differing := sorted(set(classes) ^ set(classes_b)):
             raise InputError(f"only one of the two runs has the classes {some(differing)}")
-        other = joined(str(predictions), one, other, whole=True)
-        first, second = (np.array(each["logits"].to_pylist()) for each in (one, other))
-        second = second[:, [other_classes.index(name) for name in classes]]
-        first, second = (softmax(each) if self.probabilities else each for each in (first, second))
-        labels = np.array([classes.index(name) for name in one["label"].to_pylist()])
-        found = {tenths / 10: top_accuracy(tenths * first + (10 - tenths) * second, labels) for tenths in range(11)}
-        best = max(found, key=found.__getitem__)
-        return {
-            "accuracy": found[best],
-            "weight": best,
-            **{f"accuracy/{weight}": each for weight, each in found.items()},
-        }
+        table_b = joined(str(predictions), table_a, table_b, whole=True)
+        scores_a, scores_b = (np.array(table["logits"].to_pylist()) for table in (table_a, table_b))
+        scores_b = scores_b[:, [classes_b.index(name) for name in classes]]
+        if self.probabilities:
+            scores_a, scores_b = softmax(scores_a), softmax(scores_b)
+        labels = np.array([classes.index(name) for name in table_a["label"].to_pylist()])
+        accuracies = {}
+        for tenths in range(11):
+            accuracies[tenths / 10] = top_accuracy(tenths * scores_a + (10 - tenths) * scores_b, labels)
+        best = max(accuracies, key=accuracies.__getitem__)
+        by_weight = {f"accuracy/{weight}": accuracy for weight, accuracy in accuracies.items()}
+        return {"accuracy": accuracies[best], "weight": best, **by_weight}
 
 
-def _read(place: StoragePath) -> tuple[pa.Table, list[str]]:
-    file = place / "logits.parquet" if place.is_folder() else place
+def _read(path: StoragePath) -> tuple[pa.Table, list[str]]:
+    file = path / "logits.parquet" if path.is_folder() else path
     try:
         with file.open() as opened:
             table = pq.read_table(opened)

@@ -8,7 +8,7 @@ from raytrain.data.media.rendering import AS_STORED
 from raytrain.errors import InputError
 from raytrain.formats.base import IMAGE_SUFFIXES, fields_of, numbers_of
 from raytrain.host import on_all_cores
-from raytrain.scorers.base import FileScorer, Say, by_name, inner
+from raytrain.scorers.base import FileScorer, Say, by_name, subfolder
 from raytrain.storage import StoragePath
 from raytrain.tasks.segmentation.road_scores import LEVELS, kitti_scores
 
@@ -17,26 +17,27 @@ _CELL_METRES, _LEFT, _FAR, _ROWS, _COLUMNS = 0.05, -10, 46, 800, 400
 
 class KittiRoad(FileScorer):
     view: Literal["camera", "birds_eye"] = "camera"
-    """The benchmark's own figures are from above, which needs `calib/` beside the masks' folder."""
+    """The benchmark scores in bird's-eye view, which needs `calib/` beside the masks' folder."""
 
     def score(self, truth: StoragePath, predictions: StoragePath, say: Say) -> dict[str, float]:
-        masks = inner(truth, "data_road/training/gt_image_2", "training/gt_image_2", "gt_image_2")
+        masks = subfolder(truth, "data_road/training/gt_image_2", "training/gt_image_2", "gt_image_2")
         pairs = self.paired(_road_files(masks), _road_files(predictions), predictions, say)
         histogram = np.sum(on_all_cores(lambda pair: self._histogram(*pair), pairs), axis=0)
         return kitti_scores(histogram) | {"images": len(pairs)}
 
     def _histogram(self, mask_file: StoragePath, file: StoragePath | None) -> np.ndarray:
         mask = _pixels(mask_file)
-        found = _pixels(file) if file else np.zeros_like(mask)
-        if found.shape != mask.shape:
-            raise InputError(f"{file} is {list(found.shape[:2])}, but its mask is {list(mask.shape[:2])}")
-        if (found[..., 0] != found[..., 2]).any():
+        predicted = _pixels(file) if file else np.zeros_like(mask)
+        if predicted.shape != mask.shape:
+            raise InputError(f"{file} is {list(predicted.shape[:2])}, but its mask is {list(mask.shape[:2])}")
+        if (predicted[..., 0] != predicted[..., 2]).any():
             raise InputError(f"{file} is in colour; expected a grey picture of the road's probability")
-        cells = np.where(mask[..., 0] > 0, (mask[..., 2] > 0) * LEVELS + found[..., 0], 2 * LEVELS)
+        is_labelled, is_road = mask[..., 0] > 0, mask[..., 2] > 0
+        bins = np.where(is_labelled, is_road * LEVELS + predicted[..., 0], 2 * LEVELS)
         if self.view == "birds_eye":
             name = re.sub(r"(?i)_road_(.*)\.\w+$", r"_\1.txt", mask_file.name)
-            cells = cells[_seen_from_above(mask_file.parent.parent / "calib" / name, *cells.shape)]
-        return np.bincount(cells.ravel(), minlength=2 * LEVELS)[: 2 * LEVELS].reshape(2, LEVELS)
+            bins = bins[_birds_eye_pixels(mask_file.parent.parent / "calib" / name, *bins.shape)]
+        return np.bincount(bins.ravel(), minlength=2 * LEVELS)[: 2 * LEVELS].reshape(2, LEVELS)
 
 
 def _road_files(folder: StoragePath) -> dict[str, StoragePath]:
@@ -51,12 +52,13 @@ def _pixels(file: StoragePath) -> np.ndarray:
         raise InputError(f"{file}: {error}") from None
 
 
-def _seen_from_above(calibration: StoragePath, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+def _birds_eye_pixels(calibration: StoragePath, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     """The row and column of the pixel that shows each cell of the ground, for the cells in view."""
     lines = {name.rstrip(":"): numbers_of(rest, where) for where, (name, *rest) in fields_of(calibration)}
     try:
         camera, rectify, to_road = np.reshape(lines["P2"], (3, 4)), np.eye(4), np.eye(4)
-        rectify[:3, :3], to_road[:3] = np.reshape(lines["R0_rect"], (3, 3)), np.reshape(lines["Tr_cam_to_road"], (3, 4))
+        rectify[:3, :3] = np.reshape(lines["R0_rect"], (3, 3))
+        to_road[:3] = np.reshape(lines["Tr_cam_to_road"], (3, 4))
         projection = camera @ rectify @ np.linalg.inv(to_road)
     except (KeyError, ValueError) as error:
         raise InputError(f"{calibration}: expected P2, R0_rect and Tr_cam_to_road: {error!r}") from None
