@@ -1,4 +1,4 @@
-# Three tasks on one small encoder, on generated pictures. Nothing is downloaded.
+# Three tasks on one small encoder, on generated images. Nothing is downloaded.
 steps: 150
 encoder: {model: resnet10t, options: {channels: [16, 32, 64, 128], stem_width: 16}}
 tasks:

@@ -1,4 +1,4 @@
-# Lanes, road and cars on one encoder. At inference one pass serves all three.
+# Lanes, road and cars on one encoder. At inference one forward pass serves all three.
 steps: 600
 encoder: {model: resnet18.a1_in1k, pretrained: true}
 tasks:

@@ -1,4 +1,4 @@
-# Local features for a laptop: LIFT's chain with a unit-length descriptor, trained on the hardest negative of each batch.
+# Local features for a laptop: LIFT with an L2-normalised descriptor, trained on each batch's hardest negative.
 steps: 300
 tasks:
   features:

@@ -6,7 +6,7 @@ tasks:
     type: local_features
     data: photos
     batch: 128
-    weight: 128  # the gradient is that of the batch's sum
+    weight: 128  # the original sums the loss over the batch
     stored_angle: upright
 optimizer: {type: adam, lr: 1.0e-3}
 schedule: {decay: constant, warmup: 0}

@@ -1,4 +1,4 @@
-# MultiNet for a laptop: road and cars, from one pass of one encoder.
+# MultiNet for a laptop: road and cars, from one forward pass of one encoder.
 steps: 950
 encoder: {model: resnet18.a1_in1k, pretrained: true}
 tasks:

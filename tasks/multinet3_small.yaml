@@ -1,4 +1,4 @@
-# MultiNet for a laptop: road, cars and the kind of street, from one pass of one encoder.
+# MultiNet for a laptop: road, cars and the kind of street, from one forward pass of one encoder.
 steps: 850
 encoder: {model: resnet18.a1_in1k, pretrained: true}
 tasks:

@@ -7,5 +7,5 @@ tasks:
     data: market1501
     size: [128, 64]
     batch: 64
-optimizer: {lr: 1.2e-2}  # these pretrained weights are large, and move too slowly at the default
+optimizer: {lr: 1.2e-2}  # these pretrained weights are large, and move too slowly at the default learning rate
 every: {validate: 300}

@@ -10,5 +10,5 @@ tasks:
     batch: 64
     label_smoothing: 0.1
     augment: {erase: 0.3}
-optimizer: {lr: 1.2e-2}  # these pretrained weights are large, and move too slowly at the default
+optimizer: {lr: 1.2e-2}  # these pretrained weights are large, and move too slowly at the default learning rate
 every: {validate: 600}

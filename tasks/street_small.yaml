@@ -1,4 +1,4 @@
-# `street` at sizes that a laptop can sweep: each step trains one task, chosen by chance.
+# `street` at sizes that a laptop can sweep: each step trains one task, sampled at random.
 steps: 300
 encoder: {model: resnet18.a1_in1k, pretrained: true}
 tasks:

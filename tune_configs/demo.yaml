@@ -1,4 +1,4 @@
-# A first sweep, on generated pictures: how often should each of the demo's tasks be trained?
+# A first sweep, on generated images: how often should each of the demo's tasks be trained?
 recipe: demo
 overrides: {steps: 240, selection.policy: random, every.validate: 60}
 space:

@@ -1,8 +1,8 @@
-# Learns the task weights and the mining ratio as schedules. best.yaml has them written in.
+# Population-based training learns the task weights and the mining ratio as schedules. See best.yaml.
 recipe: street_small
 overrides:
   every.validate: 75
-  # So long a step leaves the ratio at `base`, which the population then moves.
+  # So large a `step` keeps the ratio at `base`, which PBT then mutates.
   tasks.people.mining: {schedule: smooth, step: 1000000}
 space:
   selection.weights.people: {loguniform: [0.5, 8]}

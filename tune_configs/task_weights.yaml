@@ -5,7 +5,7 @@ space:
   tasks.road.weight: {loguniform: [0.5, 8]}
 metric:
   mean: {val/road/max_f: 1, val/people/map: 1}
-  # Each task's score when it has all the steps to itself, so that the smaller number is not sacrificed.
+  # The single-task baselines, so that the metric with the smaller scale is not sacrificed.
   relative_to: {val/road/max_f: 0.9, val/people/map: 0.15}
 trials: 6
 search: optuna
