@@ -44,7 +44,7 @@ class Cluster:
         self.jobs = JobSubmissionClient("http://127.0.0.1:8265")
 
     def limit(self, idle_minutes: float = 5, **most: int) -> None:
-        """The most nodes of each type. The autoscaler reads its file anew at every look."""
+        """The most nodes of each type. The autoscaler reads its file anew at every poll."""
         node_types = {"ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0}}
         for name, resources in NODE_TYPES.items():
             node_types[name] = {"resources": resources, "node_config": {}, "max_workers": most.get(name, 0)}
@@ -93,9 +93,9 @@ class Job:
     def await_line(self, text: str, count: int = 1) -> None:
         def is_there() -> bool:
             has_ended = self.jobs.get_job_status(self.id).is_terminal()
-            found = self.logs().count(text) >= count
-            assert found or not has_ended, self.logs()
-            return found
+            is_logged = self.logs().count(text) >= count
+            assert is_logged or not has_ended, self.logs()
+            return is_logged
 
         wait_until(is_there, 600, pause=0.5)
 

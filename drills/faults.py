@@ -126,7 +126,7 @@ class Campaign:
             self.rig.add(1)
             return True
         ours = (
-            [each for node in self.rig.nodes for each in node.processes()]
+            [process for node in self.rig.nodes for process in node.processes()]
             if self.rig
             else psutil.Process().children(True)
         )
@@ -154,14 +154,14 @@ class Campaign:
             "the weights differ"
         )
         rows, expected = (
-            list(map(json.loads, (each / "metrics.jsonl").read_text().splitlines())) for each in (out, unbroken)
+            list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines())) for run in (out, unbroken)
         )
         assert [row["step"] for row in rows] == [row["step"] for row in expected]
         client = mlflow.MlflowClient(f"sqlite:///{self.folder}/mlflow.db")
         assert len(client.search_runs([client.get_experiment_by_name("campaign").experiment_id])) == self.runs
         assert client.get_run(result["mlflow_run_id"]).info.status == "FINISHED"
         for name in {name for row in rows for name in row} - {"step"}:
-            steps = sorted(each.step for each in client.get_metric_history(result["mlflow_run_id"], name))
+            steps = sorted(metric.step for metric in client.get_metric_history(result["mlflow_run_id"], name))
             assert steps == [row["step"] for row in rows if name in row], name
         assert not list(out.rglob("*.partial"))
         cut = out.with_suffix(".log").read_text().count("was not written to its end")
@@ -190,9 +190,9 @@ def main() -> None:
     arguments = parser.parse_args()
     isolate()
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-    chance = random.Random(arguments.seed)
-    kinds = chance.choices(FAULTS, (3, 3, 1.5, 1.5, 1), k=arguments.faults)
-    faults = [(kind, chance.choice(MOMENTS)) for kind in kinds]
+    rng = random.Random(arguments.seed)
+    kinds = rng.choices(FAULTS, (3, 3, 1.5, 1.5, 1), k=arguments.faults)
+    faults = [(kind, rng.choice(MOMENTS)) for kind in kinds]
     with tempfile.TemporaryDirectory() as folder, cluster(Path(folder), [1, 1, 1]) as rig:
         campaign = Campaign(Path(folder), arguments.seed, 120, f"{HEAD}:6379", rig)
         campaign.fight(faults)

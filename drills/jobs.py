@@ -106,7 +106,7 @@ def through_failures(rig: Rig, project: Path, folder: Path) -> None:
     assert job.status() == "stopped"
     assert mlflow_statuses(folder) == ["KILLED"]
     last_row = json.loads((out / "metrics.jsonl").read().splitlines()[-1])
-    saved = max(int(each.name[5:]) for each in (out / "checkpoints").children() if (each / "checkpoint.json").is_file())
+    saved = max(int(path.name[5:]) for path in (out / "checkpoints").children() if (path / "checkpoint.json").is_file())
     assert saved >= last_row["step"]
     print(f"`ray job stop` saved step {saved}")
 

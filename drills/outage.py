@@ -38,7 +38,7 @@ def pause_the_server(folder: Path) -> None:
 
     def steps_sent() -> list[int]:
         run_id = json.loads((folder / "run/mlflow.json").read_text())["run_id"]
-        return sorted(each.step for each in mlflow.MlflowClient(URI).get_metric_history(run_id, "train/a/loss"))
+        return sorted(metric.step for metric in mlflow.MlflowClient(URI).get_metric_history(run_id, "train/a/loss"))
 
     train = [*training(folder / "recipe.yaml", folder / "run"), "cluster.cpus_per_worker=1"]
     server = tracking_server.start(folder, PORT)

@@ -27,10 +27,10 @@ def shell(command: str) -> None:
 
 def wait_until(condition: Callable[[], object], seconds: float = 240, pause: float = 0.002):
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(pause)
-    return found
+    return value
 
 
 def isolate() -> None:
@@ -82,12 +82,12 @@ class Node:
         return printed
 
     def processes(self) -> list[psutil.Process]:
-        found = []
+        members = []
         for process in psutil.process_iter():
             with contextlib.suppress(OSError):
                 if os.readlink(f"/proc/{process.pid}/ns/net") == self.namespace:
-                    found.append(process)
-        return found
+                    members.append(process)
+        return members
 
     def kill(self, silently: bool = False) -> None:
         """Silently, its peers are not even told that their connections are closed."""
@@ -130,12 +130,12 @@ class Rig:
 
 
 def train_workers(processes) -> list[psutil.Process]:
-    found = []
+    workers = []
     for process in processes:
         with contextlib.suppress(psutil.Error):
             if "".join(process.cmdline()).startswith("ray::RayTrainWorker"):
-                found.append(process)
-    return found
+                workers.append(process)
+    return workers
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""How Ray Train's workers find each other. Ray's own backend would make the controller import torch, for nothing."""
+"""The process group of Ray Train's workers. Ray's own backend would make the controller import torch, for nothing."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ class Rendezvous(BackendConfig):
     gpus: float = 0
     """Per worker."""
     file: str | None = None
-    """On one machine the workers meet through a file: torch's TCP store would listen on every interface."""
+    """On one machine the rendezvous is a file: torch's TCP store would listen on every interface."""
 
     @property
     def backend(self) -> str:
@@ -28,22 +28,23 @@ class Rendezvous(BackendConfig):
 
     @property
     def backend_cls(self) -> type:
-        return _Joining
+        return _ProcessGroupBackend
 
 
-class _Joining(Backend):
-    """It never closes the group: the processes end next, and closing would wait 30 s for any that hangs on a peer."""
+class _ProcessGroupBackend(Backend):
+    """The group is never destroyed: the processes end next, and that would wait 30 s for any that hangs on a peer."""
 
     share_cuda_visible_devices = True
 
     def on_start(self, worker_group: Any, backend_config: Rendezvous) -> None:
-        if blind := [address for address in worker_group.execute(_lacking_cuda, backend_config.gpus) if address]:
+        addresses = worker_group.execute(_address_without_cuda, backend_config.gpus)
+        if cpu_only := [address for address in addresses if address]:
             raise InputError(
-                f"the node {blind[0]} declares a GPU, but torch finds none there. Install NVIDIA's driver and a CUDA "
-                "build of torch, or set cluster.gpus_per_worker=0"
+                f"the node {cpu_only[0]} declares a GPU, but torch finds none there. Install NVIDIA's driver and a "
+                "CUDA build of torch, or set cluster.gpus_per_worker=0"
             )
         url = f"file://{backend_config.file}" if backend_config.file else worker_group.execute_single(0, _free_address)
-        worker_group.execute(_join, backend_config, url)
+        worker_group.execute(_init_process_group, backend_config, url)
 
 
 def interface_of(address: str) -> str | None:
@@ -51,7 +52,7 @@ def interface_of(address: str) -> str | None:
     return next((name for name, entries in interfaces if address in (entry.address for entry in entries)), None)
 
 
-def _lacking_cuda(gpus: float) -> str | None:
+def _address_without_cuda(gpus: float) -> str | None:
     with quick_imports():
         import torch
 
@@ -64,7 +65,7 @@ def _free_address() -> str:
         return f"tcp://{f'[{host}]' if ':' in host else host}:{server.getsockname()[1]}"
 
 
-def _join(meeting: Rendezvous, url: str) -> None:
+def _init_process_group(rendezvous: Rendezvous, url: str) -> None:
     import torch
     from ray.train.torch import get_device
 
@@ -72,9 +73,8 @@ def _join(meeting: Rendezvous, url: str) -> None:
     if interface := interface_of(ray.util.get_node_ip_address()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # a worker whose peer is gone ends, and is replaced
-    if meeting.gpus:
+    if rendezvous.gpus:
         torch.cuda.set_device(get_device())
     context = ray.train.get_context()
-    torch.distributed.init_process_group(
-        meeting.backend, url, rank=context.get_world_rank(), world_size=context.get_world_size()
-    )
+    rank, world_size = context.get_world_rank(), context.get_world_size()
+    torch.distributed.init_process_group(rendezvous.backend, url, rank=rank, world_size=world_size)

@@ -1,4 +1,4 @@
-"""Every use of a private part of Ray. Where a release lacks one, its function still gives a safe answer."""
+"""Every use of a private part of Ray. Where a release lacks one, its function still returns a safe default."""
 
 import contextlib
 import functools
@@ -23,14 +23,14 @@ def _private(name: str) -> Any:
     return pkgutil.resolve_name(name)
 
 
-def _if_missing(answer: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
+def _if_missing(fallback: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
         @functools.wraps(function)
         def guarded(*arguments: Any) -> Any:
             try:
                 return function(*arguments)
             except _MISSING:
-                return answer
+                return fallback
 
         return guarded
 
@@ -39,15 +39,15 @@ def _if_missing(answer: Any) -> Callable[[Callable[..., T]], Callable[..., T]]:
 
 @contextlib.contextmanager
 def _replaced(owner_name: str, attribute: str, value: object) -> Iterator[bool]:
-    """Gives whether there was anything to replace."""
+    """Yields whether there was anything to replace."""
     with contextlib.ExitStack() as stack:
-        is_there = False
+        exists = False
         with contextlib.suppress(*_MISSING):
             owner = _private(owner_name)
             stack.callback(setattr, owner, attribute, getattr(owner, attribute))
             setattr(owner, attribute, value)
-            is_there = True
-        yield is_there
+            exists = True
+        yield exists
 
 
 def _do_nothing(*arguments: object, **options: object) -> None:
@@ -60,11 +60,11 @@ def _do_nothing(*arguments: object, **options: object) -> None:
 @contextlib.contextmanager
 def sigterm_handler_kept() -> Iterator[None]:
     """`ray.init` would replace it by a plain exit."""
-    before = signal.getsignal(signal.SIGTERM)
+    handler = signal.getsignal(signal.SIGTERM)
     with _replaced("ray._private.utils", "set_sigterm_handler", _do_nothing):
         yield
     if threading.current_thread() is threading.main_thread():  # Ray's compiled code installs one too
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, handler)
 
 
 @contextlib.contextmanager
@@ -80,14 +80,14 @@ def kept_local() -> Iterator[dict[str, Any]]:
                 "it, or use --workers 0"
             )
         # Ray starts its API server even without a dashboard, and that asks cloud metadata addresses where it is.
-        with _replaced("ray._private.node:Node", "start_api_server", _do_nothing) as is_left_out:
-            if is_left_out:
+        with _replaced("ray._private.node:Node", "start_api_server", _do_nothing) as is_disabled:
+            if is_disabled:
                 yield {}
                 return
             # Then it gets a proxy that is no address, and only the workers get the user's.
-            users = {name: os.environ.get(name, "") for name in _PROXY_VARIABLES}
-            with environment({name: "" if name.lower() == "no_proxy" else "none://" for name in users}):
-                yield {"runtime_env": {"env_vars": users}}
+            user_proxies = {name: os.environ.get(name, "") for name in _PROXY_VARIABLES}
+            with environment({name: "" if name.lower() == "no_proxy" else "none://" for name in user_proxies}):
+                yield {"runtime_env": {"env_vars": user_proxies}}
 
 
 def _wants_outward_address() -> bool:
@@ -102,7 +102,7 @@ def lean_torch_trainer() -> Any:
         def _create_default_callbacks(self) -> list[Any]:
             # Workers build their own datasets, and without a dashboard to ask, the cleaner only delays the end by 12 s.
             unused = {"DatasetsCallback", *([] if _has_dashboard() else ["PlacementGroupCleanerCallback"])}
-            return [call for call in super()._create_default_callbacks() if type(call).__name__ not in unused]
+            return [hook for hook in super()._create_default_callbacks() if type(hook).__name__ not in unused]
 
     return LeanTorchTrainer
 
@@ -148,7 +148,7 @@ def autoscaler() -> Autoscaler:
 
 
 def _autoscaler_v1() -> Autoscaler:
-    status = _key_values()._internal_kv_get(_private("ray._private.ray_constants:DEBUG_AUTOSCALING_STATUS"))
+    status = _kv_store()._internal_kv_get(_private("ray._private.ray_constants:DEBUG_AUTOSCALING_STATUS"))
     if not status:
         return Autoscaler(is_version_1=True)
     report = json.loads(status)["autoscaler_report"]
@@ -167,18 +167,18 @@ def _autoscaler_v1() -> Autoscaler:
 
 @_if_missing(None)
 def set_flag(name: str) -> None:
-    _key_values()._internal_kv_put(f"raytrain/{name}", b"1")
+    _kv_store()._internal_kv_put(f"raytrain/{name}", b"1")
 
 
 @_if_missing(None)
 def clear_flag(name: str) -> None:
-    _key_values()._internal_kv_del(f"raytrain/{name}")
+    _kv_store()._internal_kv_del(f"raytrain/{name}")
 
 
 @_if_missing(False)
 def is_flag_set(name: str) -> bool:
-    return bool(_key_values()._internal_kv_exists(f"raytrain/{name}"))
+    return bool(_kv_store()._internal_kv_exists(f"raytrain/{name}"))
 
 
-def _key_values() -> Any:
+def _kv_store() -> Any:
     return _private("ray.experimental.internal_kv")

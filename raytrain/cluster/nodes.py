@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from raytrain.cluster import compat
 from raytrain.storage import StoragePath
 
-_ANSWER_SECONDS = 60
+_PROBE_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -32,26 +32,26 @@ class Node:
     id: str = ""
     address: str = ""
 
-    def places(self, worker: WorkerSize) -> int:
-        """How many workers it holds. None has parts of two GPUs."""
+    def slots(self, worker: WorkerSize) -> int:
+        """How many workers it holds. A worker never spans two GPUs."""
         return int(min(self.cpus // worker.cpus, self.gpus * int(1 / worker.gpus) if worker.gpus else math.inf))
 
 
 def capacity(nodes: Sequence[Node], worker: WorkerSize) -> int:
-    return sum(node.places(worker) for node in nodes)
+    return sum(node.slots(worker) for node in nodes)
 
 
 def live_nodes() -> list[Node]:
-    """The nodes that are up and not about to go."""
+    """The nodes that are up and not being drained."""
     import ray
 
-    leaving = compat.draining_nodes()
+    draining = compat.draining_nodes()
     return [
         Node(
-            node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0), node["NodeID"], node["NodeManagerAddress"]
+            info["Resources"].get("CPU", 0), info["Resources"].get("GPU", 0), info["NodeID"], info["NodeManagerAddress"]
         )
-        for node in ray.nodes()
-        if node["Alive"] and node["NodeID"] not in leaving
+        for info in ray.nodes()
+        if info["Alive"] and info["NodeID"] not in draining
     ]
 
 
@@ -79,42 +79,43 @@ def smallest_object_store() -> int:
     return int(min(node["Resources"].get("object_store_memory", math.inf) for node in ray.nodes() if node["Alive"]))
 
 
-def own_node_id() -> str:
+def current_node_id() -> str:
     import ray
 
     return str(ray.get_runtime_context().get_node_id())
 
 
-def blind_to(files: Sequence[StoragePath]) -> list[list[Node]]:
+def unable_to_read(files: Sequence[StoragePath]) -> list[list[Node]]:
     """For each file, the other nodes with CPUs at which it is missing or differs from the driver's."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    others = [node for node in live_nodes() if node.cpus and node.id != own_node_id()]
+    others = [node for node in live_nodes() if node.cpus and node.id != current_node_id()]
     if not (others and files):
         return [[] for _ in files]
-    look = ray.remote(num_cpus=0, max_retries=0)(_beginnings)
-    asked = [
-        look.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(files)
+    probe = ray.remote(num_cpus=0, max_retries=0)(_first_bytes)
+    refs = [
+        probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False)).remote(files)
         for node in others
     ]
-    answered = set(ray.wait(asked, num_returns=len(asked), timeout=_ANSWER_SECONDS)[0])
-    answers = {}
-    for node, question in zip(others, asked, strict=True):
+    ready = set(ray.wait(refs, num_returns=len(refs), timeout=_PROBE_TIMEOUT_SECONDS)[0])
+    results = {}
+    for node, ref in zip(others, refs, strict=True):
         try:
-            if question in answered:
-                answers[node] = ray.get(question)
+            if ref in ready:
+                results[node] = ray.get(ref)
         except ray.exceptions.RayError:  # the node has just been lost
             continue
-    return [[node for node in answers if answers[node][index] != own] for index, own in enumerate(_beginnings(files))]
+    expected = _first_bytes(files)
+    return [[node for node in results if results[node][index] != expected[index]] for index in range(len(files))]
 
 
-def _beginnings(files: Sequence[StoragePath]) -> list[bytes | None]:
-    def beginning(file: StoragePath) -> bytes | None:
+def _first_bytes(files: Sequence[StoragePath]) -> list[bytes | None]:
+    def read(file: StoragePath) -> bytes | None:
         try:
             with file.open() as opened:
                 return bytes(opened.read(4096))
         except OSError:
             return None
 
-    return [beginning(file) for file in files]
+    return [read(file) for file in files]

@@ -10,28 +10,28 @@ from raytrain.errors import InputError, some
 from raytrain.splits import datasets
 from raytrain.storage import StoragePath
 
-MOST_BYTES_SHIPPED = 256 << 20
+MAX_BYTES_SHIPPED = 256 << 20
 _REMEDY = "Put it on a disk that all nodes share, or in object storage (s3://...) that all have the keys to"
 
 
 def within_reach(job: Job, marker: StoragePath, say: Callable[[str], None], may_ship: bool = True) -> Job:
     """`marker` is a file, new and unique, in the output folder."""
-    samples = {name: file for name, each in job.data.items() if (file := each.train.first_file())}
-    at_folder, *at_data = nodes.blind_to([marker, *samples.values()])
-    if at_folder:
-        raise unseen(marker.parent, *(node.address for node in at_folder))
+    samples = {name: file for name, task_data in job.data.items() if (file := task_data.train.first_file())}
+    without_folder, *without_data = nodes.unable_to_read([marker, *samples.values()])
+    if without_folder:
+        raise unseen(marker.parent, *(node.address for node in without_folder))
     data = dict(job.data)
-    for (name, file), blind in zip(samples.items(), at_data, strict=True):
-        if not blind:
+    for (name, file), cut_off in zip(samples.items(), without_data, strict=True):
+        if not cut_off:
             continue
         splits: dict[str, Any] = {
-            part: each.shipped(MOST_BYTES_SHIPPED) if may_ship else None for part, each in data[name].splits().items()
+            part: split.shipped(MAX_BYTES_SHIPPED) if may_ship else None for part, split in data[name].splits().items()
         }
         if None in splits.values():
-            size = f", and the data is too large to ship (over {MOST_BYTES_SHIPPED >> 20} MB)" if may_ship else ""
-            raise InputError(f"tasks.{name}.data: {file} cannot be seen from {_named(blind)}{size}. {_REMEDY}")
+            size = f", and the data is too large to ship (over {MAX_BYTES_SHIPPED >> 20} MB)" if may_ship else ""
+            raise InputError(f"tasks.{name}.data: {file} cannot be seen from {_named(cut_off)}{size}. {_REMEDY}")
         datasets.fill_caches({name: data[name]}, everything=True)  # only here can a bad file still be named
-        say(f"{name}: the data cannot be seen from {_named(blind)}, so it is shipped with the job.")
+        say(f"{name}: the data cannot be seen from {_named(cut_off)}, so it is shipped with the job.")
         data[name] = dataclasses.replace(data[name], **splits)
     return dataclasses.replace(job, data=data)
 
@@ -41,13 +41,13 @@ def unseen(out: StoragePath, *addresses: str) -> InputError:
 
 
 def refuse_unseen(files: Sequence[StoragePath]) -> None:
-    for file, blind in zip(files, nodes.blind_to(files), strict=True):
-        if blind:
-            raise InputError(f"{file} cannot be seen from {_named(blind)}. {_REMEDY}, or use --workers 0")
+    for file, cut_off in zip(files, nodes.unable_to_read(files), strict=True):
+        if cut_off:
+            raise InputError(f"{file} cannot be seen from {_named(cut_off)}. {_REMEDY}, or use --workers 0")
 
 
-def _named(blind: Sequence[nodes.Node]) -> str:
-    return _named_addresses([node.address for node in blind])
+def _named(cut_off: Sequence[nodes.Node]) -> str:
+    return _named_addresses([node.address for node in cut_off])
 
 
 def _named_addresses(addresses: Sequence[str]) -> str:

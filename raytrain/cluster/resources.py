@@ -18,13 +18,13 @@ from raytrain.recipe.sweep import Sweep
 Say = Callable[[str], None]
 _LOCAL_WORKERS_PER_CORE = 4
 _CPUS_PER_GPU_WORKER = 2
-_SHARE_NOT_LEFT_FOR_DECODING = 0.75
+_CPU_FRACTION_FOR_WORKERS = 0.75
 
 
 @dataclass(frozen=True)
 class Request:
     counts: tuple[int, ...]
-    """The numbers of workers that may run, rising."""
+    """The world sizes that may run, ascending."""
     cpus: int
     """Reserved per worker."""
     gpus: float
@@ -70,12 +70,14 @@ def private_request(recipe: Recipe, counts: Sequence[int] = (), defaults: Sequen
 
     `counts` take the place of the recipe's. Where neither gives any, GPUs get the most of `defaults` that they hold.
     """
-    spec, cores, present = recipe.cluster, core_count(), torch.cuda.device_count()
-    gpus = min(1, present) if spec.gpus_per_worker is None else spec.gpus_per_worker
-    limit = present * int(1 / gpus) if gpus else _LOCAL_WORKERS_PER_CORE * cores
-    where = f"this machine, with {cores} cores and {present} GPUs,"
+    spec = recipe.cluster
+    cores = core_count()
+    gpu_count = torch.cuda.device_count()
+    gpus = min(1, gpu_count) if spec.gpus_per_worker is None else spec.gpus_per_worker
+    limit = gpu_count * int(1 / gpus) if gpus else _LOCAL_WORKERS_PER_CORE * cores
+    where = f"this machine, with {cores} cores and {gpu_count} GPUs,"
     _refuse_above(limit, counts[0] if counts else spec.worker_range()[0], where)
-    counts = counts or _recipes_counts(recipe) or [largest_within(defaults, limit if gpus else 1)]
+    counts = counts or _recipe_worker_counts(recipe) or [largest_within(defaults, limit if gpus else 1)]
     _refuse_above(limit, counts[0], where)
     workers = largest_within(counts, limit if gpus else cores)
     return Request((workers,), 1, gpus, spec.cpus_per_worker or max(1, cores // workers), private=True)
@@ -84,14 +86,16 @@ def private_request(recipe: Recipe, counts: Sequence[int] = (), defaults: Sequen
 def shared_request(recipe: Recipe, say: Say, counts: Sequence[int] = (), defaults: Sequence[int] = (1,)) -> Request:
     """On the cluster that Ray is connected to. Returns once that has nodes for the fewest workers, since only they
     tell how large a worker can be."""
-    spec, counts = recipe.cluster, counts or _recipes_counts(recipe)
+    spec = recipe.cluster
+    counts = counts or _recipe_worker_counts(recipe)
     gpus = _gpus_per_worker(spec, counts, say)
     smallest = WorkerSize(spec.cpus_per_worker or 1, gpus)
     if not _has_nodes_for(smallest, counts or [1], spec, say):
         nodes = live_nodes()
-        cpus, present = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
+        cpus = sum(node.cpus for node in nodes)
+        gpu_count = sum(node.gpus for node in nodes)
         if compat.autoscaler().is_absent:
-            where = f"the cluster, with {cpus:g} CPUs and {present:g} GPUs and no autoscaler,"
+            where = f"the cluster, with {cpus:g} CPUs and {gpu_count:g} GPUs and no autoscaler,"
             _refuse_above(capacity(nodes, smallest), min(counts or [1]), where)
         raise InputError(
             f"{smallest.times(min(counts or [1]))} can never be scheduled: the cluster's autoscaler has no such nodes, "
@@ -100,25 +104,24 @@ def shared_request(recipe: Recipe, say: Say, counts: Sequence[int] = (), default
     nodes = live_nodes()
     limit = capacity(nodes, smallest)
     counts = counts or [largest_within(defaults, limit if gpus else 1)]
-    shared = _SHARE_NOT_LEFT_FOR_DECODING * sum(node.cpus for node in nodes) / counts[-1]
-    sizes = range(max(1, _CPUS_PER_GPU_WORKER if gpus else int(shared)), 0, -1)
-    cpus_each = spec.cpus_per_worker or next(
-        size for size in sizes if capacity(nodes, WorkerSize(size, gpus)) >= min(limit, counts[-1])
-    )
-    return Request(tuple(counts), cpus_each, gpus, cpus_each, private=False)
+    cpu_budget = _CPU_FRACTION_FOR_WORKERS * sum(node.cpus for node in nodes) / counts[-1]
+    sizes = range(max(1, _CPUS_PER_GPU_WORKER if gpus else int(cpu_budget)), 0, -1)
+    fitting = (size for size in sizes if capacity(nodes, WorkerSize(size, gpus)) >= min(limit, counts[-1]))
+    cpus_per_worker = spec.cpus_per_worker or next(fitting)
+    return Request(tuple(counts), cpus_per_worker, gpus, cpus_per_worker, private=False)
 
 
 def private_trials(recipe: Recipe, sweep: Sweep) -> Trials:
     gpus = private_request(recipe, [sweep.workers]).gpus
     machine = Node(core_count(), torch.cuda.device_count())
-    places = capacity([machine], WorkerSize(recipe.cluster.cpus_per_worker or 1, gpus))
-    concurrency = max(1, min(places // sweep.workers, _most_trials(sweep)))
+    slots = capacity([machine], WorkerSize(recipe.cluster.cpus_per_worker or 1, gpus))
+    concurrency = max(1, min(slots // sweep.workers, _max_concurrency(sweep)))
     together = private_request(recipe, [concurrency * sweep.workers])
     return Trials(dataclasses.replace(together, counts=(sweep.workers,)), concurrency)
 
 
 def shared_trials(recipe: Recipe, sweep: Sweep, say: Say) -> Trials:
-    most = _most_trials(sweep)
+    most = _max_concurrency(sweep)
     together = shared_request(recipe, say, [sweep.workers * trials for trials in doublings(most)])
     return Trials(dataclasses.replace(together, counts=(sweep.workers,)), most)
 
@@ -128,11 +131,11 @@ def doublings(most: int) -> list[int]:
     return sorted({most, *(1 << power for power in range(most.bit_length()))})
 
 
-def _most_trials(sweep: Sweep) -> int:
+def _max_concurrency(sweep: Sweep) -> int:
     return min(sweep.trial_count, sweep.concurrency or sweep.trial_count)
 
 
-def _recipes_counts(recipe: Recipe) -> list[int]:
+def _recipe_worker_counts(recipe: Recipe) -> list[int]:
     return usable_counts(recipe, *recipe.cluster.worker_range()) if recipe.cluster.workers else []
 
 
@@ -155,11 +158,11 @@ def _has_nodes_for(worker: WorkerSize, counts: Sequence[int], spec: Cluster, say
         return False
     try:
         return bool(wait_for_room(worker, counts, spec.wait_seconds, say))
-    except NoRoom as lack:
-        if lack.is_hopeless:
+    except NoRoom as error:
+        if error.is_hopeless:
             return False
         raise TrainingError(
-            f"after {lack.waited:.0f} s the cluster has no nodes for {worker.times(counts[0])}. "
+            f"after {error.waited:.0f} s the cluster has no nodes for {worker.times(counts[0])}. "
             "See `ray status`, or raise cluster.wait_seconds"
         ) from None
 

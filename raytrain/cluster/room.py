@@ -16,9 +16,9 @@ from raytrain.cluster.nodes import WorkerSize
 
 SECONDS_FOR_MORE_NODES = 5.0
 """Nodes that were launched together arrive within moments of each other, and each resize costs a restart."""
-_POLL_SECONDS, _SECONDS_BEFORE_TELLING = 0.05, 3.0
-_SECONDS_BETWEEN_QUESTIONS = 1.0
-_SECONDS_FOR_VERSION_1_TO_ACT = 20.0  # it gives no refusal, and looks every 5 s
+_POLL_SECONDS, _SECONDS_BEFORE_NOTICE = 0.05, 3.0
+_AUTOSCALER_POLL_SECONDS = 1.0
+_SECONDS_FOR_VERSION_1_TO_ACT = 20.0  # it gives no refusal, and polls every 5 s
 
 
 class Demand:
@@ -77,22 +77,26 @@ def wait_for_room(
     is_stopped: Callable[[], bool] = bool,
 ) -> int:
     """The largest of `counts` that there is room for, once there is room for any; 0 if stopped before."""
-    least, steps, started = counts[0], steps_between(counts), time.monotonic()
-    outlook, told = _Outlook(least), False
+    min_workers, group_sizes = counts[0], steps_between(counts)
+    started = time.monotonic()
+    outlook, announced = _Outlook(min_workers), False
     with contextlib.closing(Demand(worker)) as demand:
-        demand.ask(step for step in steps if step >= least)  # a smaller group could take a place that the first needs
+        # A smaller group could take the first one's slots.
+        demand.ask(size for size in group_sizes if size >= min_workers)
         while not demand.held():
             time.sleep(_POLL_SECONDS)
             waited = time.monotonic() - started
             if is_stopped():
                 return 0
-            if (hopeless_for := outlook.hopeless_for(demand)) > hopeless_seconds or waited > seconds:
+            hopeless_for = outlook.hopeless_for(demand)
+            if hopeless_for > hopeless_seconds or waited > seconds:
                 raise NoRoom(waited, hopeless_for > 0)
-            if waited > _SECONDS_BEFORE_TELLING and not told:
-                told = True
-                say(f"Waiting up to {seconds:.0f} s for room for {worker.times(least)}. {_remedy(worker, least)}")
-        demand.ask(step for step in steps if step < least)
-        # More may follow: nodes that are starting, and the places that earlier workers are just leaving.
+            if waited > _SECONDS_BEFORE_NOTICE and not announced:
+                announced = True
+                remedy = _remedy(worker, min_workers)
+                say(f"Waiting up to {seconds:.0f} s for room for {worker.times(min_workers)}. {remedy}")
+        demand.ask(size for size in group_sizes if size < min_workers)
+        # More may follow: nodes that are starting, and the slots that earlier workers are just leaving.
         possible = counts[-1] if compat.autoscaler().is_launching else nodes.capacity(nodes.live_nodes(), worker)
         deadline = time.monotonic() + SECONDS_FOR_MORE_NODES
         while (room := demand.held()) < largest_within(counts, possible) and time.monotonic() < deadline:
@@ -113,12 +117,13 @@ class _Outlook:
     def __init__(self, least: int) -> None:
         self.least = least
         self._hoped_at = self._launched_at = time.monotonic()
-        self._asked_at, self._is_hopeless = 0.0, False
+        self._polled_at, self._is_hopeless = 0.0, False
 
     def hopeless_for(self, demand: Demand) -> float:
         now = time.monotonic()
-        if now - self._asked_at > _SECONDS_BETWEEN_QUESTIONS:
-            self._asked_at, self._is_hopeless = now, self._cannot_come(demand, now)
+        if now - self._polled_at > _AUTOSCALER_POLL_SECONDS:
+            self._polled_at = now
+            self._is_hopeless = self._cannot_come(demand, now)
         if not self._is_hopeless:
             self._hoped_at = now
         return now - self._hoped_at

@@ -25,7 +25,7 @@ _SETTINGS = {
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # the supervisor watches for drains
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a leg's closing report has no score
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",  # a trial's closing report has no score
 }
 _LOCAL_SETTINGS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, this is what makes Ray bind to 127.0.0.1
@@ -56,7 +56,10 @@ def ray_session(address: str | None, local_cpus: int, log: TextIO) -> Iterator[N
             folder = stack.enter_context(scratch()) if private else None
             stack.callback(ray.shutdown)
             with descriptors_diverted(log), compat.sigterm_handler_kept():
-                _start_private(local_cpus, folder) if folder else _join(str(address))
+                if folder:
+                    _start_private(local_cpus, folder)
+                else:
+                    _join(str(address))
         yield
 
 

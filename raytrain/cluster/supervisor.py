@@ -29,7 +29,7 @@ from raytrain.folders.run import RunFolder
 
 _POLL_SECONDS = 0.25
 _SECONDS_FOR_A_NODE_TO_RETURN = 20  # where no autoscaler could bring one
-_STORE_SHARE_FOR_WINDOWS = 0.4
+_STORE_FRACTION_FOR_WINDOWS = 0.4
 
 
 class Supervisor:
@@ -53,10 +53,10 @@ class Supervisor:
             saved = self.run.checkpoints.steps()
             self.say(f"Workers: {workers}, on {'GPU' if self.request.gpus else 'CPU'}")
             try:
-                self._take_turn(workers)
+                self._run_attempt(workers)
             except (ray.train.TrainingFailedError, ray.exceptions.RayActorError) as error:
-                of_workers = getattr(error, "worker_failures", {}).values()
-                for failure in (*of_workers, getattr(error, "controller_failure", None)):
+                worker_failures = getattr(error, "worker_failures", {}).values()
+                for failure in (*worker_failures, getattr(error, "controller_failure", None)):
                     if isinstance(failure, InputError | TrainingError):
                         raise failure from None
                 print(error)  # into Ray's log
@@ -69,21 +69,22 @@ class Supervisor:
                 self.say(f"A worker was lost. Restarting from step {max(now_saved, default=0)}.")
 
     def _is_over(self) -> bool:
-        def has_arrived(verify: bool) -> bool:
-            last, job = self.run.checkpoints.latest(verify=verify), self.job
-            return bool(
-                last and (last.state.is_finished(job.steps, job.recipe.validation) or last.state.step == self.until)
-            )
+        def has_ended(verify: bool) -> bool:
+            last = self.run.checkpoints.latest(verify=verify)
+            if last is None:
+                return False
+            return last.state.is_finished(self.job.steps, self.job.recipe.validation) or last.state.step == self.until
 
         # Checksums take long, and matter here only if a damaged checkpoint would end the run.
-        return self.control.is_stopped() or (has_arrived(verify=False) and has_arrived(verify=True))
+        return self.control.is_stopped() or (has_ended(verify=False) and has_ended(verify=True))
 
-    def _take_turn(self, workers: int) -> None:
-        request, attempt_id = self.request, self.control.new_attempt()
+    def _run_attempt(self, workers: int) -> None:
+        request = self.request
+        attempt_id = self.control.new_attempt()
         job = self.job = within_reach(self.job, self.control.attempt_file, self.say)
         spare_cpus = sum(node.cpus for node in nodes.live_nodes()) - workers * request.cpus
         # A task has a window in use and some on their way, and as many again while it is validated.
-        window = _STORE_SHARE_FOR_WINDOWS * nodes.smallest_object_store() / (2 * (1 + WINDOWS_AHEAD) * len(job.data))
+        window = _STORE_FRACTION_FOR_WINDOWS * nodes.smallest_object_store() / (2 * (1 + WINDOWS_AHEAD) * len(job.data))
         source = RaySource(cpus_per_task=int(spare_cpus >= 1), window_bytes=int(window))
         assignment = Assignment(ray.put(job), job.recipe.python_path, self.run, attempt_id, request, source, self.until)
         exact = is_exact(job.recipe, torch.device("cuda" if request.gpus else "cpu"))
@@ -111,7 +112,7 @@ class Supervisor:
         if not drains:
             return False
         self._drains_seen |= drains
-        if nodes.own_node_id() in drains:
+        if nodes.current_node_id() in drains:
             self.say("The driver's node is being drained. Saving and stopping.")
             self.control.stop()
         elif any(drains & group_nodes for group_nodes in nodes.placed_groups().values()):
@@ -123,18 +124,18 @@ class Supervisor:
     def _wait_for_room(self) -> int:
         """The most workers that there is room for, once there is any; 0 if the run is to stop instead."""
         worker, counts, seconds = self.request.worker, self.request.counts, self.job.recipe.cluster.wait_seconds
-        folder_says_stop = throttled(self.control.is_stopped, self.run.place.poll_seconds(0))
+        is_stop_file_present = throttled(self.control.is_stopped, self.run.place.poll_seconds(0))
 
         def is_stopped() -> bool:
-            return self.control.stopping.is_set() or folder_says_stop()
+            return self.control.stopping.is_set() or is_stop_file_present()
 
         try:
             return wait_for_room(worker, counts, seconds, self.say, _SECONDS_FOR_A_NODE_TO_RETURN, is_stopped)
-        except NoRoom as lack:
+        except NoRoom as error:
             if self._is_drained:
                 return 0
             raise TrainingError(
-                f"after {lack.waited:.0f} s the cluster has no room for {worker.times(counts[0])}. "
+                f"after {error.waited:.0f} s the cluster has no room for {worker.times(counts[0])}. "
                 f"Add nodes, or continue with fewer: raytrain resume {self.run} --workers 1:{counts[-1]}"
             ) from None
 
@@ -144,15 +145,16 @@ class _Growth:
 
     def __init__(self, demand: Demand, counts: Sequence[int], workers: int, earlier_groups: Set[str]) -> None:
         self.demand, self.counts, self.workers, self.earlier_groups = demand, counts, workers, earlier_groups
-        self._unasked = steps_between(counts, workers)
+        self._unrequested = steps_between(counts, workers)
         self._best, self._best_since = workers, 0.0
 
     def has_room(self) -> bool:
-        # Before Ray Train has placed these workers, further groups would take their places.
-        if self._unasked and nodes.placed_groups().keys() - self.earlier_groups:
-            self.demand.ask(self._unasked)
-            self._unasked = []
-        if (best := largest_within(self.counts, self.workers + self.demand.held())) != self._best:
+        # Before Ray Train has placed these workers, further groups would take their slots.
+        if self._unrequested and nodes.placed_groups().keys() - self.earlier_groups:
+            self.demand.ask(self._unrequested)
+            self._unrequested = []
+        best = largest_within(self.counts, self.workers + self.demand.held())
+        if best != self._best:
             self._best, self._best_since = best, time.monotonic()
         has_settled = best == self.counts[-1] or time.monotonic() - self._best_since > SECONDS_FOR_MORE_NODES
         return best > self.workers and has_settled

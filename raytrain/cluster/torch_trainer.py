@@ -1,4 +1,4 @@
-"""Runs the loop once on Ray Train's workers.
+"""Runs the training loop once on Ray Train's workers.
 
 Checkpoints and metrics go straight to the run folder and not through `ray.train.report`, which is a barrier that waits
 for the controller's next poll, and whose index of checkpoints is not written atomically.
@@ -39,7 +39,7 @@ class Assignment:
     until: int | None
 
     def work(self) -> None:
-        """Whatever a restart cannot mend leaves as an `InputError` or a `TrainingError`."""
+        """Whatever a restart cannot fix is raised as an `InputError` or a `TrainingError`."""
         try:
             self._train()
         except (InputError, TrainingError, PeerLost):
@@ -51,7 +51,8 @@ class Assignment:
 
     def _train(self) -> None:
         extend_import_path(self.python_path)  # before the job, which may hold the user's classes
-        request, context = self.request, ray.train.get_context()
+        request = self.request
+        context = ray.train.get_context()
         host_group = distributed.new_group(backend="gloo") if request.gpus else None
         device = ray.train.torch.get_device()
         if request.gpus:
@@ -70,12 +71,12 @@ def fit(assignment: Assignment, workers: int, exact: bool) -> None:
     """Call it off the main thread, where Ray would take over SIGINT and kill the workers without a checkpoint."""
     request = assignment.request
     # In an exact run the workers' threads can outnumber the cores, and must not spin while they wait.
-    variables = {"OMP_WAIT_POLICY": "PASSIVE"} if exact and workers > 1 else {}
+    env_vars = {"OMP_WAIT_POLICY": "PASSIVE"} if exact and workers > 1 else {}
     with scratch() as folder:
-        meeting_file = str(folder / "meeting") if request.private else None
+        rendezvous_file = str(folder / "rendezvous") if request.private else None
         compat.lean_torch_trainer()(
             assignment.work,
-            torch_config=Rendezvous(request.gpus, meeting_file),
+            torch_config=Rendezvous(request.gpus, rendezvous_file),
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers, use_gpu=bool(request.gpus), resources_per_worker=request.worker.bundle
             ),
@@ -83,6 +84,6 @@ def fit(assignment: Assignment, workers: int, exact: bool) -> None:
                 name=f"raytrain-{assignment.attempt_id[:8]}",
                 storage_path=str(folder),
                 failure_config=ray.train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
-                worker_runtime_env={"env_vars": variables},
+                worker_runtime_env={"env_vars": env_vars},
             ),
         ).fit()

@@ -1,4 +1,4 @@
-"""The driver's word to the workers, as two small files in the run folder."""
+"""The driver's requests to the workers, as two small files in the run folder."""
 
 import json
 import threading
@@ -11,16 +11,16 @@ class Control:
     def __init__(self, run: RunFolder) -> None:
         self.attempt_file, self.stop_file = run.place / ".turn", run.place / ".stop"
         self.stopping = threading.Event()
-        """Tells this process of its own `stop` at once. In object storage the files are looked at only now and then."""
+        """Tells this process of its own `stop` at once. In object storage the files are polled only now and then."""
 
     def new_attempt(self) -> str:
-        """Name the one team that may write from now on. Workers of an earlier one can outlive their driver or node."""
+        """Name the one worker group that may write from now on. An earlier one can outlive its driver or node."""
         attempt_id = uuid.uuid4().hex
         write_json(self.attempt_file, {"turn": attempt_id, "pause": False})
         return attempt_id
 
     def pause(self, attempt_id: str) -> None:
-        """Ask a team to save and return, so that another can take over."""
+        """Ask a worker group to save and return, so that another can take over."""
         write_json(self.attempt_file, {"turn": attempt_id, "pause": True})
 
     def stop(self) -> None:
@@ -31,16 +31,16 @@ class Control:
         return self.stopping.is_set() or self.stop_file.is_file()
 
     def is_current(self, attempt_id: str) -> bool:
-        return self._turn().get("turn") == attempt_id
+        return self._read_attempt().get("turn") == attempt_id
 
     def should_return(self, attempt_id: str) -> bool:
-        return self.is_stopped() or self._turn() != {"turn": attempt_id, "pause": False}
+        return self.is_stopped() or self._read_attempt() != {"turn": attempt_id, "pause": False}
 
     def clear(self) -> None:
         self.attempt_file.remove()
         self.stop_file.remove()
 
-    def _turn(self) -> dict[str, object]:
+    def _read_attempt(self) -> dict[str, object]:
         try:
             return dict(json.loads(self.attempt_file.read()))
         except FileNotFoundError:

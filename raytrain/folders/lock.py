@@ -15,7 +15,7 @@ from raytrain.storage import StoragePath
 
 _BEAT_SECONDS = 8.0
 _BEATS_TO_EXPIRE = 2
-_LOOKS_PER_BEAT = 10
+_POLLS_PER_BEAT = 10
 
 
 @contextlib.contextmanager
@@ -39,27 +39,28 @@ def _file_lock(file: StoragePath) -> filelock.BaseFileLock:
 @contextlib.contextmanager
 def _lease(file: StoragePath) -> Iterator[None]:
     """Object storage has no locks. The holder keeps rewriting a file; one that stays still was left by a kill."""
-    found, own = file.read_if_there(), uuid.uuid4().hex.encode()
-    for _ in range(_BEATS_TO_EXPIRE * _LOOKS_PER_BEAT if found else 0):
-        time.sleep(_BEAT_SECONDS / _LOOKS_PER_BEAT)
-        if file.read_if_there() not in (found, b""):
-            raise TimeoutError
+    token = uuid.uuid4().hex.encode()
+    if previous := file.read_if_there():
+        for _ in range(_BEATS_TO_EXPIRE * _POLLS_PER_BEAT):
+            time.sleep(_BEAT_SECONDS / _POLLS_PER_BEAT)
+            if file.read_if_there() not in (previous, b""):
+                raise TimeoutError
 
-    def is_own() -> bool:
-        return file.read_if_there().startswith(own)
+    def is_held() -> bool:
+        return file.read_if_there().startswith(token)
 
-    def beat() -> None:
-        if is_own():
-            file.write(own + f" {time.time()}".encode())
+    def heartbeat() -> None:
+        if is_held():
+            file.write(token + f" {time.time()}".encode())
 
-    file.write(own)
-    time.sleep(_BEAT_SECONDS / _LOOKS_PER_BEAT)  # of two that start together, the later write stands
-    if not is_own():
+    file.write(token)
+    time.sleep(_BEAT_SECONDS / _POLLS_PER_BEAT)  # of two that start together, the later write stands
+    if not is_held():
         raise TimeoutError
     try:
-        with repeating(beat, _BEAT_SECONDS):
+        with repeating(heartbeat, _BEAT_SECONDS):
             yield
     finally:
         with best_effort():
-            if is_own():
+            if is_held():
                 file.remove()

@@ -58,11 +58,13 @@ class MetricsTail:
     def new_rows(self) -> list[Row]:
         content = self.file.read_if_there(self._start)
         if not content.startswith(self._last_line):
-            self._start, self._last_line, content = 0, b"", self.file.read_if_there()
+            self._start, self._last_line = 0, b""
+            content = self.file.read_if_there()
             self.last_step = 0 if self.repeats else self.last_step
         lines = content[: content.rfind(b"\n") + 1].splitlines(keepends=True)
         if lines:
-            self._start, self._last_line = self._start + sum(map(len, lines[:-1])), lines[-1]
+            self._start = self._start + sum(map(len, lines[:-1]))
+            self._last_line = lines[-1]
         rows = [row for row in map(_parsed, lines) if row and row["step"] > self.last_step]
         self.last_step = int(rows[-1]["step"]) if rows else self.last_step
         return rows

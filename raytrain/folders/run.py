@@ -116,12 +116,9 @@ class RunFolder:
 
     def metrics_at(self, step: int) -> dict[str, float]:
         """The validation of that step, by training or by a watcher."""
-        rows = [
-            row
-            for row in (*self.checkpoints.scoreboard.read().rows, *read_rows(self.metrics_file))
-            if row["step"] == step
-        ]
-        return {name: value for row in rows for name, value in row.items() if name.startswith("val/")}
+        rows = [*self.checkpoints.scoreboard.read().rows, *read_rows(self.metrics_file)]
+        at_step = (row for row in rows if row["step"] == step)
+        return {name: value for row in at_step for name, value in row.items() if name.startswith("val/")}
 
     def preview(self, task: str, step: int) -> StoragePath:
         return self.previews / f"{task}-{step:08d}.png"
@@ -134,28 +131,30 @@ class RunFolder:
         return self.details / f"{task}{'.peak' * of_peak}.json"
 
     def previews_by_step(self) -> dict[int, list[StoragePath]]:
-        found: dict[int, list[StoragePath]] = {}
+        by_step: dict[int, list[StoragePath]] = {}
         for file in self.previews.children():
-            if name := re.fullmatch(r".+-(\d{8,})\.png", file.name):
-                found.setdefault(int(name[1]), []).append(file)
-        return dict(sorted(found.items()))
+            if match := re.fullmatch(r".+-(\d{8,})\.png", file.name):
+                by_step.setdefault(int(match[1]), []).append(file)
+        return dict(sorted(by_step.items()))
 
 
 def write_json(file: StoragePath, value: Any) -> None:
     file.write(json.dumps(value, indent=2).encode() + b"\n")
 
 
-def refuse_foreign_files(folder: StoragePath, mark: StoragePath, ours: Collection[StoragePath], kind: str) -> None:
-    """A folder may hold the files `ours` only if raytrain wrote its file `mark`."""
+def refuse_foreign_files(folder: StoragePath, marker: StoragePath, ours: Collection[StoragePath], kind: str) -> None:
+    """A folder may hold the files `ours` only if raytrain wrote its file `marker`."""
     if folder.is_file():
         raise InputError(f"{folder} is a file; --out takes a folder")
-    if not _is_our_mark(mark) and (taken := [each.name for each in folder.children() if each in (mark, *ours)]):
+    if _is_our_marker(marker):
+        return
+    if taken := [entry.name for entry in folder.children() if entry in (marker, *ours)]:
         raise InputError(
             f"{folder} is not a {kind} folder, and a {kind} would overwrite its {some(taken)}; choose another --out"
         )
 
 
-def _is_our_mark(file: StoragePath) -> bool:
+def _is_our_marker(file: StoragePath) -> bool:
     """Any program may write a `run.json`. One of a newer format is refused as such."""
     try:
         content = json.loads(file.read()) if file.is_file() else None

@@ -26,7 +26,8 @@ class StagesFolder:
             return {name: StoredKeys(text, str(self.file)) for name, text in texts.items()}
 
     def store(self, recipes: Mapping[str, Recipe]) -> None:
-        write_json(self.file, {"format": FORMAT, "stages": {name: each.as_yaml() for name, each in recipes.items()}})
+        stages = {name: recipe.as_yaml() for name, recipe in recipes.items()}
+        write_json(self.file, {"format": FORMAT, "stages": stages})
 
     def run(self, name: str) -> RunFolder:
         return RunFolder(self.place / name)
@@ -41,12 +42,12 @@ class StagesFolder:
         stored = self.stored()
         first = list(stored).index(self.current())
         return {
-            name: load_recipe(keys, overrides if at >= first else (), trust_code=trust_code)
-            for at, (name, keys) in enumerate(stored.items())
+            name: load_recipe(keys, overrides if index >= first else (), trust_code=trust_code)
+            for index, (name, keys) in enumerate(stored.items())
         }
 
 
-def own_run(place: StoragePath) -> StoragePath:
+def own_run(folder: StoragePath) -> StoragePath:
     """For a folder of stages, its current stage's."""
-    staged = StagesFolder(place)
-    return staged.run(staged.current()).place if staged.exists() else place
+    staged = StagesFolder(folder)
+    return staged.run(staged.current()).place if staged.exists() else folder

@@ -95,14 +95,8 @@ class SweepFolder:
         return RunFolder(self.place / f"trials/{number:03d}")
 
     def refuse_foreign_files(self) -> None:
-        ours: tuple[StoragePath, ...] = (
-            self.result_file,
-            self.best_file,
-            self.report_file,
-            self.place / "trials",
-            self.place / "run.json",
-        )
-        ours += (self.ray_log, self.place / "mlflow.json", self.place / "stages.json")
+        others = (self.place / name for name in ("trials", "run.json", "mlflow.json", "stages.json"))
+        ours = (self.result_file, self.best_file, self.report_file, self.ray_log, *others)
         refuse_foreign_files(self.place, self.ledger_file, ours, "sweep")
 
     def definition(self) -> dict[str, Any]:
@@ -121,7 +115,7 @@ class SweepFolder:
         if not self.ledger_file.is_file():
             return None
         with stored_json(self.ledger_file, FORMAT) as stored:
-            stored["trials"] = [Trial(**each) for each in stored["trials"]]
+            stored["trials"] = [Trial(**fields) for fields in stored["trials"]]
             ledger = Ledger(**stored)
             ledger.definition |= added_since_format_1(ledger.definition)
         return ledger if ledger.trials else None  # where nothing has run, a mended sweep may use the folder
@@ -134,17 +128,17 @@ class SweepFolder:
     ) -> SweepResult:
         results = [
             TrialResult(
-                id=each.id,
-                config=each.config,
-                score=each.score,
-                steps=each.steps,
-                status=each.status,
-                metrics=each.metrics,
-                folder=self.trial(each.id).place.path.removeprefix(f"{self.place.path}/"),
-                error=each.error,
-                history=[(step, config) for step, config in each.history],
+                id=trial.id,
+                config=trial.config,
+                score=trial.score,
+                steps=trial.steps,
+                status=trial.status,
+                metrics=trial.metrics,
+                folder=self.trial(trial.id).place.path.removeprefix(f"{self.place.path}/"),
+                error=trial.error,
+                history=[(step, config) for step, config in trial.history],
             )
-            for each in trials
+            for trial in trials
         ]
         result = SweepResult(str(self), metric, results, results[best.id] if best else None, mlflow_run_id)
         stored = {key: value for key, value in dataclasses.asdict(result).items() if key != "folder"}
@@ -154,14 +148,9 @@ class SweepFolder:
     def copy_run(self, donor: int, clone: int) -> None:
         """Give a trial another's checkpoints, rows and previews in place of its own. It is safe to do again."""
         source, target = self.trial(donor), self.trial(clone)
-        for stale in (
-            target.checkpoints.folder,
-            target.previews,
-            target.details,
-            target.recipe_file,
-            target.result_file,
-        ):
+        for stale in (target.checkpoints.folder, target.previews, target.details, target.recipe_file):
             stale.remove()
+        target.result_file.remove()
         files = [source.metrics_file, *source.previews.children(), *source.details.children()]
         for step in source.checkpoints.steps():
             checkpoint = Checkpoint.open(source.checkpoints.place(step))

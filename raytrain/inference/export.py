@@ -39,7 +39,8 @@ def export(
     quiet: bool = False,
 ) -> Exported:
     """Write a model as `onnx`, `pt2` or `safetensors`; by default the suffix of `out` decides."""
-    file, display = StoragePath.parse(out), Display(quiet)
+    file = StoragePath.parse(out)
+    display = Display(quiet)
     kind = (format or file.name.rpartition(".")[2]).lower()
     if kind not in exporting.FORMATS:
         raise InputError(f"--format: '{kind}' is none; {suggest(kind, exporting.FORMATS)}")
@@ -53,9 +54,9 @@ def export(
     refuse_ignored(overrides, trained.recipe, tasks, "safetensors" if kind == "safetensors" else "graph")
     with refusing_unwritable(file):
         metadata, difference = exporting.export(trained, kind, file, bgr)
-    found = Exported(str(file), json.loads(metadata["inputs"]), json.loads(metadata["outputs"]), difference)
+    exported = Exported(str(file), json.loads(metadata["inputs"]), json.loads(metadata["outputs"]), difference)
     display.say(f"Wrote step {metadata['step']} to {file}. Its outputs match the model's within {difference:.1e}.")
-    rows = [[f"input, uint8 {'BGR' if bgr else 'RGB'}", name, shape] for name, shape in found.inputs.items()]
-    rows += [["output", name, shape] for name, shape in found.outputs.items()]
+    rows = [[f"input, uint8 {'BGR' if bgr else 'RGB'}", name, shape] for name, shape in exported.inputs.items()]
+    rows += [["output", name, shape] for name, shape in exported.outputs.items()]
     display.table(["", "name", "shape"], [[*row, " x ".join(map(str, shape))] for *row, shape in rows])
-    return found
+    return exported

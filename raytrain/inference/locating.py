@@ -26,17 +26,16 @@ def open_trained(
     """Of a run, the best checkpoint."""
     try:
         with _on_disk(os.fspath(location)) as given:
-            place = own_run(given)
-            folder = (
-                place.parent if place.name in (WEIGHTS, MANIFEST) and (place.parent / MANIFEST).is_file() else place
-            )
+            path = own_run(given)
+            is_checkpoint_file = path.name in (WEIGHTS, MANIFEST) and (path.parent / MANIFEST).is_file()
+            folder = path.parent if is_checkpoint_file else path
             if (folder / MANIFEST).is_file():
                 return Trained.of_checkpoint(Checkpoint.open(folder), overrides, tasks, trust_code)
-            if place.is_file():
-                return Trained.of_file(place, overrides, tasks, trust_code)
-            if not RunFolder(place).exists():
-                raise InputError(f"{place} is not a run folder, a checkpoint, an exported model or runs:/<MLflow id>")
-            run = RunFolder.existing(place.uri)
+            if path.is_file():
+                return Trained.of_file(path, overrides, tasks, trust_code)
+            if not RunFolder(path).exists():
+                raise InputError(f"{path} is not a run folder, a checkpoint, an exported model or runs:/<MLflow id>")
+            run = RunFolder.existing(path.uri)
             if (best := run.checkpoints.best()) is None:
                 raise InputError(f"{run} has no checkpoint yet. Train it further with: raytrain resume {run}")
             return open_step(run, best.state.step, overrides, tasks, trust_code)
@@ -51,22 +50,17 @@ def open_step(
 ) -> Trained:
     """Raises `Damaged`, also for a checkpoint that has just been pruned."""
     checkpoint = Checkpoint.open(run.checkpoints.place(step))
-    ours, theirs = (
-        _shape(run.recipe_keys()),
-        _shape(yaml_text.parse(checkpoint.about["recipe"], str(checkpoint.folder))),
-    )
-    if changes := [
-        f"{key} is {theirs.get(key)}, not {ours.get(key)}" for key in ours | theirs if ours.get(key) != theirs.get(key)
-    ]:
-        raise InputError(
-            f"{checkpoint.folder} is a checkpoint of another recipe than {run}: its {some(changes, separator='; ')}"
-        )
+    ours = _shape(run.recipe_keys())
+    theirs = _shape(yaml_text.parse(checkpoint.about["recipe"], str(checkpoint.folder)))
+    if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
+        changes = some([f"{key} is {theirs.get(key)}, not {ours.get(key)}" for key in changed], separator="; ")
+        raise InputError(f"{checkpoint.folder} is a checkpoint of another recipe than {run}: its {changes}")
     return Trained.of_checkpoint(checkpoint, overrides, tasks, trust_code)
 
 
 def _shape(keys: dict[str, dict]) -> dict[str, object]:
-    own = {f"tasks.{name}.{key}": task[key] for name, task in keys["tasks"].items() for key in _SHAPING_KEYS}
-    return {"encoder": keys["encoder"], **own}
+    task_keys = {f"tasks.{name}.{key}": task[key] for name, task in keys["tasks"].items() for key in _SHAPING_KEYS}
+    return {"encoder": keys["encoder"], **task_keys}
 
 
 @contextlib.contextmanager
@@ -82,11 +76,11 @@ def _on_disk(location: str) -> Iterator[StoragePath]:
     with tempfile.TemporaryDirectory() as folder, mlflow_store.settings():
         try:
             client = mlflow_store.connect(uri)
-            own_folder = client.get_run(run_id).data.tags.get("folder", "")
-            found = client.list_artifacts(run_id, wanted) and client.download_artifacts(run_id, wanted, folder)
+            run_folder = client.get_run(run_id).data.tags.get("folder", "")
+            download = client.list_artifacts(run_id, wanted) and client.download_artifacts(run_id, wanted, folder)
         except Exception as error:  # MLflow, its database and its storage have no common base class
             raise InputError(f"cannot read {location} from {redact(uri)}: {str(error).splitlines()[0]}") from None
         # Checkpoints reach MLflow when the run finishes.
-        if not (found or (own_folder and RunFolder(StoragePath.parse(own_folder)).exists())):
-            raise InputError(f"{location} has no {wanted} in MLflow, and its folder {own_folder} is not here")
-        yield StoragePath.parse(found or own_folder)
+        if not (download or (run_folder and RunFolder(StoragePath.parse(run_folder)).exists())):
+            raise InputError(f"{location} has no {wanted} in MLflow, and its folder {run_folder} is not here")
+        yield StoragePath.parse(download or run_folder)

@@ -40,7 +40,7 @@ def _from_onnx(file: StoragePath) -> BoxEncoder:
         is_bgr = json.loads(session.get_modelmeta().custom_metadata_map["channels"]) == "BGR"
     except Exception as error:  # ONNX Runtime's errors have no base class
         raise InputError(f"cannot read {file} as a model that raytrain exported: {error!r}") from None
-    if [each.name for each in session.get_outputs()] != ["features"]:
+    if [output.name for output in session.get_outputs()] != ["features"]:
         raise InputError(f"{file} should hold one embedding task and no other; export it with --task")
 
     def features(crops: np.ndarray) -> np.ndarray:
@@ -61,19 +61,18 @@ def embed_detections(
 ) -> list[str]:
     """For a MOT sequence, or a folder of them, write `<sequence>.npy`: its detections with their features."""
     root, written = StoragePath.parse(sequences), []
-    found = [each for each in (root, *root.folders()) if (each / "det/det.txt").is_file()]
-    if not found:
+    folders = [folder for folder in (root, *root.folders()) if (folder / "det/det.txt").is_file()]
+    if not folders:
         raise InputError(f"{root} holds no sequence with det/det.txt and img1/")
-    outputs, names = (
-        OutputFolder(StoragePath.parse(out), "embed-detections"),
-        [f"{sequence.name}.npy" for sequence in found],
-    )
+    outputs = OutputFolder(StoragePath.parse(out), "embed-detections")
+    names = [f"{sequence.name}.npy" for sequence in folders]
     outputs.claim(names)
     encoder = box_encoder(run, task=task, trust_code=trust_code)
     outputs.begin()
-    for sequence, name in zip(found, names, strict=True):
+    for sequence, name in zip(folders, names, strict=True):
         rows = sequence_features(encoder, sequence)
-        np.save(content := io.BytesIO(), rows)
+        content = io.BytesIO()
+        np.save(content, rows)
         outputs.write({name: content.getvalue()})
         Display(quiet).say(f"{outputs.place / name}: {len(rows):,} detections")
         written.append(str(outputs.place / name))

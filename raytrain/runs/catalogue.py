@@ -20,11 +20,12 @@ def catalogue(kind: str | None = None, *, quiet: bool = False) -> dict[str, dict
     """The task types, formats, recipes, datasets and sweeps, or one `kind` of those: each name with its description."""
     if kind and kind not in _KINDS:
         raise InputError(f"there is no list of '{kind}'; {suggest(kind, _KINDS)}")
-    found, display = {each: _entries(each) for each in ([kind] if kind else _KINDS)}, Display(quiet)
-    for each, entries in found.items():
-        display.table([each, ""], list(entries.items()))
+    catalogues = {name: _entries(name) for name in ([kind] if kind else _KINDS)}
+    display = Display(quiet)
+    for name, entries in catalogues.items():
+        display.table([name, ""], list(entries.items()))
         display.say("")
-    return found
+    return catalogues
 
 
 def schema() -> dict[str, Any]:
@@ -37,7 +38,7 @@ def _entries(kind: str) -> dict[str, str]:
         return {name: _summary(f"raytrain.tasks.{name}") for name in registry.TASK_TYPES}
     if kind == "formats":
         return {name: _summary(registry.format_class(name).__module__) for name in registry.FORMATS}
-    paths = [path for place in (files.SHIPPED, Path.cwd()) for path in (place / _FOLDERS[kind]).glob("[!.]*.y*ml")]
+    paths = [path for root in (files.SHIPPED, Path.cwd()) for path in (root / _FOLDERS[kind]).glob("[!.]*.y*ml")]
     return dict(sorted({path.stem: _first_comment(path) for path in paths}.items()))
 
 

@@ -107,11 +107,10 @@ class Driver:
         stack: contextlib.ExitStack,
     ) -> Callable[[], None]:
         run, workers = self.run, job.recipe.cluster.workers
-        for name, each in job.data.items():
-            classes = f", {len(each.task.classes)} classes" if each.task.classes else ""
-            self.display.say(
-                f"{name}: {each.epoch_length:,} training and {each.val.sample_count:,} validation samples{classes}"
-            )
+        for name, data in job.data.items():
+            classes = f", {len(data.task.classes)} classes" if data.task.classes else ""
+            counts = f"{data.epoch_length:,} training and {data.val.sample_count:,} validation samples"
+            self.display.say(f"{name}: {counts}{classes}")
         if request or workers == 0:
             datasets.fill_caches(job.data)
         if workers == 0:
@@ -132,9 +131,9 @@ class Driver:
         return Supervisor(job, run, self.control, request, self.display.say).train
 
     def _explain_idle_gpus(self, request: resources.Request) -> None:
-        if (places := nodes.capacity(nodes.live_nodes(), request.worker)) > request.most:
+        if (slots := nodes.capacity(nodes.live_nodes(), request.worker)) > request.most:
             self.display.say(
-                f"The GPUs hold {places} workers, but more than {request.most} could not share the batches, or would "
+                f"The GPUs hold {slots} workers, but more than {request.most} could not share the batches, or would "
                 "leave batch norm too few samples. Raise batch, or give --workers."
             )
 

@@ -1,7 +1,7 @@
 """`from_torch`: a torch Dataset as files.
 
-The plan needs every label ahead, workers on other machines need the pixels, and a resume needs both after the process
-that held the Dataset has gone. So it is read once, and stored.
+The sampler needs every label ahead, workers on other machines need the pixels, and a resume needs both after the
+process that held the Dataset has gone. So it is read once, and stored.
 """
 
 import itertools
@@ -29,17 +29,22 @@ def from_torch(train: Any, val: Any = None, *, out: Location, classes: Sequence[
     An image is a PIL image, or an array or tensor of 0 to 255 or 0 to 1, without augmentation. A target is a label, a
     mask, or `{"boxes": x1 y1 x2 y2, "labels": ...}`. `classes` names the numbers; by default `train.classes` does.
     """
-    folder, names = StoragePath.parse(out), list(classes or getattr(train, "classes", None) or ())
+    folder = StoragePath.parse(out)
+    names = list(classes or getattr(train, "classes", None) or ())
     if folder.is_file() or (folder.children() and not (folder / _MARKER).is_file()):
         raise InputError(f"{folder} holds other files; name a new or empty folder")
-    splits = {name: _samples(name, each) for name, each in (("train", train), ("val", val)) if each is not None}
+    splits = {
+        name: _samples(name, dataset) for name, dataset in (("train", train), ("val", val)) if dataset is not None
+    }
     if (first := next(splits["train"], None)) is None:
         raise InputError("the training Dataset is empty")
     splits["train"] = itertools.chain([first], splits["train"])
-    format = "coco" if isinstance(first[2], Mapping) else "mask_folder" if np.asarray(first[2]).ndim > 1 else "parquet"
+    _, _, target = first
+    format = "coco" if isinstance(target, Mapping) else "mask_folder" if np.asarray(target).ndim > 1 else "parquet"
     (folder / _MARKER).write(b"")
-    for earlier in (each for each in folder.children() if each.name in ("train", "val")):
-        earlier.remove()
+    for entry in folder.children():
+        if entry.name in ("train", "val"):
+            entry.remove()
     for name, samples in splits.items():
         _WRITERS[format](samples, folder / name, names)
     return {"format": format, "root": folder.uri} | ({"classes": names} if names and format == "mask_folder" else {})
@@ -101,25 +106,23 @@ def _masks(samples: Samples, folder: StoragePath, names: Sequence[str]) -> None:
         if mask.ndim != 2 or (mask % 1).any() or mask.max() > IGNORE:
             raise InputError(f"{where}: expected a mask as height x width class numbers, up to {IGNORE}")
         _stored(folder / "images", f"{index:08d}.png", image)
-        _stored(
-            folder / "masks", f"{index:08d}.png", Image.fromarray(np.where(mask < 0, IGNORE, mask).astype(np.uint8))
-        )
+        pixels = np.where(mask < 0, IGNORE, mask).astype(np.uint8)
+        _stored(folder / "masks", f"{index:08d}.png", Image.fromarray(pixels))
 
 
 def _boxes(samples: Samples, folder: StoragePath, names: Sequence[str]) -> None:
-    images, annotations, numbers = [], list[dict[str, Any]](), dict[str, int]()
+    images, annotations, category_ids = [], list[dict[str, Any]](), dict[str, int]()
     for index, (where, image, target) in enumerate(samples):
         images.append({"id": index, "file_name": _stored(folder, f"{index:08d}.png", image)})
-        if not target.keys() >= {"boxes", "labels"} or np.size(np.asarray(target["boxes"])) != 4 * len(
-            target["labels"]
-        ):
+        has_keys = target.keys() >= {"boxes", "labels"}
+        if not has_keys or np.asarray(target["boxes"]).size != 4 * len(target["labels"]):
             raise InputError(f"{where}: expected `boxes` as x1 y1 x2 y2, and as many `labels`")
-        for (left, top, right, bottom), label in zip(
-            np.asarray(target["boxes"]).tolist(), target["labels"], strict=True
-        ):
-            own = {"image_id": index, "category_id": numbers.setdefault(_name(label, names, where), len(numbers) + 1)}
-            annotations.append(own | {"bbox": [left, top, right - left, bottom - top]})
-    categories = [{"id": number, "name": name} for name, number in numbers.items()]
+        boxes = np.asarray(target["boxes"])
+        for (left, top, right, bottom), label in zip(boxes.tolist(), target["labels"], strict=True):
+            category_id = category_ids.setdefault(_name(label, names, where), len(category_ids) + 1)
+            bbox = [left, top, right - left, bottom - top]
+            annotations.append({"image_id": index, "category_id": category_id, "bbox": bbox})
+    categories = [{"id": number, "name": name} for name, number in category_ids.items()]
     content = {"images": images, "annotations": annotations, "categories": categories}
     (folder / "boxes.json").write(json.dumps(content).encode())
 

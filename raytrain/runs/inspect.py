@@ -27,36 +27,36 @@ class Inspection:
 
 
 def inspect(run: Location, *, quiet: bool = False) -> Inspection:
-    folder, display = RunFolder.existing(own_run(StoragePath.parse(run)).uri), Display(quiet)
+    folder = RunFolder.existing(own_run(StoragePath.parse(run)).uri)
+    display = Display(quiet)
     identity, recipe, rows = folder.identity(), folder.recipe_keys(), read_rows(folder.metrics_file)
-    last, link = folder.checkpoints.latest(display.say), read_link(folder.place)
+    last = folder.checkpoints.latest(display.say)
+    link = read_link(folder.place)
     newest = folder.checkpoints.latest(verify=False)  # its weights may serve, though it cannot be resumed
-    validations = {
-        row["step"]: kept for row in rows if (kept := {k: v for k, v in row.items() if k.startswith("val/")})
-    }
-    found = Inspection(
+    validated = ({name: value for name, value in row.items() if name.startswith("val/")} for row in reversed(rows))
+    summary = Inspection(
         folder=str(folder),
         finished=folder.result_file.is_file(),
         step=max(int(rows[-1]["step"]) if rows else 0, last.state.step if last else 0),
         steps=identity.steps,
         checkpoints=folder.checkpoints.steps(),
         best_step=folder.checkpoints.scoreboard.read().best_step or (newest.state.best_step if newest else None),
-        metrics=next(reversed(validations.values()), {}),
+        metrics=next(filter(None, validated), {}),
         mlflow_run_id=link.run_id,
         recipe=dict(recipe),
     )
-    status = "finished" if found.finished else "not finished"
+    status = "finished" if summary.finished else "not finished"
     spent = duration(rows[-1]["seconds"] if rows else 0)
-    display.say(f"{recipe['name']} in {folder}: {status}, step {found.step} of {found.steps}, {spent} spent")
+    display.say(f"{recipe['name']} in {folder}: {status}, step {summary.step} of {summary.steps}, {spent} spent")
     tasks = ", ".join(f"{name} ({task['type']})" for name, task in recipe["tasks"].items())
     display.say(f"Encoder: {recipe['encoder']['model']}\nTasks: {tasks}")
     if last:
         display.say("Trained on {workers} x {device}, in {precision}".format(**last.about))
-    saved = [f"{step} (best)" if step == found.best_step else str(step) for step in found.checkpoints]
+    saved = [f"{step} (best)" if step == summary.best_step else str(step) for step in summary.checkpoints]
     display.say(f"Checkpoints at steps: {', '.join(saved) or 'none yet'}")
     if link.run_id:
         display.say(f"MLflow: run {link.run_id} in {link.uri}")
-    if found.metrics:
+    if summary.metrics:
         display.say("")
-        display.metrics(found.metrics, folder.metrics_at(found.best_step or 0), found.best_step)
-    return found
+        display.metrics(summary.metrics, folder.metrics_at(summary.best_step or 0), summary.best_step)
+    return summary

@@ -55,7 +55,8 @@ def train_stages(
 
 
 def _after_earlier(folder: StagesFolder, recipes: Mapping[str, Recipe], name: str, wanted: list[str]) -> Recipe:
-    index, recipe = list(recipes).index(name), recipes[name]
+    index = list(recipes).index(name)
+    recipe = recipes[name]
     if index == 0 or (name == wanted[0] and folder.run(name).checkpoints.steps()):
         return recipe
     earlier = list(recipes)[index - 1]
@@ -74,6 +75,6 @@ def _refuse_changes(folder: StagesFolder, recipes: Mapping[str, Recipe], settled
         raise InputError(f"{folder.place} holds the stages {some(list(stored), 20)}; choose another --out")
     for name in settled:
         pair = (load_recipe(stored[name]), recipes[name])
-        before, after = (fixed_keys(each) | {"steps": each.steps, "epochs": each.epochs} for each in pair)
+        before, after = (fixed_keys(recipe) | {"steps": recipe.steps, "epochs": recipe.epochs} for recipe in pair)
         if changes := differences(before, after):
             raise InputError(f"a later stage has begun from '{name}', whose {some(changes)}; choose another --out")

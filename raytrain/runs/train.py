@@ -36,7 +36,8 @@ def train(
     if stage and stage not in loaded.stages:
         hint = suggest(stage, loaded.stages) if loaded.stages else "it has none"
         raise InputError(f"--stage: the recipe has no stage '{stage}'; {hint}")
-    stages, folder = load_stages(recipe, with_workers(overrides, workers)), output_folder(out, loaded.name)
+    stages = load_stages(recipe, with_workers(overrides, workers))
+    folder = output_folder(out, loaded.name)
     with Signals().caught(), quick_imports():
         from raytrain.runs.driver import Driver  # only now, so that a mistyped key is refused before torch loads
         from raytrain.runs.stages import train_stages
@@ -68,7 +69,7 @@ def resume(
         return train_stages(recipes, staged, None, False, address, Display(quiet))
     keys = RunFolder.existing(os.fspath(run)).recipe_keys()
     if trust_code:
-        load_recipe(keys, overrides, trust_code=True)  # which remembers the user's word
+        load_recipe(keys, overrides, trust_code=True)  # which remembers the user's consent
     return train(keys, overrides, workers=workers, out=run, address=address, quiet=quiet)
 
 
@@ -79,10 +80,10 @@ def with_workers(overrides: Overrides, workers: int | str | None) -> Overrides:
 def output_folder(out: Location | None, name: str) -> StoragePath:
     # The suffix keeps runs that start in the same second from resuming each other.
     new = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
-    place = StoragePath.parse(out or (f"~/raytrain/{new}" if job_folder() else new))
-    if JOB_FOLDER.match(place.path):
+    folder = StoragePath.parse(out or (f"~/raytrain/{new}" if job_folder() else new))
+    if JOB_FOLDER.match(folder.path):
         raise InputError(
             f"--out {out} lies in the job's copy of the working folder, which Ray deletes. "
             "Give an absolute path on a disk that all nodes share, or s3://..."
         )
-    return place
+    return folder

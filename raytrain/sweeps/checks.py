@@ -16,7 +16,7 @@ from raytrain.splits import datasets
 from raytrain.sweeps.objective import Scorer, scorer_of
 
 _VALIDATIONS_FOR_A_SCHEDULER = 8
-_NEARLY = 1e-3
+_RANGE_ENDS = (1e-3, 1 - 1e-3)  # as quantiles
 
 
 def refuse_bad_space(sweep: Sweep, recipe: Recipe) -> None:
@@ -26,7 +26,7 @@ def refuse_bad_space(sweep: Sweep, recipe: Recipe) -> None:
     for key, span in sweep.space.items():
         if key.split(".")[0] in ("cluster", "tracking", "every", "name"):
             raise InputError(f"space: {key} says how trials are run and not what they learn, so it cannot be searched")
-        for value in span.options or [search.value_in(span, quantile) for quantile in (_NEARLY, 1 - _NEARLY)]:
+        for value in span.options or [search.value_in(span, quantile) for quantile in _RANGE_ENDS]:
             recipes.append(_loaded(recipe, first | {key: value}))
             refuse_unshared(recipes[-1], sweep.workers)
             if sweep.scheduler == "pbt" and not _takes_a_schedule(recipe, first, key, value):
@@ -35,7 +35,7 @@ def refuse_bad_space(sweep: Sweep, recipe: Recipe) -> None:
                     "optimizer.lr and weight_decay, and a mining's base, step and ceil"
                 )
     for key in sweep.space:
-        reasons = [_why_idle(each, key) for each in recipes]
+        reasons = [_why_idle(loaded, key) for loaded in recipes]
         if all(reasons):
             raise InputError(f"space: {key} has no effect, because {reasons[0]}")
     if sweep.scheduler == "pbt" and recipe.validation.patience:

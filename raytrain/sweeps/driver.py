@@ -26,7 +26,8 @@ from raytrain.tracking.mlflow_sync import following, read_link
 
 
 def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | None, display: Display) -> SweepResult:
-    signals, address = Signals(), session.cluster_address(address)
+    signals = Signals()
+    address = session.cluster_address(address)
     with signals.caught(), contextlib.ExitStack() as stack:
         folder.refuse_foreign_files()
         recipe = continuing(recipe, folder.definition())
@@ -50,9 +51,8 @@ def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | 
             best = population.best()
             if best:
                 folder.best_file.write(population.recipe_of(best).as_yaml().encode())
-            sweep_report.write_report(
-                folder, population.trials, best, sweep, scorer, list(headlines(job.tasks).values())
-            )
+            headline_names = list(headlines(job.tasks).values())
+            sweep_report.write_report(folder, population.trials, best, sweep, scorer, headline_names)
             mirror.best = best
             mirror.status = "KILLED" if not population.is_done else "FINISHED" if best else "FAILED"
         result = folder.write_result(population.trials, best, scorer.description, read_link(folder.place).run_id)
@@ -87,8 +87,8 @@ def _run(population: Population, plan: resources.Trials, signals: Signals, displ
 
 def _definition(sweep: Sweep, recipe: Recipe, factors: dict[str, float]) -> dict[str, object]:
     """More trials may be added to a sweep, except to a population. Its scores must keep their meaning."""
-    own = sweep.model_dump(include={"space", "mode", "search", "scheduler"}, exclude_none=True)
-    keys = flatten(own) | {
+    sweep_keys = sweep.model_dump(include={"space", "mode", "search", "scheduler"}, exclude_none=True)
+    keys = flatten(sweep_keys) | {
         "metric": factors,
         "steps": recipe.steps,
         "epochs": recipe.epochs,

@@ -1,4 +1,4 @@
-"""A sweep's metric, as a function of a trial's logged figures."""
+"""A sweep's metric, as a function of a trial's logged metrics."""
 
 import json
 from collections.abc import Mapping
@@ -17,15 +17,15 @@ class Scorer:
     """1 if higher is better, else -1."""
     description: str
 
-    def __call__(self, figures: Mapping[str, float]) -> float | None:
-        if self.factors.keys() - figures.keys():
+    def __call__(self, metrics: Mapping[str, float]) -> float | None:
+        if self.factors.keys() - metrics.keys():
             return None
-        return sum(factor * figures[name] for name, factor in self.factors.items())
+        return sum(factor * metrics[name] for name, factor in self.factors.items())
 
 
 def scorer_of(sweep: Sweep, validated: Mapping[str, str | None], headlines: Mapping[str, str]) -> Scorer:
     """`validated` has the direction of each `val/` name that the recipe logs, and `headlines` each task's first."""
-    known = {**validated, **{name.replace("val/", "smoothed/", 1): way for name, way in validated.items()}}
+    known = {**validated, **{name.replace("val/", "smoothed/", 1): direction for name, direction in validated.items()}}
     known |= {f"train/{task}/loss": "min" for task in headlines}
 
     def logged(name: str) -> str:
@@ -34,23 +34,21 @@ def scorer_of(sweep: Sweep, validated: Mapping[str, str | None], headlines: Mapp
         return headlines.get(name, name)
 
     weights = {logged(name): weight for name, weight in sweep.metric.mean.items()}
-    alone = {logged(name): _reference(logged(name), given) for name, given in sweep.metric.relative_to.items()}
-    if alone and alone.keys() != weights.keys():
+    baselines = {logged(name): _reference(logged(name), given) for name, given in sweep.metric.relative_to.items()}
+    if baselines and baselines.keys() != weights.keys():
         raise InputError(f"metric.relative_to: give one score for each of {', '.join(weights)}")
     if not sweep.mode and (undirected := [name for name in weights if known[name] is None]):
         raise InputError(f"metric: its task does not say which way '{undirected[0]}' is better; set mode")
-    falling = {known[name] == "min" for name in weights if known[name]}
-    if len(falling) > 1:
+    minimises = {known[name] == "min" for name in weights if known[name]}
+    if len(minimises) > 1:
         raise InputError(
             "metric: a mean cannot mix losses or errors, which should fall, with scores, which should rise"
         )
-    mode = sweep.mode or ("min" if True in falling else "max")
-    factors = {name: weight / sum(weights.values()) / alone.get(name, 1) for name, weight in weights.items()}
-    description = (
-        f"the {'relative ' if alone else ''}mean of {', '.join(weights)}"
-        if alone or len(weights) > 1
-        else next(iter(weights))
-    )
+    mode = sweep.mode or ("min" if True in minimises else "max")
+    factors = {name: weight / sum(weights.values()) / baselines.get(name, 1) for name, weight in weights.items()}
+    description = ", ".join(weights)
+    if baselines or len(weights) > 1:
+        description = f"the {'relative ' if baselines else ''}mean of {description}"
     return Scorer(factors, 1 if mode == "max" else -1, description)
 
 

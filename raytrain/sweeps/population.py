@@ -1,7 +1,7 @@
 """Decides what a sweep runs next, and keeps the ledger. It knows nothing of Ray.
 
-Work is handed out in legs. A leg is a whole trial or, under PBT, a trial's part up to the generation's end. The next
-generation starts when all have arrived, so who clones whom depends on scores and the seed, and not on timing.
+Work is handed out in segments: a whole trial or, under PBT, a trial's steps up to the generation's end. The next
+generation starts when all have ended, so who clones whom depends on scores and the seed, and not on timing.
 """
 
 import copy
@@ -19,7 +19,7 @@ from raytrain.sweeps.objective import Scorer
 
 
 @dataclass(frozen=True)
-class Leg:
+class Segment:
     trial: int
     overrides: search.Config
     until: int | None
@@ -40,8 +40,8 @@ class Population:
         all_made = len(self.trials) >= self.sweep.trial_count
         return all_made and all(trial.status in ENDED for trial in self.trials)
 
-    def next_leg(self) -> Leg | None:
-        """None when nothing can start before a running leg ends."""
+    def next_segment(self) -> Segment | None:
+        """None when nothing can start before a running segment ends."""
         if self.is_stopping or self.is_done:
             return None
         trial = self._waiting() or self._new_trial()
@@ -54,17 +54,17 @@ class Population:
         trial.status = "running"
         self.running.add(trial.id)
         self.folder.write_ledger(self.ledger)
-        return Leg(trial.id, search.as_schedules(trial.history), self.ledger.generation_end or None)
+        return Segment(trial.id, search.as_schedules(trial.history), self.ledger.generation_end or None)
 
-    def record(self, number: int, step: int, figures: dict[str, float]) -> None:
+    def record(self, number: int, step: int, metrics: dict[str, float]) -> None:
         """Take in a validation. A trial that resumes reports its earlier ones again."""
-        trial, score = self.trials[number], self.scorer(figures)
-        trial.scores = [(at, each) for at, each in trial.scores if at < step] + (
-            [] if score is None else [(step, score)]
-        )
-        trial.steps, trial.metrics = step, {name: value for name, value in figures.items() if name.startswith("val/")}
+        trial, score = self.trials[number], self.scorer(metrics)
+        earlier = [(past_step, past_score) for past_step, past_score in trial.scores if past_step < step]
+        trial.scores = earlier if score is None else [*earlier, (step, score)]
+        trial.steps = step
+        trial.metrics = {name: value for name, value in metrics.items() if name.startswith("val/")}
 
-    def end_leg(self, number: int, status: Status, error: str | None = None) -> None:
+    def end_segment(self, number: int, status: Status, error: str | None = None) -> None:
         trial = self.trials[number]
         if status == "finished" and not (trial.scores and trial.scores[-1][0] == trial.steps):
             status, error = "failed", f"{self.scorer.description} was not finite at the last validation"
@@ -75,7 +75,7 @@ class Population:
     def best(self) -> Trial | None:
         """A trial that was stopped early counts only if none finished."""
         scored = [trial for trial in self.trials if trial.score is not None]
-        return max(scored, key=lambda trial: (trial.status == "finished", self._merit(trial)), default=None)
+        return max(scored, key=lambda trial: (trial.status == "finished", self._signed_score(trial)), default=None)
 
     def recipe_of(self, trial: Trial) -> Recipe:
         return load_recipe(self.recipe, search.as_schedules(trial.history))
@@ -84,13 +84,13 @@ class Population:
     def _interval(self) -> int:
         return int(self.recipe.every.validation or 0)
 
-    def _merit(self, trial: Trial) -> Any:
+    def _signed_score(self, trial: Trial) -> Any:
         return None if trial.score is None else self.scorer.sign * trial.score
 
     def _waiting(self) -> Trial | None:
         for trial in self.trials:
-            has_arrived = trial.status == "pending" and trial.steps >= self.ledger.generation_end > 0
-            if not (trial.status in ENDED or trial.id in self.running or has_arrived):
+            ended_generation = trial.status == "pending" and trial.steps >= self.ledger.generation_end > 0
+            if not (trial.status in ENDED or trial.id in self.running or ended_generation):
                 return trial
         return None
 
@@ -99,11 +99,8 @@ class Population:
         if number >= sweep.trial_count:
             return None
         if sweep.search == "optuna":
-            scored = [
-                (each.config, self._merit(each))
-                for each in self.trials
-                if each.status in ("finished", "stopped") and each.scores
-            ]
+            ended = [trial for trial in self.trials if trial.status in ("finished", "stopped") and trial.scores]
+            scored = [(trial.config, self._signed_score(trial)) for trial in ended]
             config = search.optuna_config(sweep.space, seed, number, sweep.trial_count, scored)
         else:
             config = search.random_config(sweep.space, seed, number)
@@ -112,15 +109,15 @@ class Population:
 
     def _next_generation(self) -> None:
         step, seed = self.ledger.generation_end, self.recipe.seed
-        merits = {trial.id: self._merit(trial) for trial in self.trials}
-        for number, donor_number in search.clone_pairs(merits, seed, step).items():
+        signed_scores = {trial.id: self._signed_score(trial) for trial in self.trials}
+        for number, donor_number in search.clone_pairs(signed_scores, seed, step).items():
             donor = self.trials[donor_number]
             clone = self.trials[number] = copy.deepcopy(donor)
             clone.id, clone.awaits_copy = number, True
             clone.history.append((step, search.mutated(self.sweep.space, donor.config, seed, step, number)))
             clone.donors.append((step, donor_number))
         self.ledger.generation_end += self._interval
-        self.folder.write_ledger(self.ledger)  # before any folder changes, so that a kill cannot change the verdict
+        self.folder.write_ledger(self.ledger)  # before any folder changes, so that a kill cannot change the outcome
 
     def _copy_clones(self) -> None:
         for trial in self.trials:

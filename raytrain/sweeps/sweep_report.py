@@ -23,12 +23,12 @@ def trial_table(trials: Sequence[Trial], sweep: Sweep, best: Trial | None = None
 @contextlib.contextmanager
 def live_table(display: Display, trials: Sequence[Trial], sweep: Sweep) -> Iterator[None]:
     """A table on a terminal, and elsewhere a line for each change."""
-    told = {trial.id: (trial.status, trial.steps) for trial in trials}
+    last_seen = {trial.id: (trial.status, trial.steps) for trial in trials}
 
     def draw() -> Table:
         for trial in list(trials):
-            if told.get(trial.id) != (trial.status, trial.steps):
-                told[trial.id] = trial.status, trial.steps
+            if last_seen.get(trial.id) != (trial.status, trial.steps):
+                last_seen[trial.id] = trial.status, trial.steps
                 if trial.status == "failed":
                     display.say(f"trial {trial.id} failed: {trial.error}")
                 elif trial.steps and not display.console.is_terminal:
@@ -57,18 +57,17 @@ def write_report(
     by_key = []
     for key, span in sweep.space.items():
         points = {
-            name: [(_place(span, each.config[key]), each.score or 0) for each in group]
+            name: [(_axis_position(span, trial.config[key]), trial.score or 0) for trial in group]
             for name, group in groups.items()
         }
         by_key.append(page.chart("score", points, _axis_name(key, span), joined=False))
     trade_offs = []
-    for across, up in itertools.combinations(headlines, 2):
-        measured = {
-            name: [each.metrics for each in group if {across, up} <= each.metrics.keys()]
+    for x, y in itertools.combinations(headlines, 2):
+        points = {
+            name: [(trial.metrics[x], trial.metrics[y]) for trial in group if {x, y} <= trial.metrics.keys()]
             for name, group in groups.items()
         }
-        points = {name: [(each[across], each[up]) for each in group] for name, group in measured.items()}
-        trade_offs.append(page.chart(up, points, across, joined=False))
+        trade_offs.append(page.chart(y, points, x, joined=False))
     sections = {
         f"Trials, by {scorer.description}": page.table(_columns(sweep), [_cells(trial, best) for trial in trials]),
         "Score against each key": "".join(by_key),
@@ -93,7 +92,7 @@ def _is_numeric(span: Range) -> bool:
     return all(type(option) in (int, float) for option in span.options or ())
 
 
-def _place(span: Range, value: float) -> float:
+def _axis_position(span: Range, value: float) -> float:
     return math.log10(value) if span.loguniform else value if _is_numeric(span) else (span.options or []).index(value)
 
 
@@ -106,6 +105,6 @@ def _axis_name(key: str, span: Range) -> str:
 def _schedules(trial: Trial) -> str:
     spans = list(zip(trial.history, [*(step for step, _ in trial.history[1:]), trial.steps], strict=True))
     return "".join(
-        page.chart(key, {"": [(at, config[key]) for (start, config), end in spans for at in (start, end)]})
+        page.chart(key, {"": [(step, config[key]) for (start, config), end in spans for step in (start, end)]})
         for key in trial.config
     )

@@ -1,4 +1,4 @@
-"""A Tune actor that trains legs of a sweep, one after another. Each of its steps reports one validation."""
+"""A Tune actor that trains segments of a sweep, one after another. Each of its steps reports one validation."""
 
 import contextlib
 import traceback
@@ -28,14 +28,14 @@ from raytrain.recipe.loading import load_recipe
 from raytrain.runs import records
 from raytrain.splits import datasets
 from raytrain.sweeps.objective import Scorer
-from raytrain.sweeps.population import Leg
+from raytrain.sweeps.population import Segment
 from raytrain.tracking.report import write_report
 
 _POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Setting:
+class TrialContext:
     """What all trials have in common. It holds none of the user's classes, which `load_recipe` makes importable."""
 
     recipe: dict[str, Any]
@@ -45,14 +45,14 @@ class Setting:
 
 
 class TrialActor(tune.Trainable):
-    def setup(self, config: dict[str, Any], setting: Setting) -> None:
-        self.setting = setting
+    def setup(self, config: dict[str, Any], context: TrialContext) -> None:
+        self.context = context
         self.datasets: dict[str, Dataset] = {}
-        self.reports = self._reports(Leg(**config["leg"]))
+        self.reports = self._reports(Segment(**config["segment"]))
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.cleanup()
-        self.reports = self._reports(Leg(**new_config["leg"]))
+        self.reports = self._reports(Segment(**new_config["segment"]))
         return True
 
     def step(self) -> dict[str, Any]:
@@ -66,48 +66,44 @@ class TrialActor(tune.Trainable):
     def cleanup(self) -> None:
         self.reports.close()
 
-    def _reports(self, leg: Leg) -> Generator[dict[str, Any], None, None]:
-        setting, run = self.setting, self.setting.folder.trial(leg.trial)
-        if not setting.folder.ledger_file.is_file():  # this node joined after the driver had asked them all
-            raise unseen(setting.folder.place, ray.util.get_node_ip_address())
-        job = self._prepared(leg, run)
+    def _reports(self, segment: Segment) -> Generator[dict[str, Any], None, None]:
+        context, run = self.context, self.context.folder.trial(segment.trial)
+        if not context.folder.ledger_file.is_file():  # this node joined after the driver had asked them all
+            raise unseen(context.folder.place, ray.util.get_node_ip_address())
+        job = self._prepared(segment, run)
         tail = MetricsTail(run.metrics_file)
-        figures: dict[str, float] = {}
-        work = self._train_here if setting.request.most == 1 else self._train_on_workers
-        with contextlib.closing(work(job, run, leg.until)) as pauses:
+        metrics: dict[str, float] = {}
+        work = self._train_here if context.request.most == 1 else self._train_on_workers
+        with contextlib.closing(work(job, run, segment.until)) as pauses:
             for _ in pauses:
                 for row in tail.new_rows():
-                    figures = {name: value for name, value in figures.items() if name.startswith("train/")} | row
-                    if any(name.startswith("val/") for name in row):
-                        score = setting.scorer(figures)
-                        merit = {} if score is None else {"merit": setting.scorer.sign * score}
-                        # Tune flattens nested dictionaries, and leaves lists alone.
-                        yield {
-                            "step": row["step"],
-                            "figures": list(figures.items()),
-                            "is_last": row["step"] == job.steps,
-                            **merit,
-                        }
+                    metrics = {name: value for name, value in metrics.items() if name.startswith("train/")} | row
+                    if not any(name.startswith("val/") for name in row):
+                        continue
+                    step, score = row["step"], context.scorer(metrics)
+                    # Tune flattens nested dictionaries, and leaves lists alone.
+                    report = {"step": step, "metrics": list(metrics.items()), "is_last": step == job.steps}
+                    yield report if score is None else report | {"signed_score": context.scorer.sign * score}
         last = run.checkpoints.latest(verify=False)
         if last and last.state.is_finished(job.steps, job.recipe.validation):
             write_report(run, job.recipe)
             records.conclude(run, job.steps, last)
             yield {"done": True, "status": "finished"}
         else:
-            yield {"done": True, "status": "pending" if last and last.state.step == leg.until else "interrupted"}
+            yield {"done": True, "status": "pending" if last and last.state.step == segment.until else "interrupted"}
 
-    def _prepared(self, leg: Leg, run: RunFolder) -> Job:
-        recipe = load_recipe(self.setting.recipe, leg.overrides)
+    def _prepared(self, segment: Segment, run: RunFolder) -> Job:
+        recipe = load_recipe(self.context.recipe, segment.overrides)
         checkpoint = run.to_resume()
         data = datasets.prepare_data(recipe, print, self.datasets, checkpoint)
         job, model = preflight.prepare_job(recipe, data, print, resuming=checkpoint is not None)
-        preflight.refuse_unfit(job, model, self.setting.request.most)
+        preflight.refuse_unfit(job, model, self.context.request.most)
         records.claim(run, job, checkpoint)
         return job
 
     def _train_here(self, job: Job, run: RunFolder, until: int | None) -> Generator[None, None, None]:
         """Pauses after each validation. Starting a TorchTrainer, or Ray Data, would cost more than a short trial."""
-        request = self.setting.request
+        request = self.context.request
         dist = DistributedContext(own_device(request.gpus))
         with opened_trainer(job, run, Control(run).new_attempt(), dist, read_here, request.threads) as trainer:
             yield
@@ -120,7 +116,7 @@ class TrialActor(tune.Trainable):
         from raytrain.cluster.supervisor import Supervisor
 
         control = Control(run)
-        training = in_background(Supervisor(job, run, control, self.setting.request, print, until).train)
+        training = in_background(Supervisor(job, run, control, self.context.request, print, until).train)
         try:
             while futures.wait([training], run.place.poll_seconds(_POLL_SECONDS)).not_done:
                 yield

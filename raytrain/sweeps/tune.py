@@ -24,6 +24,5 @@ def tune(
     loaded = load_sweep(sweep, parse_overrides(overrides) | ({} if workers is None else {"workers": workers}))
     from raytrain.sweeps.driver import run_sweep  # only now, so that a mistyped key is refused before torch loads
 
-    return run_sweep(
-        loaded.sweep, loaded.recipe, SweepFolder(output_folder(out, loaded.sweep.name)), address, Display(quiet)
-    )
+    folder = SweepFolder(output_folder(out, loaded.sweep.name))
+    return run_sweep(loaded.sweep, loaded.recipe, folder, address, Display(quiet))

@@ -1,4 +1,4 @@
-"""Runs a population's legs as Ray Tune trials."""
+"""Runs a population's segments as Ray Tune trials."""
 
 import contextlib
 import dataclasses
@@ -19,29 +19,28 @@ from raytrain.folders.control import Control
 from raytrain.folders.sweep import ENDED
 from raytrain.host import default_environment
 from raytrain.sweeps.population import Population
-from raytrain.sweeps.trial import Setting, TrialActor
+from raytrain.sweeps.trial import TrialActor, TrialContext
 
-_ASHA_KEEPS_ONE_IN = 2
+_ASHA_REDUCTION_FACTOR = 2
 _NO_LAST_STEP = 2**40
 _SECONDS_BETWEEN_COUNTS = 2.0
 
 
 def run_trials(population: Population, plan: Trials) -> None:
     recipe, request = population.recipe, plan.request
-    setting = Setting(recipe.as_dict(), population.folder, population.scorer, request)
+    context = TrialContext(recipe.as_dict(), population.folder, population.scorer, request)
     # With workers of its own a trial's actor only waits, but Tune refuses to reserve nothing at all.
-    own = request.worker.bundle if request.most == 1 else {"memory": 1 << 20}
-    trainable = tune.with_resources(
-        tune.with_parameters(TrialActor, setting=setting), tune.PlacementGroupFactory([own])
-    )
-    places = _Places(population, plan)
+    bundle = request.worker.bundle if request.most == 1 else {"memory": 1 << 20}
+    actor = tune.with_parameters(TrialActor, context=context)
+    trainable = tune.with_resources(actor, tune.PlacementGroupFactory([bundle]))
+    slots = _TrialSlots(population, plan)
     # With a searcher of ours, Tune would start one trial at a time.
     pending = default_environment({"TUNE_MAX_PENDING_TRIALS_PG": str(plan.concurrency)})
-    with scratch() as unused_storage, pending, places.watched():
+    with scratch() as unused_storage, pending, slots.watched():
         tuner = tune.Tuner(
             trainable,
             tune_config=tune.TuneConfig(
-                search_alg=_Legs(population, places),
+                search_alg=_SegmentSearcher(population, slots),
                 scheduler=_asha(population) if population.sweep.scheduler == "asha" else None,
                 num_samples=-1,
                 reuse_actors=True,
@@ -58,7 +57,7 @@ def run_trials(population: Population, plan: Trials) -> None:
         in_background(tuner.fit).result()  # on the main thread, Tune would take over SIGINT
 
 
-class _Places:
+class _TrialSlots:
     """How many trials the cluster holds now. It asks for nodes for the rest, since a trial that is suggested before
     it can start would learn nothing from those that end meanwhile."""
 
@@ -82,13 +81,13 @@ class _Places:
         self._count_nodes()
         population = self.population
         unfinished = population.sweep.trial_count - sum(trial.status in ENDED for trial in list(population.trials))
-        lacking = max(0, min(self.plan.concurrency, unfinished) - self.count)
-        if self._asked and (self._demand.held() or lacking != self._asked):
-            self._demand.close()  # what it held is left to the trials until the next look
+        missing = max(0, min(self.plan.concurrency, unfinished) - self.count)
+        if self._asked and (self._demand.held() or missing != self._asked):
+            self._demand.close()  # what it held is left to the trials until the next poll
             self._asked = 0
-        elif lacking and not self._asked and not compat.autoscaler().is_absent:
-            self._demand.ask(self.plan.request.most * trials for trials in steps_between(doublings(lacking)))
-            self._asked = lacking
+        elif missing and not self._asked and not compat.autoscaler().is_absent:
+            self._demand.ask(self.plan.request.most * trials for trials in steps_between(doublings(missing)))
+            self._asked = missing
 
 
 class _Unsaved:
@@ -98,18 +97,18 @@ class _Unsaved:
         return {}
 
 
-class _Legs(_Unsaved, Searcher):
-    def __init__(self, population: Population, places: _Places) -> None:
-        super().__init__(metric="merit", mode="max")
-        self.population, self.places = population, places
+class _SegmentSearcher(_Unsaved, Searcher):
+    def __init__(self, population: Population, slots: _TrialSlots) -> None:
+        super().__init__(metric="signed_score", mode="max")
+        self.population, self.slots = population, slots
 
     def suggest(self, trial_id: str) -> Any:
         population = self.population
-        if len(population.running) >= self.places.count:
+        if len(population.running) >= self.slots.count:
             return None
-        if leg := population.next_leg():
-            Control(population.folder.trial(leg.trial)).clear()
-            return {"leg": dataclasses.asdict(leg)}
+        if segment := population.next_segment():
+            Control(population.folder.trial(segment.trial)).clear()
+            return {"segment": dataclasses.asdict(segment)}
         return None if population.running else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
@@ -124,23 +123,24 @@ class _Bookkeeper(_Unsaved, tune.Callback):
         self.population = population
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any) -> None:
-        if "figures" in result:
-            self.population.record(trial.config["leg"]["trial"], result["step"], dict(result["figures"]))
+        if "metrics" in result:
+            self.population.record(trial.config["segment"]["trial"], result["step"], dict(result["metrics"]))
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        number, result = trial.config["leg"]["trial"], trial.last_result
+        number, result = trial.config["segment"]["trial"], trial.last_result
         if "status" not in result:  # the scheduler ended it
             Control(self.population.folder.trial(number)).stop()
-        self.population.end_leg(number, result.get("status", "stopped"), result.get("error"))
+        self.population.end_segment(number, result.get("status", "stopped"), result.get("error"))
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self.population.end_leg(trial.config["leg"]["trial"], "failed", f"its process was lost: {trial.get_error()}")
+        number = trial.config["segment"]["trial"]
+        self.population.end_segment(number, "failed", f"its process was lost: {trial.get_error()}")
 
 
 class _Asha(ASHAScheduler):
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        verdict: str = super().on_trial_result(tune_controller, trial, result)
-        return self.CONTINUE if result.get("is_last") else verdict
+        decision: str = super().on_trial_result(tune_controller, trial, result)
+        return self.CONTINUE if result.get("is_last") else decision
 
 
 @dataclass(frozen=True)
@@ -151,11 +151,11 @@ class _PastTrial:
 def _asha(population: Population) -> ASHAScheduler:
     """Rungs at the first, second, fourth... validation, which remember the trials from before an interruption."""
     first_rung = population.recipe.every.validation
-    scheduler = _Asha("step", "merit", "max", _NO_LAST_STEP, first_rung, _ASHA_KEEPS_ONE_IN)
+    scheduler = _Asha("step", "signed_score", "max", _NO_LAST_STEP, first_rung, _ASHA_REDUCTION_FACTOR)
     for trial in population.trials:
         if trial.status in ("finished", "stopped"):
             past = _PastTrial(f"past-{trial.id}")
             scheduler.on_trial_add(None, past)
             for step, score in trial.scores:
-                scheduler.on_trial_result(None, past, {"step": step, "merit": population.scorer.sign * score})
+                scheduler.on_trial_result(None, past, {"step": step, "signed_score": population.scorer.sign * score})
     return scheduler

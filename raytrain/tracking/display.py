@@ -67,7 +67,8 @@ class Display:
     def progress(
         self, run: RunFolder, tasks: Sequence[str], first_step: int, steps: int
     ) -> AbstractContextManager[None]:
-        progress, tail = Progress(tasks, first_step, steps), MetricsTail(run.metrics_file, first_step)
+        progress = Progress(tasks, first_step, steps)
+        tail = MetricsTail(run.metrics_file, first_step)
         printed_at = -_SECONDS_BETWEEN_LINES
 
         def draw() -> Group:
@@ -85,14 +86,10 @@ class Display:
         return self.live(draw, run.place.poll_seconds(_POLL_SECONDS))
 
     def metrics(self, last: Mapping[str, float], best: Mapping[str, float], best_step: int | None) -> None:
-        rows = [
-            [
-                *(name.split("/", 2)[1:] if name.count("/") > 1 else ["all", "score"]),
-                number(value),
-                number(best.get(name)),
-            ]
-            for name, value in last.items()
-        ]
+        rows = []
+        for name, value in last.items():
+            task_and_metric = name.split("/", 2)[1:] if name.count("/") > 1 else ["all", "score"]
+            rows.append([*task_and_metric, number(value), number(best.get(name))])
         self.table(["task", "metric", "last", f"delivered (step {best_step})"], rows)
 
     def next_commands(self, run: RunFolder, steps: int) -> None:
@@ -113,15 +110,15 @@ class Display:
 
 
 class Progress:
-    """The newest figures of a run."""
+    """The newest metrics of a run."""
 
     def __init__(self, tasks: Sequence[str], first_step: int, steps: int) -> None:
         self.tasks, self.steps = tasks, steps
-        self.figures: Row = {"step": first_step}
+        self.latest: Row = {"step": first_step}
         self._first: Row | None = None
 
     def take(self, row: Row) -> None:
-        self.figures |= row
+        self.latest |= row
         self._first = self._first or row
 
     def scores(self, row: Row) -> str:
@@ -133,18 +130,18 @@ class Progress:
         return "  ".join(parts)
 
     def line(self) -> str:
-        return f"step {self.figures['step']}/{self.steps}  {self._losses()}  {self._pace()}"
+        return f"step {self.latest['step']}/{self.steps}  {self._losses()}  {self._speed()}"
 
     def panel(self) -> Group:
         top = Table.grid(padding=(0, 2))
-        top.add_row(f"step {self.figures['step']}/{self.steps}", ProgressBar(self.steps, self.figures["step"], 40))
-        return Group(top, Text(self._losses()), Text(self._pace()))
+        top.add_row(f"step {self.latest['step']}/{self.steps}", ProgressBar(self.steps, self.latest["step"], 40))
+        return Group(top, Text(self._losses()), Text(self._speed()))
 
     def _losses(self) -> str:
-        return "loss " + " ".join(f"{task} {number(self.figures.get(f'train/{task}/loss'))}" for task in self.tasks)
+        return "loss " + " ".join(f"{task} {number(self.latest.get(f'train/{task}/loss'))}" for task in self.tasks)
 
-    def _pace(self) -> str:
-        now, first = self.figures, self._first
+    def _speed(self) -> str:
+        now, first = self.latest, self._first
         if first is None:
             return "starting the workers"
         since = first if now["step"] > first["step"] else {"step": 0, "seconds": 0}
@@ -177,8 +174,6 @@ def duration(seconds: float) -> str:
 def command(name: str) -> str:
     """How to call a program of this Python environment, which need not be activated."""
     beside = Path(sys.executable).with_name(name)
-    return (
-        name
-        if shutil.which(name) or not beside.exists()
-        else shlex.quote(os.path.relpath(beside) if beside.is_relative_to(Path.cwd()) else str(beside))
-    )
+    if shutil.which(name) or not beside.exists():
+        return name
+    return shlex.quote(os.path.relpath(beside) if beside.is_relative_to(Path.cwd()) else str(beside))

@@ -38,9 +38,8 @@ class Remote:
         from mlflow.entities import Param, RunTag
 
         new = [Param(_key(key), redact(str(value))) for key, value in params.items() if _key(key) not in self._params]
-        self.client.log_batch(
-            self.id, params=new, tags=[RunTag(_key(key), redact(str(value))) for key, value in tags.items()]
-        )
+        new_tags = [RunTag(_key(key), redact(str(value))) for key, value in tags.items()]
+        self.client.log_batch(self.id, params=new, tags=new_tags)
         self._params |= {param.key for param in new}
 
     def log(self, points: Iterable[tuple[str, float, float, int]]) -> None:
@@ -53,17 +52,17 @@ class Remote:
         self._last_steps |= {metric.key: metric.step for metric in new}
 
     def value_at(self, name: str, step: int) -> float | None:
-        held = self._history(_key(name)).get(step)
-        return None if held is None else float(held.value)
+        stored = self._history(_key(name)).get(step)
+        return None if stored is None else float(stored.value)
 
     def correct(self, points: Iterable[tuple[str, float, int]]) -> None:
         """Give earlier steps other values. A server deletes no value, but its readers take the newest of a step."""
         from mlflow.entities import Metric
 
         corrections = [
-            Metric(held.key, value, held.timestamp + 1, step)
+            Metric(stored.key, value, stored.timestamp + 1, step)
             for name, value, step in points
-            if (held := self._history(_key(name)).get(step)) and held.value != value
+            if (stored := self._history(_key(name)).get(step)) and stored.value != value
         ]
         self._send(corrections)
         if self._database and corrections:
@@ -100,7 +99,9 @@ class Remote:
         """The newest value of each step."""
         if key not in self._histories:
             metrics = self.client.get_metric_history(self.id, key) if key in self._last_steps else []
-            self._histories[key] = {metric.step: metric for metric in sorted(metrics, key=lambda at: at.timestamp)}
+            self._histories[key] = {
+                metric.step: metric for metric in sorted(metrics, key=lambda point: point.timestamp)
+            }
         return self._histories[key]
 
 

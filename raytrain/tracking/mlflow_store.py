@@ -27,7 +27,7 @@ _SETTINGS = {
     TIMEOUT_VARIABLE: REQUEST_SECONDS,
 }
 _ARTIFACTS = "mlflow-artifacts"
-_PLACES = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}
+_ARTIFACT_COLUMNS = {"experiments": "artifact_location", "runs": "artifact_uri", "logged_models": "artifact_location"}
 _databases_made: Counter[Path] = Counter()
 
 
@@ -85,9 +85,9 @@ class Store:
                 return remote
             parent_id = given
         experiment_id = self.client.get_run(parent_id).info.experiment_id if parent_id else self._experiment_id
-        found = self.client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{key}'", max_results=1)
+        runs = self.client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{key}'", max_results=1)
         tags: Mapping[str, str] = {KEY_TAG: key} | ({PARENT_TAG: parent_id} if parent_id else {})
-        return self._remote(found[0] if found else self.client.create_run(experiment_id, tags=tags, run_name=name))
+        return self._remote(runs[0] if runs else self.client.create_run(experiment_id, tags=tags, run_name=name))
 
     def _remote(self, run: Any) -> Remote:
         return Remote(self.client, run, self.database)
@@ -103,17 +103,18 @@ class Store:
         names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
         with self._locked():
             for candidate in names:
-                found = (
-                    self.client.get_experiment(given_id) if given_id else self.client.get_experiment_by_name(candidate)
-                )
-                if found is None or found.lifecycle_stage == "active":
+                if given_id:
+                    experiment = self.client.get_experiment(given_id)
+                else:
+                    experiment = self.client.get_experiment_by_name(candidate)
+                if experiment is None or experiment.lifecycle_stage == "active":
                     break
                 if given_id or given_name:
-                    raise InputError(f"The experiment '{found.name}' was deleted; restore it, or name another")
+                    raise InputError(f"The experiment '{experiment.name}' was deleted; restore it, or name another")
             if candidate != name:
                 self.say(f"The MLflow experiment '{name}' was deleted, so this run goes to '{candidate}'.")
             artifacts = (self.database.parent / _ARTIFACTS).as_uri() if self.database else None
-            return str(found.experiment_id if found else self.client.create_experiment(candidate, artifacts))
+            return str(experiment.experiment_id if experiment else self.client.create_experiment(candidate, artifacts))
 
     def _locked(self) -> contextlib.AbstractContextManager[Any]:
         """MLflow takes no lock while it creates a database's tables."""
@@ -127,12 +128,10 @@ def _follow_moved_artifacts(database: Path) -> None:
     """MLflow stores their folder's full path, and would make it anew after the project has been renamed."""
     beside = database.parent / _ARTIFACTS
     with contextlib.closing(sqlite3.connect(database, 20)) as store, store:
-        query = (
-            f"SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE 'file://%/{_ARTIFACTS}'"
-        )
-        for (old,) in store.execute(query).fetchall():
+        query = "SELECT DISTINCT artifact_location FROM experiments WHERE artifact_location LIKE ?"
+        for (old,) in store.execute(query, [f"file://%/{_ARTIFACTS}"]).fetchall():
             if beside.is_dir() and not os.path.isdir(unquote(old.removeprefix("file://"))):
-                for table, column in _PLACES.items():
+                for table, column in _ARTIFACT_COLUMNS.items():
                     store.execute(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", (old, beside.as_uri()))
 
 

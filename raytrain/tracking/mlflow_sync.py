@@ -47,7 +47,8 @@ def read_link(folder: StoragePath) -> Link:
 
 def linked_run(store: Store, folder: StoragePath, key: str, name: str, parent_id: str | None = None) -> Remote:
     """A folder keeps its MLflow run when it moves. A copy gets one of its own."""
-    link, is_stage = read_link(folder), (folder.parent / "stages.json").is_file()
+    link = read_link(folder)
+    is_stage = (folder.parent / "stages.json").is_file()
     remote = store.existing_run(link.run_id) if link.run_id else None
     remote = remote or store.run(key, name, parent_id, is_stage)
     if _belongs_elsewhere(remote, folder):
@@ -60,9 +61,8 @@ def linked_run(store: Store, folder: StoragePath, key: str, name: str, parent_id
 def _belongs_elsewhere(remote: Remote, folder: StoragePath) -> bool:
     home = StoragePath.parse(remote.tags.get("folder", folder.uri))
     with best_effort(), contextlib.suppress(InputError):  # a folder that cannot be reached from here has moved
-        is_same = home.path == folder.path or (
-            home.is_local and folder.is_local and os.path.samefile(home.path, folder.path)
-        )
+        are_local = home.is_local and folder.is_local
+        is_same = home.path == folder.path or (are_local and os.path.samefile(home.path, folder.path))
         return not is_same and read_link(home).run_id == remote.id
     return False
 
@@ -164,10 +164,8 @@ class RunCopier:
                     self._previews.add(file.name)
 
     def send_checkpoints(self) -> None:
-        for role, checkpoint in (
-            ("best", self.run.checkpoints.best()),
-            ("final", self.run.checkpoints.latest(verify=False)),
-        ):
+        checkpoints = {"best": self.run.checkpoints.best(), "final": self.run.checkpoints.latest(verify=False)}
+        for role, checkpoint in checkpoints.items():
             if checkpoint:
                 with patient_with_uploads():
                     for name in (WEIGHTS, MANIFEST):
@@ -188,9 +186,8 @@ class RunMirror:
         self.is_stopping = False
 
     def connect(self, store: Store) -> None:
-        self._copier = RunCopier(
-            self.run, linked_run(store, self.run.place, self.run.identity().id, self.run.place.name)
-        )
+        remote = linked_run(store, self.run.place, self.run.identity().id, self.run.place.name)
+        self._copier = RunCopier(self.run, remote)
         self._copier.remote.set_status("RUNNING")
 
     def send(self) -> None:

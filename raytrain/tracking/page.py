@@ -8,7 +8,7 @@ from html import escape
 Points = Sequence[tuple[float, float]]
 _COLOURS = ("#1f6fb5", "#e07b00", "#2e9e4f", "#c23b80", "#6b5bd2", "#777777")
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 380, 220, 58, 36, 12
-_MOST_POINTS = 600
+_MAX_POINTS = 600
 _STYLE = """
 body { font: 15px system-ui, sans-serif; margin: 2em auto; max-width: 1200px; padding: 0 1em; color: #222 }
 figure { display: inline-block; margin: 0 12px 16px 0; vertical-align: top }
@@ -24,9 +24,8 @@ table { border-collapse: collapse } td, th { padding: 3px 14px 3px 0; text-align
 def page(title: str, sections: Mapping[str, str]) -> bytes:
     body = "".join(f"<h2>{escape(heading)}</h2>{content}" for heading, content in sections.items() if content)
     head = f'<meta charset="utf-8"><link rel="icon" href="data:,"><title>{escape(title)}</title><style>{_STYLE}</style>'
-    return (
-        f'<!doctype html><html lang="en"><head>{head}</head><body><h1>{escape(title)}</h1>{body}</body></html>'.encode()
-    )
+    html = f'<!doctype html><html lang="en"><head>{head}</head><body><h1>{escape(title)}</h1>{body}</body></html>'
+    return html.encode()
 
 
 def table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -45,15 +44,13 @@ def paragraph(text: str) -> str:
 
 def confusion(classes: Sequence[str], counts: Sequence[Sequence[int]]) -> str:
     """A cell is as dark as its share of its row."""
-    rows = [
-        "<th>true, down; predicted, across</th>" + "".join(f"<th><span>{escape(each)}</span></th>" for each in classes)
-    ]
-    for name, own in zip(classes, counts, strict=True):
-        cells = (
-            f'<td style="background:rgb(31 111 181/{0.6 * each / max(1, sum(own)):.2f})">{each:,}</td>' for each in own
-        )
-        rows.append(f"<th>{escape(name)}</th>{''.join(cells)}")
-    return f'<table class="confusion">{"".join(f"<tr>{each}</tr>" for each in rows)}</table>'
+    header = "".join(f"<th><span>{escape(name)}</span></th>" for name in classes)
+    rows = [f"<tr><th>true, down; predicted, across</th>{header}</tr>"]
+    for name, row in zip(classes, counts, strict=True):
+        total = max(1, sum(row))
+        cells = (f'<td style="background:rgb(31 111 181/{0.6 * count / total:.2f})">{count:,}</td>' for count in row)
+        rows.append(f"<tr><th>{escape(name)}</th>{''.join(cells)}</tr>")
+    return f'<table class="confusion">{"".join(rows)}</table>'
 
 
 def listing(text: str) -> str:
@@ -65,13 +62,13 @@ def picture(caption: str, png: bytes) -> str:
     return f"<figure><figcaption>{escape(caption)}</figcaption>{image}</figure>"
 
 
-def chart(title: str, series: Mapping[str, Points], across: str = "step", joined: bool = True) -> str:
-    series = {name: points[:: math.ceil(len(points) / _MOST_POINTS)] for name, points in series.items() if points}
+def chart(title: str, series: Mapping[str, Points], x_label: str = "step", joined: bool = True) -> str:
+    series = {name: points[:: math.ceil(len(points) / _MAX_POINTS)] for name, points in series.items() if points}
     if not series:
         return ""
     xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
     to_x, to_y = _Axis(xs, _LEFT, _WIDTH - 2 * _MARGIN), _Axis(ys, _HEIGHT - _BOTTOM, _MARGIN)
-    shapes = [f'<text x="{(_LEFT + _WIDTH) / 2}" y="{_HEIGHT - 4}" text-anchor="middle">{escape(across)}</text>']
+    shapes = [f'<text x="{(_LEFT + _WIDTH) / 2}" y="{_HEIGHT - 4}" text-anchor="middle">{escape(x_label)}</text>']
     for tick in to_y.ticks():
         shapes.append(f'<path d="M{_LEFT} {to_y(tick)}H{_WIDTH - _MARGIN}" stroke="#e4e4e4"/>')
         shapes.append(f'<text x="{_LEFT - 6}" y="{to_y(tick) + 4}" text-anchor="end">{tick:.6g}</text>')
@@ -79,7 +76,8 @@ def chart(title: str, series: Mapping[str, Points], across: str = "step", joined
         shapes.append(f'<text x="{to_x(tick)}" y="{_HEIGHT - 20}" text-anchor="middle">{tick:.6g}</text>')
     legend = ""
     for index, (name, points) in enumerate(series.items()):
-        colour, placed = _COLOURS[index % len(_COLOURS)], [(to_x(x), to_y(y)) for x, y in points]
+        colour = _COLOURS[index % len(_COLOURS)]
+        placed = [(to_x(x), to_y(y)) for x, y in points]
         if joined:
             line = " ".join(f"{x},{y}" for x, y in placed)
             shapes.append(f'<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
@@ -102,5 +100,5 @@ class _Axis:
 
     def ticks(self) -> list[float]:
         power = 10.0 ** math.floor(math.log10((self.high - self.low) / 5))
-        gap = next(power * each for each in (1, 2, 5, 10) if (self.high - self.low) / (power * each) <= 5.01)
+        gap = next(power * factor for factor in (1, 2, 5, 10) if (self.high - self.low) / (power * factor) <= 5.01)
         return [index * gap for index in range(math.ceil(self.low / gap), math.floor(self.high / gap) + 1)]

@@ -33,34 +33,35 @@ class Profile:
         timed = [row for row in rows if "speed/step_ms" in row]
         counts = [after - before for before, after in itertools.pairwise([0, *(row["step"] for row in timed)])]
         seconds = [count * row["speed/step_ms"] / 1000 for count, row in zip(counts, timed, strict=True)]
-        waiting = sum(each * row["speed/data_wait"] for each, row in zip(seconds, timed, strict=True))
+        waiting = sum(spent * row["speed/data_wait"] for spent, row in zip(seconds, timed, strict=True))
         # The first row has the search for kernels and the first decoding.
         steady = [(count, row) for count, row in zip(counts, timed, strict=True) if f"{_PREFIX}update" in row]
-        steady, sums = steady[1:] or steady, defaultdict[tuple[str, str], float](float)
+        steady = steady[1:] or steady
+        sums = defaultdict[tuple[str, str], float](float)
         steps = sum(count for count, _ in steady)
         for count, row in steady:
             for name in (name for name in row if name.startswith(_PREFIX)):
                 phase, _, task = name.removeprefix(_PREFIX).partition("/")
                 sums[task, phase] += count * row[name] / steps
-        return cls(
-            dict(sums), sum(seconds) - waiting, waiting, max(0, rows[-1]["seconds"] - sum(seconds)) if rows else 0
-        )
+        otherwise = max(0, rows[-1]["seconds"] - sum(seconds)) if rows else 0
+        return cls(dict(sums), sum(seconds) - waiting, waiting, otherwise)
 
     def table(self) -> tuple[list[str], list[list[str]]]:
         times = self.milliseconds
         tasks = sorted({task for task, _ in times}, key=lambda task: (not task, task))
         rows = [
-            [task or "all tasks", *(f"{times[task, each]:.1f}" if (task, each) in times else "" for each in PHASES)]
+            [task or "all tasks", *(f"{times[task, phase]:.1f}" if (task, phase) in times else "" for phase in PHASES)]
             for task in tasks
         ]
         return ["ms per step", *PHASES], rows
 
     def verdict(self) -> str:
         costs: dict[tuple[str, str], float] = defaultdict(float)
-        for (task, phase), each in self.milliseconds.items():
-            costs[task, "model" if phase in ("forward", "backward") else phase] += each
-        (task, phase), whole = max(costs, key=costs.__getitem__), sum(costs.values())
+        for (task, phase), milliseconds in self.milliseconds.items():
+            costs[task, "model" if phase in ("forward", "backward") else phase] += milliseconds
+        task, phase = max(costs, key=costs.__getitem__)
+        total = sum(costs.values())
         what = "the forward and backward passes" if phase == "model" else phase
         of = f" of {task}" if task else ""
         remedy = _REMEDIES[phase].format(task=task)
-        return f"The bottleneck is {what}{of}, with {costs[task, phase] / whole:.0%} of a step: {remedy}."
+        return f"The bottleneck is {what}{of}, with {costs[task, phase] / total:.0%} of a step: {remedy}."

@@ -11,7 +11,7 @@ from raytrain.tracking.display import duration, number
 from raytrain.tracking.profile import Profile
 
 Curves = dict[str, list[tuple[float, float]]]
-_MOST_SHARE_POINTS = 25
+_MAX_SHARE_POINTS = 25
 
 
 def write_report(run: RunFolder, recipe: Recipe) -> None:
@@ -37,13 +37,13 @@ def write_report(run: RunFolder, recipe: Recipe) -> None:
 
 
 def _scores(task: str, last: Row) -> str:
-    own = [[name.split("/", 2)[2], number(value)] for name, value in last.items() if name.startswith(f"val/{task}/")]
-    return page.table([task, ""], own) if own else ""
+    rows = [[name.split("/", 2)[2], number(value)] for name, value in last.items() if name.startswith(f"val/{task}/")]
+    return page.table([task, ""], rows) if rows else ""
 
 
 def _curves(task: str, curves: Curves) -> str:
-    own = [name for name in curves if name.startswith(f"train/{task}/") and name.endswith("loss")]
-    charts = [page.chart("training", {name.split("/", 2)[2]: curves[name] for name in own})]
+    losses = [name for name in curves if name.startswith(f"train/{task}/") and name.endswith("loss")]
+    charts = [page.chart("training", {name.split("/", 2)[2]: curves[name] for name in losses})]
     for name in [name for name in curves if name.startswith(f"val/{task}/")][:2]:
         smoothed = curves[name.replace("val/", "smoothed/", 1)]
         charts.append(page.chart(name.split("/", 2)[2], {"raw": curves[name], "smoothed": smoothed}))
@@ -53,7 +53,8 @@ def _curves(task: str, curves: Curves) -> str:
 def _pictures(run: RunFolder, task: str, step: int) -> str:
     """Of that step, or else of the last validation."""
     of_peak = json.loads(run.details_file(task, True).read_if_there() or "{}").get("step") == step
-    details, tables = json.loads(run.details_file(task, of_peak).read_if_there() or "{}"), []
+    details = json.loads(run.details_file(task, of_peak).read_if_there() or "{}")
+    tables = []
     shown = details.get("step") or max(run.previews_by_step(), default=0)
     pictures = {
         "Validation samples": run.preview(task, shown),
@@ -63,11 +64,8 @@ def _pictures(run: RunFolder, task: str, step: int) -> str:
         page.picture(f"{title}, at step {shown}", file.read()) for title, file in pictures.items() if file.is_file()
     ]
     if details.get("worst"):
-        tables.append(
-            page.table(
-                ["the worst samples", "loss or error"], [[name, number(each)] for name, each in details["worst"]]
-            )
-        )
+        worst = [[name, number(error)] for name, error in details["worst"]]
+        tables.append(page.table(["the worst samples", "loss or error"], worst))
     if details.get("confusion"):
         tables.append(page.confusion(details["classes"], details["confusion"]))
     return "".join(parts) + page.columns(tables)
@@ -75,7 +73,7 @@ def _pictures(run: RunFolder, task: str, step: int) -> str:
 
 def _shares(rows: list[Row], tasks: list[str]) -> Curves:
     """Over stretches of rows, since a few random steps say little."""
-    marks: list[Row] = [{"step": 0}, *rows[:: -max(1, len(rows) // _MOST_SHARE_POINTS)][::-1]]
+    marks: list[Row] = [{"step": 0}, *rows[:: -max(1, len(rows) // _MAX_SHARE_POINTS)][::-1]]
 
     def share(task: str, before: Row, after: Row) -> float:
         name = f"train/{task}/updates"
@@ -94,12 +92,9 @@ def _time(rows: list[Row], curves: Curves) -> str:
         "waiting for data": profile.waiting,
         "validating and saving": profile.otherwise,
     }
-    whole = sum(spent.values()) or 1
-    tables = [
-        page.table(
-            ["", "time", "share"], [[name, duration(each), f"{each / whole:.0%}"] for name, each in spent.items()]
-        )
-    ]
+    total = sum(spent.values()) or 1
+    shares = [[name, duration(seconds), f"{seconds / total:.0%}"] for name, seconds in spent.items()]
+    tables = [page.table(["", "time", "share"], shares)]
     tables += [page.table(*profile.table())] if profile.milliseconds else []
     verdict = profile.verdict() if profile.milliseconds else "On a GPU, profile=true divides a step into its phases."
     charts = [page.chart(name, {"": curves.get(name, [])}) for name in ("speed/samples_per_second", "speed/data_wait")]
