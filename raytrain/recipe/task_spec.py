@@ -23,18 +23,18 @@ class DataSpec(Section):
     """Whether reading the layout opens every file, and so finds the unreadable ones itself."""
 
     format: str
-    """The layout of the files, or `package.module:Class` for your own."""
+    """The dataset format, or `package.module:Class` for your own."""
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.1
-    """The share held out for validation when the data has no such split."""
+    """The fraction held out for validation when the data has no validation split."""
     split_seed: int = 0
-    """Chooses that share. It is apart from `seed`, so that runs of several seeds are scored on the same samples."""
+    """Seeds that split. It is separate from `seed`, so that runs with different seeds share a validation set."""
     hold_out: Literal["by_name", "shuffled"] = "by_name"
-    """`by_name` draws each file's, identity's or recording's side from its own name, so that new data moves no other.
-    `shuffled` takes an exact share of each class, but any new sample moves many."""
+    """`by_name` draws the split of each file, identity or recording from its name, so adding data moves no sample.
+    `shuffled` takes an exact, stratified fraction, but one new sample moves many."""
     exact_labels: bool = False
     """Take labels as they are written, even `cat` beside `Cat`, or `#N/A`."""
     skip_unreadable: bool = False
-    """Name and leave out unreadable files instead of stopping."""
+    """Report and skip unreadable files, instead of stopping."""
 
 
 def _as_its_format(given: Any) -> Any:
@@ -68,48 +68,48 @@ Flip = Annotated[
 
 class Augment(Section):
     flip: Flip = 0.0
-    """The chance of a left-right mirror. `auto` is 0.5, or 0 if a class is named for a side, such as `turn_left`."""
+    """The probability of a horizontal flip. `auto` is 0.5, or 0 if a class has a direction, such as `turn_left`."""
     upside_down: Fraction = 0.0
-    """The chance of a top-bottom mirror."""
+    """The probability of a vertical flip."""
     scale: tuple[Positive, Positive] = (1.0, 1.0)
     """The range of zoom factors; above 1 enlarges."""
     scale_chance: Fraction = 1.0
-    """The chance of a zoom."""
+    """The probability of a zoom."""
     scale_sigma: Positive | None = None
-    """Draw the zoom from a normal distribution about 1, cut to `scale`. By default its logarithm is uniform."""
+    """Sample the zoom from a normal around 1 with this deviation, limited to `scale`. By default it is log-uniform."""
     narrowest_box: Amount = 0.0
     """A zoom never shrinks a box to under this width, in pixels."""
     trim: Annotated[int, Field(ge=0)] = 0
-    """Cut 1 to this many rows and columns from the top left or the bottom right, and stretch the rest."""
+    """Crop 1 to this many rows and columns from the top left or the bottom right, and resize the rest."""
     trim_chance: Fraction = 1.0
-    """The chance of that."""
+    """The probability of `trim`."""
     shift: Annotated[tuple[Fraction, Fraction], OneOrTwo] = (0.0, 0.0)
-    """The largest shift, as a share of the height and of the width; one number serves for both."""
+    """The maximum translation, as a fraction of the height and of the width; one number sets both."""
     rotate: Amount = 0.0
-    """The largest rotation, in degrees."""
+    """The maximum rotation, in degrees."""
     brightness: Fraction = 0.0
-    """The largest offset, as a share of the full range."""
+    """Colour jitter: the maximum brightness offset, as a fraction of the full range."""
     contrast: Fraction = 0.0
     """Contrast is multiplied by 1 plus or minus up to this."""
     saturation: Annotated[tuple[Fraction, Amount], OneOrTwo] = (0.0, 0.0)
-    """Saturation is multiplied by 1 minus up to the first or plus up to the second; one number serves for both."""
+    """Saturation is multiplied by a factor from 1 minus the first value to 1 plus the second; one number sets both."""
     hue: Fraction = 0.0
-    """The largest hue rotation, as a share of the colour circle."""
+    """The maximum hue shift, as a fraction of the colour circle."""
     erase: Fraction = 0.0
-    """The chance that a random rectangle is blanked."""
+    """The probability of random erasing, which blanks a rectangle."""
 
 
 class Mining(Section):
     schedule: Literal["none", "step", "smooth"] = "none"
-    """How the candidates grow: by whole batches (`step`) or sample by sample (`smooth`)."""
+    """How the number of candidates grows: by whole batches (`step`) or sample by sample (`smooth`)."""
     base: Schedule = 1.0
     """Candidates per trained sample at the start, 1 or more."""
     step: Schedule = 0.0
-    """Steps after which that ratio has grown by 1. With 0 nothing is mined."""
+    """The number of steps in which that ratio grows by 1. 0 turns mining off."""
     ceil: Schedule = 0.0
-    """The highest ratio; 0 stands for 32."""
+    """The maximum ratio; 0 means 32."""
     skip_easy: Annotated[float, Field(ge=0, le=0.95)] = 0.0
-    """Instead of a schedule: the chance of passing over a sample whose last loss was below the mean."""
+    """Instead of a schedule: the probability of skipping a sample whose last loss was below the mean."""
 
     @property
     def is_on(self) -> bool:
@@ -136,28 +136,28 @@ class TaskSpec(Section):
     size: Size = (224, 224)
     """Height and width that images are resized to."""
     crop: Size | None = None
-    """Train on a random patch of this size. Tasks with masks, boxes or points then score whole images, and others
-    the centre."""
+    """Train on random crops of this size. Tasks with masks, boxes or points then validate on whole images, and
+    others on a centre crop."""
     resolution: Schedule = 1.0
-    """Train on images shrunk to this share of their size. A schedule such as `{0: 0.5, 400: 1}` lets them grow."""
+    """Train at this fraction of `size`. A schedule such as `{0: 0.5, 400: 1}` gives progressive resizing."""
     tap: str | None = None
-    """The encoder's map that is the head's deepest, such as `layer3` or `pool5`. By default the last."""
+    """The deepest encoder feature map that the head takes, such as `layer3` or `pool5`. By default the last."""
     batch: Annotated[Count, Field(le=1_000_000)] = 32
-    """Samples per step over all workers."""
+    """The global batch size: samples per step, over all workers."""
     micro_batch: Count | None = None
-    """Samples per forward pass. Set it to save memory, or to get the same weights on any number of workers."""
+    """Samples per forward pass (gradient accumulation). It saves memory, and gives equal weights at any world size."""
     weight: Schedule = 1.0
-    """Multiplies the task's loss."""
+    """The task's loss weight."""
     augment: Augment = Field(default_factory=dict, validate_default=True)
-    """Changes to the task type's own augmentation; `false` turns it all off."""
+    """Changes to the task type's default augmentation; `false` turns it all off."""
     mining: Mining = Field(default_factory=Mining)
-    """Train on hard samples."""
+    """Online hard example mining."""
     optimizer: OwnOptimizer | None = None
-    """Gives the steps that select this task alone an optimiser state of their own; `{}` is enough for that."""
+    """A separate optimiser for the steps that train only this task. `{}` gives it just a separate state."""
     train_eval: Fraction = 0.0
-    """Also score this share of the training samples at each validation, as `train_eval/...`."""
+    """Also evaluate this fraction of the training samples at each validation, as `train_eval/...`."""
     statistics: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
-    """Tasks that give the same name share the encoder's batch-norm statistics. By default each has its own."""
+    """Tasks with the same name here share the encoder's batch-norm running statistics. By default none do."""
 
     @property
     def uses_encoder(self) -> bool:

@@ -15,26 +15,26 @@ class CaptioningSpec(ClipSpec):
     frames: Literal["avg", "lstm"] = "avg"
     """How a clip's frames become one vector: their mean, or an LSTM's last output."""
     conditioning: Literal["input_concat", "state_bias", "input_bias"] = "input_concat"
-    """That vector is joined to every word, is the first state, or is an extra first step."""
+    """That vector is concatenated to every word embedding, is the LSTM's initial state, or is an extra first step."""
     hidden: Count = 256
-    """The LSTM's width."""
+    """The LSTM's hidden size."""
     layers: Count = 1
-    """How many are stacked."""
+    """The number of LSTM layers."""
     word_width: Count = 256
-    """Of the learned word vectors."""
+    """The size of the learned word embeddings."""
     word_vectors: Location | None = None
-    """A file of `word v1 v2 ...` lines, such as GloVe's, to use unchanged in their place."""
+    """Pretrained, frozen word embeddings to use instead: a file of `word v1 v2 ...` lines, such as GloVe's."""
     missing_vectors: Literal["random", "refuse"] = "random"
-    """For a word that the file lacks: uniform values within its range, or an error."""
+    """For a word that this file lacks: random values, uniform within the file's range, or an error."""
     rare: Annotated[int, Field(ge=0)] = 5
-    """Words seen this often or less are unknown."""
+    """Words seen this often or less become UNK."""
     replace: dict[str, str] = Field(default_factory=dict)
     """Words to replace, such as `{colour: color}`."""
     longest: Annotated[Count, Field(le=1000)] = 50
-    """Training captions are cut to this many words. None is written longer than 99% of them are."""
+    """Training captions are truncated to this many words. Decoding stops at the 99th percentile of their lengths."""
     beam: Annotated[Count, Field(le=100)] = 3
-    """How many beginnings decoding keeps; 1 is greedy."""
+    """The beam width; 1 is greedy decoding."""
     dropout: BelowOne = 0.4
-    """On what enters and leaves the LSTM."""
+    """Dropout on the LSTM's inputs and outputs."""
     label_smoothing: Fraction = 0.0
-    """The share of the target spread over all words."""
+    """The fraction of the target that is spread over all words."""

@@ -8,22 +8,22 @@ class ClassificationSpec(TaskSpec):
     default_augment = Augment(flip=AUTO_FLIP, scale=(0.9, 1.3), shift=0.08, brightness=0.1, contrast=0.2)
 
     head: Literal["pooled", "low_res", "high_res", "multiclass2"] = "pooled"
-    """`pooled` averages the last map and normalises it. The others are MultiNet's."""
+    """`pooled` is global average pooling of the last feature map, then normalisation. The others are MultiNet's."""
     width: Count | None = None
-    """The channels of the inner layers: by default 30 for `high_res` and 100 for `multiclass2`."""
+    """The channels of the hidden layers: by default 30 for `high_res` and 100 for `multiclass2`."""
     kernel: Count = 3
-    """For `high_res`: its convolution's size."""
+    """For `high_res`: the kernel size of its convolution."""
     drop_border: bool = False
-    """For `high_res`: leave out the outermost cells, and two on the right."""
+    """For `high_res`: crop one cell from each side of the feature map, and two from the right."""
     depth: Count = 1
     """For `multiclass2`: how many 1x1 convolutions it has."""
     input_scale: Amount = 1.0
-    """For `multiclass2`: multiplies the encoder's map."""
+    """For `multiclass2`: multiplies the encoder's feature map."""
     dropout: BelowOne | None = None
-    """Before the last layer: by default 0.5 for `high_res` and `multiclass2`, and otherwise 0."""
+    """Dropout before the last layer: by default 0.5 for `high_res` and `multiclass2`, and otherwise 0."""
     label_smoothing: Fraction = 0.1
-    """The share of the target spread over all classes."""
+    """The fraction of the target that is spread over all classes."""
     balanced: bool = False
-    """Draw every class equally often."""
+    """Class-balanced sampling: draw every class equally often."""
     positive: Annotated[list[str], OneOrMore] | None = None
-    """Makes two classes: `positive` for these labels, and `negative` for all others."""
+    """Makes the task binary: `positive` for these labels, and `negative` for all others."""

@@ -8,19 +8,19 @@ from raytrain.recipe.task_spec import TaskSpec
 
 class ClipSpec(TaskSpec):
     kind: Literal["rgb", "flow", "spectrogram", "vectors"] = "rgb"
-    """What the data holds. Colours are changed only in `rgb`, and a spectrogram is not moved either."""
+    """What the data holds. Only `rgb` gets colour jitter, and a spectrogram gets no augmentation."""
     clip: Annotated[Count, Field(le=4096)] = 8
-    """The frames in a clip."""
+    """The number of frames in a clip."""
     stride: Count = 4
-    """Only one frame in this many is used."""
+    """The temporal stride: one frame in this many is used."""
     sampler: Literal["rand_clips", "iterative", "rand_frames"] = "rand_clips"
-    """Clips at random places without overlap, one after another, or of random frames in their order."""
+    """Clips at random positions without overlap, consecutive clips, or clips of random frames in time order."""
     clips: Annotated[Count, Field(le=4096)] = 1
-    """For the two random samplers: how many a video gives in each pass."""
+    """For the two random samplers: clips per video per epoch."""
     gap: int = 0
     """For `iterative`: frames between clips. Below 0 they overlap."""
     short: Literal["compromise", "abort", "report"] = "compromise"
-    """A video with too few frames repeats some, or is refused: at once, or with a list of all such videos."""
+    """For a video with too few frames: repeat some, fail at once, or fail with a list of all such videos."""
 
     @property
     def uses_encoder(self) -> bool:

@@ -10,27 +10,27 @@ class FastBoxSpec(Section):
     width: Count = 500
     """The channels of its hidden layer."""
     input_scale: Positive = 0.1
-    """Multiplies the encoder's deepest map."""
+    """Multiplies the encoder's deepest feature map."""
     focus: Positive = 1.8
-    """A cell takes a box whose centre is fewer than this many cells from its own."""
+    """A cell can be assigned a box whose centre is fewer than this many cells away."""
     biggest_box: Positive = 10000.0
-    """Larger boxes are background."""
+    """Boxes larger than this count as background."""
     weights: tuple[Amount, Amount] = (1.0, 0.1)
-    """Of the confidence and the box losses."""
+    """The weights of the confidence loss and the box loss."""
     dont_care: bool = True
     """Give the cells under a DontCare region no confidence loss."""
     rezoom: bool = True
     """Refine each box with finer features from within it."""
     rezoom_x: list[float] = Field(default_factory=lambda: [-0.25, 0.0, 0.25], min_length=1)
-    """Where those are sampled, as shares of the box's width from its centre."""
+    """Where those are sampled, as fractions of the box's width from its centre."""
     rezoom_y: list[float] = Field(default_factory=lambda: [-0.25, 0.0, 0.25], min_length=1)
     """The same for its height."""
     rezoom_channels: Count = 256
-    """How many channels of the finer map are sampled."""
+    """How many channels of the finer feature map are sampled."""
     rezoom_scale: Positive = 50.0
     """Multiplies the refined logits."""
     rezoom_positive: Literal["center", "iou", "cell"] = "center"
-    """The refined score is taught to be high if the first box has the right centre, or IoU over 0.5, or always."""
+    """The refined score's target is positive if the first box has the right centre, or IoU over 0.5, or always."""
 
 
 class DetectionSpec(TaskSpec):
@@ -45,16 +45,16 @@ class DetectionSpec(TaskSpec):
     width: Count = 64
     """For `pyramid`: its channels."""
     finest_stride: Count = 8
-    """For `pyramid`: the stride of the finest map that it uses."""
+    """For `pyramid`: the stride of the finest feature map that it uses."""
     fastbox: FastBoxSpec = Field(default_factory=FastBoxSpec)
     merge: Literal["nms", "stitch"] | None = None
-    """How overlapping boxes of a class become one: by default `stitch` for `fastbox`, and otherwise `nms`."""
+    """How duplicate boxes of a class are removed: by default `stitch` for `fastbox`, and otherwise `nms`."""
     merge_iou: Fraction | None = None
-    """The overlap above which boxes compete: by default 0.35 for `stitch` and 0.5 for `nms`."""
+    """The IoU threshold of that: by default 0.35 for `stitch` and 0.5 for `nms`."""
     min_score: Fraction = 0.001
-    """Boxes up to this score are dropped."""
+    """The confidence threshold: boxes up to this score are dropped."""
     max_boxes: Annotated[Count, Field(le=5000)] | None = None
-    """The most that are kept per image. By default 100 or twice the objects of the fullest image, whichever is more,
-    and never fewer than score above 0.25."""
+    """The maximum detections per image. By default 100, or twice the objects of the most crowded image if that is
+    more; and every box that scores above 0.25 is then kept."""
     shown_score: Fraction = 0.4
-    """Pictures show the boxes above this score."""
+    """Previews and overlays show the boxes above this score."""

@@ -12,15 +12,15 @@ class EmbeddingSpec(TaskSpec):
     size: Size = (128, 64)
     batch: Count = 64
     per_identity: Count = 2
-    """K: the images of each identity in a batch, which so holds `batch / K` identities."""
+    """K in P x K sampling: images per identity in a batch, which then holds `batch / K` identities."""
     false_alarms: Annotated[int, Field(ge=0)] = 0
-    """Places in a batch for images of no identity, which have a negative label. They serve only as negatives."""
+    """Images of no identity per batch. They have a negative label, and are used only as negatives."""
     pooling: Literal["average", "max", "both"] = "both"
-    """How the encoder's last map becomes a vector; `both` adds the two."""
+    """The global pooling of the encoder's last feature map; `both` adds the two."""
     dim: Count | None = None
-    """The embedding's length; by default the encoder's width."""
+    """The embedding size; by default the encoder's number of channels."""
     neck: bool = True
-    """Batch norm before the vector is given unit length."""
+    """Batch norm before the L2 normalisation (BNNeck)."""
     softmax: Amount = 1.0
     """The weight of the cosine softmax loss."""
     triplet: Amount = 1.0
@@ -30,9 +30,9 @@ class EmbeddingSpec(TaskSpec):
     scale: Positive | Literal["learned"] = 16.0
     """Multiplies the cosines in the softmax. `learned` is the softplus of a parameter `scale` that starts at 0."""
     label_smoothing: Fraction = 0.0
-    """The share of the softmax target spread over all identities."""
+    """The fraction of the softmax target that is spread over all identities."""
     galleries: Annotated[Count, Field(le=1000)] = 10
-    """How many random galleries of one image per identity the `cmc` figures are averaged over."""
+    """How many random galleries of one image per identity the `cmc` metrics are averaged over."""
     rerank: bool = False
     """Also score with k-reciprocal re-ranking, as `rerank_rank1` and `rerank_map`."""
 

@@ -12,29 +12,29 @@ class LanesSpec(TaskSpec):
     size: Size = (288, 800)
     batch: Count = 8
     neck: Literal["pyramid", "dilated"] = "pyramid"
-    """What leads to the messages: a feature pyramid down to stride 8, or SCNN's two layers on the last map."""
+    """The layers before message passing: a feature pyramid down to stride 8, or SCNN's two on the last feature map."""
     width: Count = 128
-    """The channels in which messages pass."""
+    """The number of channels in message passing."""
     messages: bool = True
     """Pass messages down, up, right and left."""
     kernel: Count = 9
-    """How many cells wide a message is; an odd number."""
+    """The kernel width of message passing; an odd number."""
     upsample: Literal["learned", "bilinear"] = "learned"
-    """`learned` predicts 4 x 4 places in each cell, and so locates lanes more finely. SCNN's is `bilinear`."""
+    """`learned` predicts 4 x 4 positions per cell, and so locates lanes more finely. SCNN's is `bilinear`."""
     dropout: BelowOne = 0.1
-    """Before the scores."""
+    """Dropout before the logits."""
     background_weight: Amount = 0.4
-    """Of a background pixel in the loss, against 1 for a lane's."""
+    """The loss weight of a background pixel, against 1 for a lane pixel."""
     existence_weight: Amount = 0.1
-    """Of the loss for saying which lanes exist."""
+    """The weight of the lane existence loss."""
     smoothing: Count | None = None
-    """The side of the mean filter that points are sought under: by default 9 at a width of 800, and in proportion."""
+    """The size of the mean filter applied before points are picked: by default 9 per 800 pixels of width."""
     threshold: Fraction = 0.3
     """A point needs a smoothed probability above this."""
     points: Count | None = None
-    """Rows in which points are sought, 20/590 of the height apart. By default up to the highest training label."""
+    """The number of rows that get a point, 20/590 of the height apart. By default up to the highest training label."""
     iou: Fraction = 0.5
-    """F1 counts a lane as found above this overlap, of strokes 30/1640 of the image's width."""
+    """The IoU threshold of F1, for lanes drawn 30/1640 of the image's width thick."""
 
     @model_validator(mode="after")
     def _has_a_middle(self) -> Self:

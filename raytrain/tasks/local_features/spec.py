@@ -11,44 +11,44 @@ _JITTER = {"scale", "shift", "rotate"}
 
 class LocalFeaturesSpec(TaskSpec):
     size: Size = (128, 128)
-    """Of a stored patch, which is 24 scales wide. The orientation and the descriptor see its middle half."""
+    """The size of a stored patch, 24 keypoint scales wide. The orientation and the descriptor see its central half."""
     batch: Count = 128
     subtask: Literal["desc", "ori", "kp", "joint"] = "desc"
-    """What is trained: the descriptor, the orientation, the detector, or the chain of all three."""
+    """What is trained: the descriptor, the orientation estimator, the detector, or all three end to end."""
     finetune: Annotated[
         list[Module], BeforeValidator(lambda given: given.split("+") if isinstance(given, str) else given)
     ] = Field(["kp"], min_length=1)
-    """The modules that `joint` changes."""
+    """The networks that `joint` trains."""
     descriptor: Literal["lift", "l2net"] = "lift"
-    """`l2net` is a deeper network on 32 x 32 pixels, whose descriptors have unit length."""
+    """`l2net` is a deeper network on 32 x 32 pixels, with L2-normalised descriptors."""
     width: Count = 32
     """For `l2net`: the channels of its first layers."""
     activation: Literal["relu", "tanh"] = "relu"
-    """Of LIFT's descriptor."""
+    """The activation function in LIFT's descriptor."""
     pooling: Literal["average", "max", "l2"] = "average"
-    """Of LIFT's descriptor."""
+    """The pooling in LIFT's descriptor."""
     batch_norm: bool = True
-    """In LIFT's orientation and descriptor."""
+    """Use batch norm in LIFT's orientation estimator and descriptor."""
     input_norm: Literal["fixed", "dataset", "patch", "batch", "legacy"] = "fixed"
-    """Pixels are centred and scaled by 128, by the training patches, by each patch, by a batch norm, or as in 2016."""
+    """Normalise pixels by 128, by the training patches, by each patch, by batch norm, or as LIFT did in 2016."""
     softargmax: float = 10.0
-    """How sharply the detector's position and score follow its map's peak. Below 0, the score is the plain maximum."""
+    """The sharpness of the detector's soft-argmax, for position and score. Below 0, the score is the plain maximum."""
     loss: Literal["triplet", "pair", "hardest"] = "triplet"
-    """Of descriptors. `hardest` is a triplet with the nearest other point of the global batch as its negative."""
+    """The descriptor loss. `hardest` is a triplet loss with the hardest negative in the global batch."""
     margin: Amount | None = None
-    """By default 5, 4 and 1 for these three."""
+    """The margin of that loss: by default 5 for `triplet`, 4 for `pair` and 1 for `hardest`."""
     anchor_swap: bool = True
     """The negative is measured from whichever of the two matching patches it is nearer to."""
     stored_angle: Literal["detector", "upright"] = "detector"
-    """Where the orientation network is not used, patches are turned by the data's angles, or not at all."""
+    """Where the orientation network is not used, patches are rotated by the data's angles, or not at all."""
     rotation: bool = False
-    """Turn each patch by a random angle. Not for `desc`."""
+    """Rotate each patch by a random angle. Not for `desc`."""
     keypoints: Annotated[Count, Field(le=100_000)] = 1000
-    """The most that are found in an image."""
+    """The maximum number of keypoints per image."""
     detector: Literal["learned", "sift"] | None = None
-    """What finds them: by default the trained detector after `kp` or `joint`, and otherwise SIFT's."""
+    """The keypoint detector: by default the trained one after `kp` or `joint`, and otherwise SIFT's."""
     longest_side: Count = 640
-    """Sequences are shrunk to this for the figures of the whole pipeline."""
+    """For the metrics of the whole pipeline, images are shrunk to this size on their longest side."""
 
     @property
     def uses_encoder(self) -> bool:

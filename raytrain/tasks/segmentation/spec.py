@@ -14,12 +14,12 @@ class SegmentationSpec(TaskSpec):
     width: Count = 64
     """For `pyramid`: its channels."""
     finest_stride: Count = 8
-    """For `pyramid`: the stride of the finest map that it uses."""
+    """For `pyramid`: the stride of the finest feature map that it uses."""
     scale_down: Positive | None = None
-    """For `fcn8s`: each finer score starts with this share of the He variance of the one before."""
+    """For `fcn8s`: each finer score layer is initialised with a further factor of this on its He variance."""
     loss: Literal["cross_entropy", "soft_f1", "soft_iou"] = "cross_entropy"
-    """The soft losses are ratios of sums over the whole batch; `soft_f1` is of all classes but the first."""
+    """The soft losses are ratios of sums over the whole batch; `soft_f1` (Dice) is of all classes but the first."""
     class_weights: list[Amount] | None = None
-    """For `cross_entropy`: a factor for the pixels of each class, in class order."""
+    """For `cross_entropy`: the loss weight of each class, in class order."""
     divide_by: Literal["labelled", "all"] = "labelled"
-    """For `cross_entropy`: the pixels that its sum is divided by."""
+    """For `cross_entropy`: average over the labelled pixels, or over all."""

@@ -11,22 +11,22 @@ Fusion = Literal["avg", "last"]
 
 class Stream(Section):
     data: Data
-    """Its videos are joined with the task's own by name."""
+    """The stream's dataset. Its videos are matched to the task's by name."""
     kind: Literal["rgb", "flow", "spectrogram", "vectors"] = "rgb"
-    """What it holds."""
+    """What the stream holds."""
     project: Count | None = None
-    """As the task's own."""
+    """As the task's `project`, for this stream."""
     early_fusion: Fusion | None = None
-    """As the task's own."""
+    """As the task's `early_fusion`, for this stream."""
 
 
 class LstmSpec(Section):
     hidden: Count = 256
-    """Its width."""
+    """The LSTM's hidden size."""
     layers: Count = 1
-    """How many are stacked."""
+    """The number of LSTM layers."""
     pooling: Literal["avg", "last", "state", "reshape"] = "avg"
-    """Of its outputs. `state` is the last one without dropout, and `reshape` puts a loss on every frame."""
+    """How its outputs are pooled. `state` is the last one without dropout; `reshape` puts a loss on every frame."""
 
 
 class VideoSpec(ClipSpec):
@@ -39,24 +39,24 @@ class VideoSpec(ClipSpec):
     normalize: bool = True
     """Apply a layer norm to each frame's features. LRCN has none."""
     project: Count | None = None
-    """A linear layer to this width on each frame's features."""
+    """Project each frame's features to this size with a linear layer."""
     early_fusion: Fusion | None = None
-    """Make one vector of a clip's frames before the classifier."""
+    """Pool a clip's frames into one vector before the classifier."""
     input_fusion: Literal["concat", "avg", "maximum", "ibias", "state"] = "concat"
-    """How streams are joined. With `ibias` the others become first steps, and with `state` the LSTM's first state."""
+    """How streams are fused. With `ibias` the others become first steps, and with `state` the LSTM's initial state."""
     classifier: Literal["attention", "fc", "lstm"] = "attention"
     """`attention` is a transformer layer over the frames, and `fc` a linear layer on each."""
     late_fusion: Fusion = "avg"
     """For `fc`: how the frames' logits become the clip's."""
     lstm: LstmSpec = Field(default_factory=LstmSpec)
     dropout: BelowOne = 0.3
-    """Before the last layer."""
+    """Dropout before the last layer."""
     label_smoothing: Fraction = 0.1
-    """The share of the target spread over all classes."""
+    """The fraction of the target that is spread over all classes."""
     eval_clips: Count | Literal["all"] = 3
-    """How many evenly spread clips score a video; `all` takes one after another, `gap` apart."""
+    """How many evenly spaced clips a video is evaluated on; `all` takes consecutive clips, `gap` apart."""
     eval_crops: Literal[1, 2, 5, 10] = 1
-    """The centre; with its mirror; with the four corners of `crop`; or those five and their mirrors."""
+    """Test-time crops: the centre; plus its flip; plus the four corners of `crop`; or those five and their flips."""
     clip_fusion: Literal["avg", "last", "probabilities"] = "avg"
     """How the clips' logits become the video's."""
 
