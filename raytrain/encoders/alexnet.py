@@ -28,7 +28,9 @@ class AlexNet(nn.Module):
         for conv in (self.conv1, self.conv2):
             values = functional.max_pool2d(_response_norm(conv(values).relu_()), 3, 2)
             maps.append(values)
-        maps.append(functional.max_pool2d(self.conv5(self.conv4(self.conv3(values).relu_()).relu_()).relu_(), 3, 2))
+        for conv in (self.conv3, self.conv4, self.conv5):
+            values = conv(values).relu_()
+        maps.append(functional.max_pool2d(values, 3, 2))
         for layer in (self.fc6, self.fc7)[: max(0, (count or 5) - 3)]:
             maps.append(layer(maps[-1].permute(0, 2, 3, 1).flatten(1)).relu_()[:, :, None, None])
         return maps[:count]
@@ -36,7 +38,8 @@ class AlexNet(nn.Module):
 
 def _response_norm(values: Tensor) -> Tensor:
     """torch's own pools in 3-D, which a CPU cannot do in half precision."""
-    squares, channels = functional.pad(values.square(), (0, 0, 0, 0, 2, 2)), values.shape[1]
+    squares = functional.pad(values.square(), (0, 0, 0, 0, 2, 2))
+    channels = values.shape[1]
     return values * (1 + 2e-5 * sum(squares[:, start : start + channels] for start in range(5))) ** -0.75
 
 

@@ -22,17 +22,17 @@ def _norm_and_elu(channels: int) -> list[nn.Module]:
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, first: bool = False) -> None:
         super().__init__()
-        halves = inputs != outputs
+        downsamples = inputs != outputs
         self.residual = nn.Sequential(
             *([] if first else _norm_and_elu(inputs)),
-            # A halving window is padded at the bottom and right only, as in TensorFlow.
-            *([nn.ZeroPad2d((0, 1, 0, 1))] if halves else []),
-            nn.Conv2d(inputs, outputs, 3, stride=2 if halves else 1, padding=0 if halves else 1, bias=False),
+            # A strided window is padded at the bottom and right only, as in TensorFlow.
+            *([nn.ZeroPad2d((0, 1, 0, 1))] if downsamples else []),
+            nn.Conv2d(inputs, outputs, 3, stride=2 if downsamples else 1, padding=0 if downsamples else 1, bias=False),
             *_norm_and_elu(outputs),
             nn.Dropout(_DROPOUT),
             nn.Conv2d(outputs, outputs, 3, padding=1),
         )
-        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride=2, bias=False) if halves else nn.Identity()
+        self.shortcut = nn.Conv2d(inputs, outputs, 1, stride=2, bias=False) if downsamples else nn.Identity()
 
     def forward(self, maps: Tensor) -> Tensor:
         return self.residual(maps).add_(self.shortcut(maps))

@@ -20,33 +20,34 @@ class _Readers(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
         result = function(*args, **kwargs or {})
-        if any(isinstance(each, Tensor) for each in tree_leaves(result)):  # asking for a shape reads no values
-            for each in tree_leaves((args, kwargs)):
-                if isinstance(each, Tensor) and each in self.of:
-                    self.of[each].append(function)
+        if any(isinstance(leaf, Tensor) for leaf in tree_leaves(result)):  # asking for a shape reads no values
+            for leaf in tree_leaves((args, kwargs)):
+                if isinstance(leaf, Tensor) and leaf in self.of:
+                    self.of[leaf].append(function)
         return result
 
 
 @torch.no_grad()
 def fold_batch_norms(network: nn.Module, example: Tensor) -> None:
     """A pair is folded if, on `example`, each runs once and nothing but the norm reads the convolution's output."""
-    readers, made_by, pairs, calls = _Readers(), {}, [], []
+    readers = _Readers()
+    producers, pairs, calls = {}, [], []
 
-    def note(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         calls.append(layer)
         if type(layer) in _CONVOLUTIONS:
-            made_by[output], readers.of[output] = layer, []
-        elif inputs[0] in made_by:
-            pairs.append((made_by[inputs[0]], layer, inputs[0]))
+            producers[output], readers.of[output] = layer, []
+        elif inputs[0] in producers:
+            pairs.append((producers[inputs[0]], layer, inputs[0]))
 
-    layers = [each for each in network.modules() if type(each) in (*_CONVOLUTIONS, nn.BatchNorm2d)]
-    hooks = [layer.register_forward_hook(note) for layer in layers]
+    layers = [layer for layer in network.modules() if type(layer) in (*_CONVOLUTIONS, nn.BatchNorm2d)]
+    hooks = [layer.register_forward_hook(record) for layer in layers]
     with readers:
         network(example)
     for hook in hooks:
         hook.remove()
-    for conv, norm, between in pairs:
-        if calls.count(conv) == calls.count(norm) == len(readers.of[between]) == 1 and norm.track_running_stats:
+    for conv, norm, conv_output in pairs:
+        if calls.count(conv) == calls.count(norm) == len(readers.of[conv_output]) == 1 and norm.track_running_stats:
             statistics = (norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias)
             conv.weight, conv.bias = fuse_conv_bn_weights(conv.weight, conv.bias, *statistics)  # type: ignore[arg-type]
             norm.__class__ = nn.Identity

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_WIDEST = 4
-_FEWEST_CHANNELS = 128
+_MAX_WIDTH = 4
+_MIN_CHANNELS = 128
 
 
 class NarrowConv2d(nn.Conv2d):
@@ -21,7 +21,7 @@ class NarrowConv2d(nn.Conv2d):
                 bias = None if self.bias is None else self.bias.float()
                 return self._conv_forward(input.float(), self.weight.float(), bias).to(torch.get_autocast_dtype("cpu"))
         width = -(-width // self.stride[1])
-        if height < 3 or width > _WIDEST or batch < 4 * width or batch % 2 or channels < _FEWEST_CHANNELS:
+        if height < 3 or width > _MAX_WIDTH or batch < 4 * width or batch % 2 or channels < _MIN_CHANNELS:
             return super().forward(input)
         # Two halves, because torch keeps a small batch of one away from oneDNN.
         halves = input.unflatten(0, (2, -1)).permute(0, 2, 3, 4, 1).contiguous(memory_format=torch.channels_last_3d)

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 class _InPlaceElu(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, values: Tensor) -> Tensor:
-        below = values.clamp(max=0).float().mul_(math.log2(math.e)).exp2_().sub_(1)
-        values.clamp_(min=below.to(values.dtype))
-        context.mark_dirty(values)
-        context.save_for_backward(values)
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        negative_part = values.clamp(max=0).float().mul_(math.log2(math.e)).exp2_().sub_(1)
+        values.clamp_(min=negative_part.to(values.dtype))
+        ctx.mark_dirty(values)
+        ctx.save_for_backward(values)
         return values
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Tensor:
-        return context.saved_tensors[0].clamp(max=0).add_(1).mul_(gradient)
+    def backward(ctx: Any, grad_output: Tensor) -> Tensor:
+        return ctx.saved_tensors[0].clamp(max=0).add_(1).mul_(grad_output)
 
 
 class QuickElu(nn.ELU):

@@ -34,7 +34,8 @@ class Vgg16(nn.Module):
         self.convs, inputs = nn.ModuleDict(), 3
         for group, widths in enumerate(GROUPS, 1):
             for index, width in enumerate(widths, 1):
-                self.convs[f"conv{group}_{index}"], inputs = nn.Conv2d(inputs, width, 3, padding=1), width
+                self.convs[f"conv{group}_{index}"] = nn.Conv2d(inputs, width, 3, padding=1)
+                inputs = width
         self.fc = nn.ModuleList([nn.Conv2d(512, 4096, 7, padding=3), nn.Conv2d(4096, 4096, 1)] if fc else [])
         for layer in self.layers():
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
@@ -49,9 +50,10 @@ class Vgg16(nn.Module):
             for name in (f"conv{group}_{index + 1}" for index in range(len(widths))):
                 values = maps[name] = self.convs[name](values).relu_()
             values = maps[f"pool{group}"] = functional.max_pool2d(values, 2, ceil_mode=True)
-            maps = {name: each for name, each in maps.items() if name in _FEATURES.names}
-        for layer in self.fc if "fc7" in _FEATURES.names[:count] else ():
-            values = maps["fc7"] = functional.dropout(layer(values).relu_(), 0.5, self.training)
+            maps = {name: output for name, output in maps.items() if name in _FEATURES.names}
+        if "fc7" in _FEATURES.names[:count]:
+            for layer in self.fc:
+                values = maps["fc7"] = functional.dropout(layer(values).relu_(), 0.5, self.training)
         return list(maps.values())[:count]
 
 
@@ -74,7 +76,8 @@ class DilatedVgg16(nn.Module):
         for group, widths in enumerate(GROUPS):
             layers, dilation = nn.Sequential(), 2 if group == 4 else 1
             for width in widths:
-                conv, inputs = nn.Conv2d(inputs, width, 3, padding=dilation, dilation=dilation, bias=False), width
+                conv = nn.Conv2d(inputs, width, 3, padding=dilation, dilation=dilation, bias=False)
+                inputs = width
                 nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
                 layers.extend([conv, nn.BatchNorm2d(width, 1e-3, momentum), nn.ReLU(inplace=True)])
             self.groups.append(layers.append(nn.MaxPool2d(2, ceil_mode=True)) if group < 3 else layers)

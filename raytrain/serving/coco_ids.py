@@ -41,14 +41,14 @@ def _annotation_files(
     roots = {image.parent: None for image in images}
     for _ in range(_FOLDERS_ABOVE):
         roots |= dict.fromkeys(root.parent for root in roots if root.is_local or "/" in root.path)
-    found = {file: root for root in roots for file in [*_json_files(root), *_json_files(root / "annotations")]}
+    root_of = {file: root for root in roots for file in [*_json_files(root), *_json_files(root / "annotations")]}
     root = StoragePath.parse(data.root)
     if any(image.uri.startswith(f"{root.head}{root.path}/") for image in images):
-        found |= dict.fromkeys(map(root.at, files_in(root, (".json",))), root)
+        root_of |= dict.fromkeys(map(root.at, files_in(root, (".json",))), root)
     # The task's own kind of annotations first, and then the small before the large: a split before the whole.
     is_captions = isinstance(data, CocoCaptions)
-    for file in sorted(found, key=lambda file: (("caption" in file.name.lower()) != is_captions, _size(file))):
-        yield found[file], file
+    for file in sorted(root_of, key=lambda file: (("caption" in file.name.lower()) != is_captions, _size(file))):
+        yield root_of[file], file
 
 
 def _json_files(folder: StoragePath) -> list[StoragePath]:

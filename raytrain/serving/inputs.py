@@ -41,25 +41,26 @@ class FoundInputs:
 
 def find_inputs(given: Sequence[str | os.PathLike[str]], outputs: OutputFolder, only_videos: bool) -> FoundInputs:
     """With `only_videos`, the pictures in a folder are one video's frames."""
-    found, groups = FoundInputs(), []
+    result, groups = FoundInputs(), []
     predictions = {real_path(file) for file in outputs.recorded()}
     for argument in map(StoragePath.parse, given):
         base, files = _expand(argument) if _is_utf8(argument) else (argument.parent, [argument])
-        found.faults += (faults := [_name_fault(file) for file in files if not _is_utf8(file)])
+        faults = [_name_fault(file) for file in files if not _is_utf8(file)]
+        result.faults += faults
         files = list(filter(_is_utf8, files))
         if predictions and (earlier := {file for file in files if real_path(file) in predictions}):
             # A search of a folder that holds --out comes upon them. Anything else asks for them.
             if argument.is_file() or not f"{real_path(outputs.place)}/".startswith(f"{real_path(base)}/"):
                 raise InputError(f"{argument} is an input, and an earlier prediction in --out; choose another --out")
             files = [file for file in files if file not in earlier]
-            found.earlier_predictions += len(earlier)
+            result.earlier_predictions += len(earlier)
         if not (faults or any(file.is_file() for file in files)):
-            found.absent.append(argument)
+            result.absent.append(argument)
         if only_videos:
             files = [file if _is_video(file) or not file.is_file() else file.parent for file in files]
         groups.append((base, files))
-    found.inputs = _named(groups, only_videos)
-    return found
+    result.inputs = _named(groups, only_videos)
+    return result
 
 
 def _is_utf8(file: StoragePath) -> bool:
@@ -92,27 +93,27 @@ def _is_video(file: StoragePath) -> bool:
     return file.path.lower().endswith(VIDEO_SUFFIXES)
 
 
-def _expand(place: StoragePath) -> tuple[StoragePath, list[StoragePath]]:
-    """The folder that an argument's files count from, and those files."""
-    if place.is_folder():
+def _expand(argument: StoragePath) -> tuple[StoragePath, list[StoragePath]]:
+    """The folder that an argument's files are relative to, and those files."""
+    if argument.is_folder():
         try:
-            return place, [place.at(path) for path in files_in(place, _SUFFIXES)]
+            return argument, [argument.at(path) for path in files_in(argument, _SUFFIXES)]
         except OSError as error:
-            raise InputError(f"cannot list {error.filename or place}: {error.strerror or error}") from None
-    if place.is_file() and place.name.lower().endswith(_LIST_SUFFIXES):
-        return _listed(place)
-    if place.is_file() or not glob.has_magic(place.path):
-        return place.parent, [place]  # if it is missing, it is named with the unreadable ones
-    base = place.at(posixpath.dirname(re.split(r"[*?\[]", place.path)[0]))
-    if not place.is_local:
-        raise InputError(f"{place}: patterns work only on a disk; give the folder {base} or a list of files")
-    paths = sorted(glob.glob(place.path, recursive=True))
+            raise InputError(f"cannot list {error.filename or argument}: {error.strerror or error}") from None
+    if argument.is_file() and argument.name.lower().endswith(_LIST_SUFFIXES):
+        return _listed(argument)
+    if argument.is_file() or not glob.has_magic(argument.path):
+        return argument.parent, [argument]  # if it is missing, it is named with the unreadable ones
+    base = argument.at(posixpath.dirname(re.split(r"[*?\[]", argument.path)[0]))
+    if not argument.is_local:
+        raise InputError(f"{argument}: patterns work only on a disk; give the folder {base} or a list of files")
+    paths = sorted(glob.glob(argument.path, recursive=True))
     wanted = [path for path in paths if path.lower().endswith(_SUFFIXES) and not is_stray(base.relative(path))]
-    return base, [file for file in map(place.at, wanted) if not os.path.isdir(file.path)]
+    return base, [file for file in map(argument.at, wanted) if not os.path.isdir(file.path)]
 
 
 def _listed(file: StoragePath) -> tuple[StoragePath, list[StoragePath]]:
-    """A dataset's list. Its paths count from its folder, the one above (CULane) or one beside it (UCF101)."""
+    """A dataset's list. Its paths are relative to its folder, the one above (CULane) or one beside it (UCF101)."""
     paths = []
     for index, (number, line) in enumerate(lines_of(file)):
         if match := _LISTED.match(line.replace("\\/", "/").replace("\\", "/")):

@@ -7,6 +7,7 @@ Ray's workers share no lock and object storage cannot append. They are merged wh
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -25,7 +26,7 @@ from raytrain.formats.own_outputs import RECORD_FORMAT, RECORDS, read_record
 from raytrain.storage import PARTIAL, StoragePath, whole_name
 
 _STAGING = ".raytrain/staging"
-_REQUESTS_AT_ONCE = 32
+_CONCURRENT_REQUESTS = 32
 _CHUNK_BYTES = 4 << 20
 T = TypeVar("T")
 R = TypeVar("R")
@@ -58,8 +59,9 @@ class OutputFolder:
             return not name.endswith(PARTIAL) and _checksum_of(self.place / name) not in written
 
         with refusing_unwritable(self.place):
-            files, checksums = self._files(names), self._checksums(self._record_files())
-            return [self.place / name for name, found in zip(files, self._map(is_foreign, files), strict=True) if found]
+            files = self._files(names)
+            checksums = self._checksums(self._record_files())
+            return [self.place / name for name in itertools.compress(files, self._map(is_foreign, files))]
 
     def claim(self, names: Collection[str]) -> list[StoragePath]:
         """Refuses foreign files under these names, and returns those that this command wrote there earlier."""
@@ -105,7 +107,8 @@ class OutputFolder:
             parent = (self.place / _STAGING / self.command).path if self.place.is_local else tempfile.gettempdir()
             os.makedirs(parent, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=parent) as folder:
-                yield (staged := StoragePath.parse(folder))
+                staged = StoragePath.parse(folder)
+                yield staged
                 files = {staged.relative(path): staged.at(path) for path in staged.files()}
                 self._record({name: [_checksum_of(file)] for name, file in files.items()})
                 self._map(lambda name: _move(files[name], self.place / name), files)
@@ -118,8 +121,8 @@ class OutputFolder:
             self._map(StoragePath.remove, records)
 
     def _files(self, names: Iterable[str]) -> list[str]:
-        places = [self.place / name for name in names]
-        paths = [path for place in places for path in ([place.path] if place.is_file() else place.files())]
+        entries = [self.place / name for name in names]
+        paths = [path for entry in entries for path in ([entry.path] if entry.is_file() else entry.files())]
         return [self.place.relative(path) for path in paths]
 
     def _record(self, checksums: Mapping[str, list[str]], durable: bool = False) -> StoragePath:
@@ -141,7 +144,7 @@ class OutputFolder:
         return dict(checksums)
 
     def _map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_CONCURRENT_REQUESTS) as pool:
             return list((map if self.place.is_local else pool.map)(work, items))
 
 

@@ -69,7 +69,7 @@ class Frames:
             frames = self._from_file(lambda opened: dict(opened.frames(wanted, size)))
         else:
             frames = {number: Picture.of(self._images[number], [size], rendering).pixels[size] for number in wanted}
-        return [np.stack([frames[number] for number in own]) for own in numbers.tolist()]
+        return [np.stack([frames[number] for number in clip]) for clip in numbers.tolist()]
 
     def _from_file(self, read: Callable[[video.Video], Any]) -> Any:
         assert self._file

@@ -26,8 +26,8 @@ class BoxEncoder:
 
     def __call__(self, bgr_image: np.ndarray, boxes: Sequence[Sequence[float]] | np.ndarray) -> np.ndarray:
         crops = (self._crop(bgr_image, box) for box in boxes)
-        found = [self._features(np.stack(batch)) for batch in batched(crops, _BATCH)]
-        return np.concatenate([np.zeros((0, self.length), np.float32), *found])
+        features = [self._features(np.stack(batch)) for batch in batched(crops, _BATCH)]
+        return np.concatenate([np.zeros((0, self.length), np.float32), *features])
 
     def _crop(self, image: np.ndarray, box: Sequence[float] | np.ndarray) -> np.ndarray:
         left, top, right, bottom = crop_of(box, self.size, image.shape[:2])
@@ -40,8 +40,8 @@ class BoxEncoder:
 def crop_of(box: Sequence[float] | np.ndarray, size: Sequence[int], frame: Sequence[int]) -> list[int]:
     """Left, top, right and bottom: the box's height, and about its centre the width that the model's shape asks for."""
     x, y, width, height = box
-    reach = height * size[1] / size[0] / 2
-    corners = np.array([x + width / 2 - reach, y, x + width / 2 + reach, y + height]).astype(int)
+    half_width = height * size[1] / size[0] / 2
+    corners = np.array([x + width / 2 - half_width, y, x + width / 2 + half_width, y + height]).astype(int)
     return list(corners.clip(0, [frame[1] - 1, frame[0] - 1] * 2).tolist())
 
 

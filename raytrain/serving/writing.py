@@ -31,7 +31,7 @@ from raytrain.tasks.reporting import Collected
 TABLE, OVERLAYS = "predictions.parquet", "overlays"
 _COMMON = {"input": pa.string(), "name": pa.string(), "frame": pa.int32(), "height": pa.int32(), "width": pa.int32()}
 _FRAME_PIXELS_PER_BATCH = 1 << 23
-_ROWS_READ = 128
+_ROWS_PER_READ = 128
 _ROW_GROUP_BYTES = 16 << 20
 T = TypeVar("T")
 R = TypeVar("R")
@@ -62,38 +62,34 @@ class Writer:
     def __init__(self, predictor: Predictor, destination: Destination, threads: int) -> None:
         self.predictor, self.to, self.threads = predictor, destination, threads
         example = predictor.example()
-        self._columns = {name: each.columns(example.get(name, {})) for name, each in predictor.reporters.items()}
-        own = {f"{name}/{key}": kind for name, columns in self._columns.items() for key, kind in columns.items()}
-        self.schema = pa.schema(_COMMON | own | {"error": pa.string()})
+        reporters = predictor.reporters.items()
+        self._columns = {task: reporter.columns(example.get(task, {})) for task, reporter in reporters}
+        types = {f"{task}/{key}": dtype for task, columns in self._columns.items() for key, dtype in columns.items()}
+        self.schema = pa.schema(_COMMON | types | {"error": pa.string()})
 
     def tables(self, inputs: Sequence[Input]) -> Iterator[pa.Table]:
-        images = [_Frame(each) for each in inputs if not each.is_video]
+        predictor = self.predictor
+        images = [_Frame(given) for given in inputs if not given.is_video]
+        videos = [given for given in inputs if given.is_video]
         # Whole batches side by side keep the cores busier than threads within one batch do.
-        lanes = self.threads if len(images) > self.threads * self.predictor.batch or len(images) < len(inputs) else 1
-        with tuned(self.predictor.device, self.threads // lanes), ThreadPoolExecutor(lanes) as pool:
-            yield from (
-                table for table, _ in _in_order(pool, lanes, self._predict, batched(images, self.predictor.batch))
-            )
-            videos = [each for each in inputs if each.is_video]
-            wholes = (
-                _in_order(pool, lanes, self._predict_video, videos)
-                if self.predictor.clip_tasks
-                else [None] * len(videos)
-            )
-            for each, whole in zip(videos, wholes, strict=True):
-                table, of_video = whole or (None, {})
+        workers = self.threads if videos or len(images) > self.threads * predictor.batch else 1
+        with tuned(predictor.device, self.threads // workers), ThreadPoolExecutor(workers) as pool:
+            for table, _ in _in_order(pool, workers, self._predict, batched(images, predictor.batch)):
+                yield table
+            per_video = _in_order(pool, workers, self._predict_video, videos)
+            for given in videos:
+                table, of_video = next(per_video) if predictor.clip_tasks else (None, {})
                 if table:
                     yield table
-                if (table and not of_video) or not (
-                    self.predictor.image_tasks or (self.to.overlays and each.file.is_file())
-                ):
+                is_unreadable = table and not of_video
+                if is_unreadable or not (predictor.image_tasks or (self.to.overlays and given.file.is_file())):
                     continue
                 try:
-                    yield from self._video(each, of_video, pool, lanes)
+                    yield from self._video(given, of_video, pool, workers)
                 except video.Unreadable as error:
-                    yield self._table([{"error": f"{each.file}: {error}"}])
+                    yield self._table([{"error": f"{given.file}: {error}"}])
 
-    def _video(self, given: Input, of_video: Predictions, pool: ThreadPoolExecutor, lanes: int) -> Iterator[pa.Table]:
+    def _video(self, given: Input, of_video: Predictions, pool: ThreadPoolExecutor, workers: int) -> Iterator[pa.Table]:
         with contextlib.ExitStack() as stack:
             clip = stack.enter_context(video.opened(given.file))
             append = None
@@ -102,20 +98,21 @@ class Writer:
                 append = stack.enter_context(video.writing(overlay, clip.rate))
             frames = (_Frame(given, number, image, of_video) for number, image in enumerate(clip.images()))
             size = max(1, min(self.predictor.batch, _FRAME_PIXELS_PER_BATCH // max(1, clip.pixels)))
-            for table, drawn in _in_order(pool, lanes, self._predict, batched(frames, size)):
-                for image in drawn if append else ():
-                    append(image)  # type: ignore[misc]
+            for table, drawn in _in_order(pool, workers, self._predict, batched(frames, size)):
+                if append:
+                    for image in drawn:
+                        append(image)
                 if self.predictor.image_tasks:
                     yield table
 
     def _predict_video(self, given: Input) -> tuple[pa.Table, Predictions]:
         """One row for the whole of it."""
         try:
-            found = self.predictor.video(given.file.uri)
+            predictions = self.predictor.video(given.file.uri)
         except InputError as error:
             return self._table([{"error": str(error)}]), {}
-        self.to.folder.write(self._files(given.name, found))
-        return self._table([{"input": str(given.file), "name": given.name, **self._cells(found)}]), found
+        self.to.folder.write(self._files(given.name, predictions))
+        return self._table([{"input": str(given.file), "name": given.name, **self._cells(predictions)}]), predictions
 
     def _files(self, name: str, predictions: Predictions) -> dict[str, bytes]:
         return {
@@ -125,7 +122,7 @@ class Writer:
         }
 
     def _cells(self, predictions: Predictions) -> dict[str, Any]:
-        return {f"{task}/{key}": own[key] for task, own in predictions.items() for key in self._columns[task]}
+        return {f"{task}/{key}": predictions[task][key] for task in predictions for key in self._columns[task]}
 
     def _predict(self, frames: list[_Frame]) -> tuple[pa.Table, list[Image.Image]]:
         """Also returns the overlays of a video's frames."""
@@ -138,15 +135,16 @@ class Writer:
                 read.append((frame, Picture.of(given, self.predictor.sizes, self.predictor.rendering)))
             except InputError as error:
                 rows.append({"error": str(error)})
-        found = self.predictor.predictions([picture for _, picture in read]) if read else ()
-        for (frame, picture), predictions in zip(read, found, strict=True):
+        results = self.predictor.predictions([picture for _, picture in read]) if read else ()
+        for (frame, picture), predictions in zip(read, results, strict=True):
             row = dict(zip(_COMMON, (str(frame.of.file), frame.name, frame.number, *picture.frame), strict=True))
             rows.append(row | self._cells(predictions))
             files |= self._files(frame.name, predictions)
             if self.to.overlays and frame.image:
                 drawn.append(self.predictor.drawn(picture, predictions | frame.of_video))
             elif self.to.overlays:
-                self.predictor.drawn(picture, predictions).save(encoded := io.BytesIO(), "JPEG", quality=90)
+                encoded = io.BytesIO()
+                self.predictor.drawn(picture, predictions).save(encoded, "JPEG", quality=90)
                 files[f"{OVERLAYS}/{frame.name}.jpg"] = encoded.getvalue()
         self.to.folder.write(files)
         return self._table(rows), drawn
@@ -163,15 +161,16 @@ class Writer:
             return self._collect(folder, inputs, time.monotonic() - started), faults
 
     def _write_table(self, tables: Iterable[pa.Table], target: StoragePath) -> list[str]:
-        schema, faults, waiting = self.schema.remove(len(self.schema) - 1), [], []
+        schema = self.schema.remove(len(self.schema) - 1)
+        faults, pending = [], []
         with target.writing() as file, pq.ParquetWriter(file, schema, use_dictionary=False) as writer:
             for table in tables:
                 faults += table["error"].drop_null().to_pylist()
-                waiting.append(table.filter(pc.is_null(table["error"])).drop_columns("error").cast(schema))
-                if sum(each.nbytes for each in waiting) > _ROW_GROUP_BYTES:
-                    writer.write_table(pa.concat_tables(waiting))
-                    waiting.clear()
-            writer.write_table(pa.concat_tables([schema.empty_table(), *waiting]))
+                pending.append(table.filter(pc.is_null(table["error"])).drop_columns("error").cast(schema))
+                if sum(part.nbytes for part in pending) > _ROW_GROUP_BYTES:
+                    writer.write_table(pa.concat_tables(pending))
+                    pending.clear()
+            writer.write_table(pa.concat_tables([schema.empty_table(), *pending]))
         return faults
 
     def _collect(self, folder: StoragePath, inputs: Sequence[Input], seconds: float) -> int:
@@ -180,11 +179,10 @@ class Writer:
             for task, reporter in self.predictor.reporters.items():
                 names = {name: name for name in _COMMON} | {f"{task}/{key}": key for key in self._columns[task]}
                 mark = f"{task}/{next(iter(self._columns[task]))}"  # a task on clips has no value in a frame's row
-                count = sum(len(each[mark].drop_null()) for each in stored.iter_batches(_ROWS_READ, columns=[mark]))
-                own = (
-                    each.filter(each[mark].is_valid()) for each in stored.iter_batches(_ROWS_READ, columns=list(names))
-                )
-                batches = (each.rename_columns(names) for each in own if len(each))
+                count = sum(len(rows[mark].drop_null()) for rows in stored.iter_batches(_ROWS_PER_READ, columns=[mark]))
+                all_rows = stored.iter_batches(_ROWS_PER_READ, columns=list(names))
+                task_rows = (rows.filter(rows[mark].is_valid()) for rows in all_rows)
+                batches = (rows.rename_columns(names) for rows in task_rows if len(rows))
                 data = reporter.spec.data
                 image_ids = coco_image_ids(inputs, data) if isinstance(data, Coco | CocoCaptions) else {}
                 reporter.collect(Collected(count, seconds, batches, image_ids), folder / task, self.to.extras)
@@ -192,7 +190,7 @@ class Writer:
 
 
 def _as_cell(value: Any) -> Any:
-    return [_as_cell(each) for each in value] if isinstance(value, np.ndarray) and value.ndim > 1 else value
+    return [_as_cell(row) for row in value] if isinstance(value, np.ndarray) and value.ndim > 1 else value
 
 
 def _in_order(pool: ThreadPoolExecutor, ahead: int, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
@@ -202,4 +200,4 @@ def _in_order(pool: ThreadPoolExecutor, ahead: int, work: Callable[[T], R], item
         pending.append(pool.submit(work, item))
         if len(pending) > ahead:
             yield pending.popleft().result()
-    yield from (each.result() for each in pending)
+    yield from (future.result() for future in pending)

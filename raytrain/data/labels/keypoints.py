@@ -25,13 +25,13 @@ def grey(content: bytes) -> Pixels:
 
 
 def sift_keypoints(image: Pixels) -> np.ndarray:
-    """One per place, the strongest first."""
-    found = np.array(
-        [(*each.pt, each.size / 2, math.radians(each.angle), -each.response) for each in _sift().detect(image)]
-    )
-    found = found.reshape(-1, 5)
-    found = found[np.lexsort(found.T)]
-    return found[np.sort(np.unique(found[:, :2].round(), axis=0, return_index=True)[1]), :4]
+    """One per location, the strongest first."""
+    detected = _sift().detect(image)
+    rows = np.array([(*point.pt, point.size / 2, math.radians(point.angle), -point.response) for point in detected])
+    rows = rows.reshape(-1, 5)
+    rows = rows[np.lexsort(rows.T)]
+    _, strongest = np.unique(rows[:, :2].round(), axis=0, return_index=True)
+    return rows[np.sort(strongest), :4]
 
 
 def sift_descriptors(image: Pixels, keypoints: np.ndarray) -> np.ndarray:
@@ -56,21 +56,21 @@ def _sift() -> Any:
     return cv2.SIFT.create(enable_precise_upscale=True)
 
 
-def projected(places: np.ndarray, homography: np.ndarray) -> np.ndarray:
-    """... x 2 places through one 3 x 3 matrix, or through one each."""
-    moved = (homography[..., :2] * places[..., None, :]).sum(-1) + homography[..., 2]
+def projected(points: np.ndarray, homography: np.ndarray) -> np.ndarray:
+    """... x 2 points through one 3 x 3 matrix, or through one each."""
+    moved = (homography[..., :2] * points[..., None, :]).sum(-1) + homography[..., 2]
     return np.asarray(moved[..., :2] / moved[..., 2:])
 
 
 def carried(keypoints: np.ndarray, homography: np.ndarray) -> np.ndarray:
     """The scale follows the root of the local Jacobian's determinant, and the angle its nearest rotation."""
-    places = projected(keypoints[:, :2], homography)
+    points = projected(keypoints[:, :2], homography)
     depths = keypoints[:, :2] @ homography[2, :2] + homography[2, 2]
-    jacobians = (homography[:2, :2] - places[:, :, None] * homography[2, :2]) / depths[:, None, None]
+    jacobians = (homography[:2, :2] - points[:, :, None] * homography[2, :2]) / depths[:, None, None]
     (a, b), (c, d) = jacobians.transpose(1, 2, 0)
-    return np.column_stack(
-        [places, keypoints[:, 2] * np.sqrt(np.abs(a * d - b * c)), keypoints[:, 3] + np.arctan2(c - b, a + d)]
-    )
+    scales = keypoints[:, 2] * np.sqrt(np.abs(a * d - b * c))
+    angles = keypoints[:, 3] + np.arctan2(c - b, a + d)
+    return np.column_stack([points, scales, angles])
 
 
 def patch_maps(keypoints: np.ndarray, reach: float) -> np.ndarray:
@@ -101,9 +101,8 @@ class Pyramid:
             self._levels.append(cv2.pyrDown(self._levels[-1]))
         matrix = np.array([[0.5**level], [0.5**level], [1]]) * matrix @ to_patch
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        return np.asarray(
-            cv2.warpPerspective(self._levels[level], matrix, (side, side), None, flags, cv2.BORDER_REPLICATE)
-        )
+        patch = cv2.warpPerspective(self._levels[level], matrix, (side, side), None, flags, cv2.BORDER_REPLICATE)
+        return np.asarray(patch)
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class PatchDecoder(PartsDecoder):
 
 
 def _cell(sheet: Pixels, cell: int) -> Pixels:
-    top, left = (SHEET_CELL * each for each in divmod(cell, SHEET_COLUMNS))
+    top, left = (SHEET_CELL * index for index in divmod(cell, SHEET_COLUMNS))
     if sheet.shape != (SHEET_CELL * SHEET_COLUMNS,) * 2:
         raise ValueError(f"a sheet of patches is 1024 x 1024, not {sheet.shape[0]} x {sheet.shape[1]}")
     return sheet[top : top + SHEET_CELL, left : left + SHEET_CELL]
@@ -135,9 +134,7 @@ def _lit(patch: Pixels, light: Sequence[float], seed: Sequence[float]) -> Pixels
         return patch
     contrast, brightness, noise, blur = light
     values = cv2.GaussianBlur(patch, (0, 0), blur * len(patch)) if blur * len(patch) > 0.3 else patch
-    chance = np.random.default_rng(np.array(seed).view(np.uint64))
-    grain = chance.standard_normal(patch.shape, np.float32) * np.float32(noise)
-    return np.asarray(
-        (np.float32(contrast) * values + np.float32(128 * (1 - contrast) + brightness + 0.5) + grain).clip(0, 255),
-        np.uint8,
-    )
+    rng = np.random.default_rng(np.array(seed).view(np.uint64))
+    grain = rng.standard_normal(patch.shape, np.float32) * np.float32(noise)
+    offset = np.float32(128 * (1 - contrast) + brightness + 0.5)
+    return np.asarray((np.float32(contrast) * values + offset + grain).clip(0, 255), np.uint8)

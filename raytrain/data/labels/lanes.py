@@ -34,8 +34,9 @@ def slots_of(lanes: Sequence[Lane], slots: int) -> list[int]:
         if len(lane) >= 2:
             (top_x, top_y), (bottom_x, bottom_y) = lane[lane[:, 1].argmin()], lane[lane[:, 1].argmax()]
             angles[index] = np.arctan2(bottom_y - top_y, top_x - bottom_x)
-    left, chosen = sum(angle <= np.pi / 2 for angle in angles.values()), [0] * len(lanes)
-    for slot, index in enumerate(sorted(angles, key=angles.__getitem__), (slots + 1) // 2 - left + 1):
+    left_count = sum(angle <= np.pi / 2 for angle in angles.values())
+    chosen = [0] * len(lanes)
+    for slot, index in enumerate(sorted(angles, key=angles.__getitem__), (slots + 1) // 2 - left_count + 1):
         chosen[index] = slot if 1 <= slot <= slots else 0
     return chosen
 
@@ -69,7 +70,7 @@ class LaneMaskDecoder:
         if present != {slot for slot, flag in enumerate(flags, 1) if flag}:
             raise NoSuchClass(
                 f"the mask holds the lanes {sorted(present)}, but its flags in the list are "
-                f"{' '.join(str(int(each)) for each in flags)}. Mend either, or set draw_masks: true under data"
+                f"{' '.join(str(int(flag)) for flag in flags)}. Mend either, or set draw_masks: true under data"
             )
         return mask
 

@@ -15,13 +15,13 @@ from raytrain.storage import StoragePath
 
 _FIRST_SAMPLE, _FULL_SAMPLE = 8, 128
 _SUFFIXES = (".png", ".tif", ".tiff", ".pgm")
-_USUAL_SHARE = 0.95
+_USUAL_QUANTILE = 0.95
 _BITS_THAT_BLACKEN = 4  # a range this much too wide leaves 16 levels
 
 
 def rendering_of(datasets: Mapping[str, Dataset]) -> Rendering:
     """One for all the tasks of a model, since they share a decoded image when predicting."""
-    bits = {task: found for task, dataset in datasets.items() if (found := _bits_of(dataset))}
+    bits = {task: depth for task, dataset in datasets.items() if (depth := _bits_of(dataset))}
     if not bits:
         return Rendering()
     fewest, most = min(bits, key=bits.__getitem__), max(bits, key=bits.__getitem__)
@@ -42,7 +42,7 @@ def _bits_of(dataset: Dataset) -> int | None:
     if depths.count(16) < 2:  # otherwise more images could not change it
         depths = depths_in(_FULL_SAMPLE) or depths
     # A rare image of a far wider range is clipped, and does not darken all the others.
-    usual = depths[int(_USUAL_SHARE * (len(depths) - 1))]
+    usual = depths[int(_USUAL_QUANTILE * (len(depths) - 1))]
     return max(depth for depth in depths if depth < usual + _BITS_THAT_BLACKEN)
 
 

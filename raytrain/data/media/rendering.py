@@ -41,9 +41,9 @@ class Rendering:
             return rgba.convert("RGB")
         shown = ImageStat.Stat(rgba.convert("L"), alpha)
         is_white = shown.count[0] and shown.mean[0] > _NEARLY_WHITE
-        ground = Image.new("RGB", rgba.size, "black" if is_white else "white")
-        ground.paste(rgba, mask=alpha)
-        return ground
+        background = Image.new("RGB", rgba.size, "black" if is_white else "white")
+        background.paste(rgba, mask=alpha)
+        return background
 
 
 DEFAULT = Rendering()

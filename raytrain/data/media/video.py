@@ -13,7 +13,7 @@ from raytrain.storage import StoragePath
 
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv")
 _FRAMES_THAT_MAY_BE_EMPTY = 3  # some encoders end with packets that show nothing
-_USUAL_RATE = Fraction(25)
+_DEFAULT_FPS = Fraction(25)
 # A playlist under a video's name must not make the decoder open other files or addresses.
 _OPTIONS = {"format_whitelist": "mov,avi,matroska,mpeg,mpegts,mpegvideo,asf", "protocol_whitelist": "none"}
 
@@ -27,7 +27,7 @@ class Video:
         if not container.streams.video:
             raise Unreadable("it holds no video")
         self._container, self._stream = container, container.streams.video[0]
-        self.rate: Fraction = self._stream.average_rate or _USUAL_RATE
+        self.rate: Fraction = self._stream.average_rate or _DEFAULT_FPS
         self.pixels: int = self._stream.width * self._stream.height
         if self.pixels > MAX_PIXELS:
             raise Unreadable(f"its frames have more than {MAX_PIXELS:,} pixels")
@@ -50,15 +50,16 @@ class Video:
         return count
 
     def frames(self, numbers: Collection[int], size: tuple[int, int]) -> Iterator[tuple[int, np.ndarray]]:
-        """Those frames, upright and resized. A number is a place in the order of showing, whatever the frame rate."""
+        """Those frames, upright and resized. A number is an index in display order, whatever the frame rate."""
         from av.video.reformatter import VideoReformatter
 
-        waiting, reformatter, last = sorted(numbers, reverse=True), VideoReformatter(), None
+        waiting = sorted(numbers, reverse=True)
+        reformatter, last = VideoReformatter(), None
 
         def pixels(frame: Any) -> np.ndarray:
-            turns = round(frame.rotation / 90)
-            height, width = size[::-1] if turns % 2 else size
-            return np.rot90(reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray(), turns)
+            quarter_turns = round(frame.rotation / 90)
+            height, width = size[::-1] if quarter_turns % 2 else size
+            return np.rot90(reformatter.reformat(frame, width, height, "rgb24", threads=1).to_ndarray(), quarter_turns)
 
         with _as_unreadable():
             for last in self._decoded(waiting):
@@ -72,19 +73,21 @@ class Video:
 
     def _decoded(self, waiting: list[int]) -> Iterator[tuple[int, Any]]:
         """Numbered frames. What lies before the last key frame before the next of `waiting` is not decoded."""
-        codec, held, shown = self._stream.codec_context, list[Any](), 0
+        codec = self._stream.codec_context
         codec.thread_count = 1  # files are decoded side by side
-        may_skip, read = not codec.has_b_frames, 0
+        may_skip = not codec.has_b_frames
+        held: list[Any] = []
+        number = packets_read = 0
         for packet in self._container.demux(self._stream):
             # Where frames are stored out of order, a key frame's number cannot be told without decoding.
             if may_skip and packet.is_keyframe and not packet.is_discard:
-                held, shown = [], read
+                held, number = [], packets_read
             held.append(packet)
-            read += packet.size > 0 and not packet.is_discard
-            if read > waiting[-1] or not packet.size or not may_skip:
-                for frame in (frame for each in held for frame in each.decode()):
-                    yield shown, frame
-                    shown += 1
+            packets_read += packet.size > 0 and not packet.is_discard
+            if packets_read > waiting[-1] or not packet.size or not may_skip:
+                for frame in (frame for held_packet in held for frame in held_packet.decode()):
+                    yield number, frame
+                    number += 1
                 held = []
 
     def _refuse_if_cut(self, packets: int) -> None:
