@@ -70,6 +70,6 @@ def sheet(tiles: Sequence[Image.Image], columns: int) -> Image.Image:
     width, height = tiles[0].width + _GAP, tiles[0].height + _GAP
     rows = -(-len(tiles) // columns)
     picture = Image.new("RGB", (min(columns, len(tiles)) * width + _GAP, rows * height + _GAP), "white")
-    for index, each in enumerate(tiles):
-        picture.paste(each, (_GAP + index % columns * width, _GAP + index // columns * height))
+    for index, image in enumerate(tiles):
+        picture.paste(image, (_GAP + index % columns * width, _GAP + index // columns * height))
     return picture

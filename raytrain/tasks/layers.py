@@ -13,7 +13,7 @@ def conv_norm_relu(inputs: int, outputs: int, kernel: int = 3, dilation: int = 1
 
 
 def started(layer: Layer, std: float, bias: float = 0) -> Layer:
-    """As TensorFlow's truncated normal starts it."""
+    """Initialises it in place, with TensorFlow's truncated normal."""
     nn.init.trunc_normal_(layer.weight, std=std, a=-2 * std, b=2 * std)
     nn.init.constant_(layer.get_parameter("bias"), bias)
     return layer

@@ -14,8 +14,8 @@ def count_pairs(truth: Tensor, values: Tensor, classes: int, levels: int) -> Ten
 
 def ious(confusion: Tensor) -> Tensor:
     """Per class; NaN for one that is neither present nor predicted."""
-    both = confusion.diag().double()
-    return both / (confusion.sum(0) + confusion.sum(1) - both)
+    intersection = confusion.diag().double()
+    return intersection / (confusion.sum(0) + confusion.sum(1) - intersection)
 
 
 def are_right(logits: Tensor, masks: Tensor) -> Tensor:

@@ -17,8 +17,9 @@ class Pyramid(nn.Module):
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         """From the coarsest to the finest."""
-        found: list[Tensor] = []
+        outputs: list[Tensor] = []
         for level, lateral, blend in zip(self.levels, self.laterals, self.blends, strict=True):
-            own = lateral(maps[level])
-            found.append(blend(own + functional.interpolate(found[-1], own.shape[2:]) if found else own))
-        return found
+            projected = lateral(maps[level])
+            merged = projected + functional.interpolate(outputs[-1], projected.shape[2:]) if outputs else projected
+            outputs.append(blend(merged))
+        return outputs

@@ -1,4 +1,4 @@
-"""An LSTM that writes words, given one vector for what it sees. The vocabulary ends in UNK, EOS and BOS."""
+"""An LSTM language model, conditioned on one vector per image or video. The vocabulary ends in UNK, EOS and BOS."""
 
 import torch
 from torch import Tensor, nn
@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from raytrain.tasks.captioning.spec import CaptioningSpec
 from raytrain.tasks.clips.lstm import Lstm
 
-_NEVER = -1e9
+_MASKED_LOGIT = -1e9
 
 
 class Decoder(nn.Module):
@@ -15,50 +15,49 @@ class Decoder(nn.Module):
         self.conditioning, self.end, self.start = spec.conditioning, words - 2, words - 1
         self.norm, self.dropout = nn.LayerNorm(channels), nn.Dropout(spec.dropout)
         self.frames = Lstm(channels, spec.hidden, 1) if spec.frames == "lstm" else None
-        seen = spec.hidden if spec.conditioning == "state_bias" else word_width
-        self.seen = nn.Linear(spec.hidden if self.frames else channels, seen)
+        context_width = spec.hidden if spec.conditioning == "state_bias" else word_width
+        self.seen = nn.Linear(spec.hidden if self.frames else channels, context_width)
         self.embedding = nn.Embedding(words, word_width)
         self.lstm = Lstm(word_width * (2 if spec.conditioning == "input_concat" else 1), spec.hidden, spec.layers)
         self.linear = nn.Linear(spec.hidden, words)
 
     def forward(self, frames: Tensor, words: Tensor) -> Tensor:
-        """The logits of each next word, when the true ones before it are given."""
-        before = torch.cat([torch.full_like(words[:, :1], self.start), words[:, :-1]], 1)
-        return self._continued(before, *self._begun(frames))[0]
+        """Teacher forcing: the logits of each next word, given the true ones before it."""
+        previous = torch.cat([torch.full_like(words[:, :1], self.start), words[:, :-1]], 1)
+        return self._decode(previous, *self._initial_state(frames))[0]
 
     def written(self, frames: Tensor, longest: int, beam: int) -> Tensor:
-        """N x `longest` words, with EOS after the end. Of the beam's captions, the likeliest per word wins."""
-        seen, state = (each.repeat_interleave(beam, 0) for each in self._begun(frames))
+        """Beam search. N x `longest` words, padded with EOS; the highest mean log-probability wins."""
+        context, state = (tensor.repeat_interleave(beam, 0) for tensor in self._initial_state(frames))
         vocabulary = torch.arange(self.start + 1, device=frames.device)
-        forbidden, only_end = (
-            _NEVER * ((vocabulary == self.end - 1) | (vocabulary == self.start)),
-            _NEVER * (vocabulary != self.end),
-        )
-        scores = (_NEVER * (torch.arange(beam, device=frames.device) > 0)).expand(frames.shape[0], -1)
-        words = torch.full_like(seen[:, :1], self.start, dtype=torch.int64)
-        firsts = beam * torch.arange(frames.shape[0], device=frames.device)[:, None]
+        forbidden = _MASKED_LOGIT * ((vocabulary == self.end - 1) | (vocabulary == self.start))
+        only_end = _MASKED_LOGIT * (vocabulary != self.end)
+        scores = (_MASKED_LOGIT * (torch.arange(beam, device=frames.device) > 0)).expand(frames.shape[0], -1)
+        words = torch.full_like(context[:, :1], self.start, dtype=torch.int64)
+        beam_offsets = beam * torch.arange(frames.shape[0], device=frames.device)[:, None]
         for _ in range(longest):
-            logits, state = self._continued(words[:, -1:], seen, state)
-            chances = torch.where(
-                words[:, -1:] == self.end, only_end, (logits[:, 0].float() + forbidden).log_softmax(1)
-            )
-            scores, chosen = (scores[:, :, None] + chances.unflatten(0, (-1, beam))).flatten(1).topk(beam)
-            parents = (firsts + chosen // len(vocabulary)).flatten()
-            words, state = torch.cat([words[parents], (chosen % len(vocabulary)).reshape(-1, 1)], 1), state[parents]
+            logits, state = self._decode(words[:, -1:], context, state)
+            log_probs = (logits[:, 0].float() + forbidden).log_softmax(1)
+            log_probs = torch.where(words[:, -1:] == self.end, only_end, log_probs).unflatten(0, (-1, beam))
+            scores, chosen = (scores[:, :, None] + log_probs).flatten(1).topk(beam)
+            parents = (beam_offsets + chosen // len(vocabulary)).flatten()
+            words = torch.cat([words[parents], (chosen % len(vocabulary)).reshape(-1, 1)], 1)
+            state = state[parents]
         lengths = (words != self.end).sum(1).view(-1, beam)
-        return words[firsts[:, 0] + (scores / lengths).argmax(1), 1:]
+        return words[beam_offsets[:, 0] + (scores / lengths).argmax(1), 1:]
 
-    def _begun(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+    def _initial_state(self, frames: Tensor) -> tuple[Tensor, Tensor]:
         frames = self.norm(frames)
-        seen = self.seen(self.dropout(self.frames(frames)[0][:, -1] if self.frames else frames.mean(1))).float()
+        pooled = self.frames(frames)[0][:, -1] if self.frames else frames.mean(1)
+        context = self.seen(self.dropout(pooled)).float()
         if self.conditioning == "input_bias":
-            return seen, self.lstm(seen[:, None])[1]
-        is_state = self.conditioning == "state_bias"
-        return seen, self.lstm.starting_with(seen if is_state else seen.new_zeros(seen.shape[0], self.lstm.hidden))
+            return context, self.lstm(context[:, None])[1]
+        start = context if self.conditioning == "state_bias" else context.new_zeros(context.shape[0], self.lstm.hidden)
+        return context, self.lstm.starting_with(start)
 
-    def _continued(self, words: Tensor, seen: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def _decode(self, words: Tensor, context: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         steps = self.embedding(words)
         if self.conditioning == "input_concat":
-            steps = torch.cat([steps, seen[:, None].expand(-1, words.shape[1], -1)], 2)
+            steps = torch.cat([steps, context[:, None].expand(-1, words.shape[1], -1)], 2)
         outputs, state = self.lstm(self.dropout(steps), state)
         return self.linear(self.dropout(outputs)), state

@@ -15,9 +15,8 @@ SPECIAL = ("UNK", "EOS", "BOS")
 
 
 def words_of(caption: str, replace: Mapping[str, str] | None = None) -> list[str]:
-    kept = "".join(
-        each for each in unicodedata.normalize("NFC", caption).lower() if unicodedata.category(each)[0] not in "PS"
-    )
+    lowered = unicodedata.normalize("NFC", caption).lower()
+    kept = "".join(char for char in lowered if unicodedata.category(char)[0] not in "PS")
     return " ".join((replace or {}).get(word, word) for word in kept.split()).lower().split()
 
 
@@ -27,22 +26,23 @@ def vocabulary_of(captions: Iterable[Sequence[str]], rare: int) -> list[str]:
 
 
 def read_word_vectors(file: StoragePath, vocabulary: Sequence[str], refuses_missing: bool) -> np.ndarray:
-    wanted, found, width, number = set(vocabulary), {}, None, 1
+    wanted, vectors = set(vocabulary), {}
+    width, number = None, 1
     with io.TextIOWrapper(file.open(), "utf-8-sig") as lines:
         try:
             for number, line in enumerate(lines, 1):
                 word, *rest = line.split(maxsplit=1) or [""]
-                if word in wanted and not (
-                    number == 1 and word.isdecimal() and len(line.split()) == 2
-                ):  # word2vec's header
-                    found[word] = np.array("".join(rest).split(), np.float32)
-                    if len(found[word]) != (width := width or len(found[word])) or not np.isfinite(found[word]).all():
+                is_word2vec_header = number == 1 and word.isdecimal() and len(line.split()) == 2
+                if word in wanted and not is_word2vec_header:
+                    vector = vectors[word] = np.array("".join(rest).split(), np.float32)
+                    width = width or len(vector)
+                    if len(vector) != width or not np.isfinite(vector).all():
                         raise ValueError(f"expected {width} finite numbers, as on the lines before")
         except ValueError as error:
             raise InputError(f"{file}, line {number}: {error}") from None
-    missing = [word for word in vocabulary if word not in found and word not in SPECIAL]
+    missing = [word for word in vocabulary if word not in vectors and word not in SPECIAL]
     if not width or (missing and refuses_missing):
         raise InputError(f"{file} has no vectors for {some(missing)}")
-    known = np.stack(list(found.values()))
-    spare = np.random.RandomState(0).uniform(known.min(), known.max(), (len(vocabulary), width))
-    return np.array([found.get(word, spare[index]) for index, word in enumerate(vocabulary)], np.float32)
+    known = np.stack(list(vectors.values()))
+    random_vectors = np.random.RandomState(0).uniform(known.min(), known.max(), (len(vocabulary), width))
+    return np.array([vectors.get(word, random_vectors[index]) for index, word in enumerate(vocabulary)], np.float32)

@@ -24,16 +24,18 @@ class Lstm(nn.Module):
     def forward(self, steps: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """N x T x inputs become the top layer's N x T x hidden outputs, and the last state."""
         state = self.starting_with(steps.new_zeros(steps.shape[0], self.hidden)) if state is None else state
-        ends = []
-        for of_inputs, of_states, own in zip(self.of_inputs, self.of_states, state.unbind(1), strict=True):
-            (output, cell), outputs = own.unbind(1), []
-            for given in of_inputs(steps).unbind(1):  # all steps in one product
-                enter, forget, news, leave = (given + of_states(output)).float().chunk(4, 1)
-                cell = (forget + 1).sigmoid() * cell + enter.sigmoid() * news.tanh()
-                outputs.append(output := leave.sigmoid() * cell.tanh())
+        final_states = []
+        for of_inputs, of_states, layer_state in zip(self.of_inputs, self.of_states, state.unbind(1), strict=True):
+            output, cell = layer_state.unbind(1)
+            outputs = []
+            for projected in of_inputs(steps).unbind(1):  # all steps in one product
+                input_gate, forget_gate, candidate, output_gate = (projected + of_states(output)).float().chunk(4, 1)
+                cell = (forget_gate + 1).sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+                output = output_gate.sigmoid() * cell.tanh()
+                outputs.append(output)
             steps = torch.stack(outputs, 1)
-            ends.append(torch.stack([output, cell], 1))
-        return steps, torch.stack(ends, 1)
+            final_states.append(torch.stack([output, cell], 1))
+        return steps, torch.stack(final_states, 1)
 
 
 def projection(inputs: int, outputs: int, always: bool = False) -> nn.Module:

@@ -17,9 +17,9 @@ from raytrain.tasks.detection.spec import DetectionSpec
 from raytrain.tasks.pyramid import Pyramid
 
 _CELLS_PER_SIDE = 4  # a level takes the boxes of 4 to 8 of its cells
-_REACH = 1.5  # in cells, from a box's centre
+_CENTRE_RADIUS = 1.5  # in cells, from a box's centre
 _USUAL_POSITIVES = 8
-_FIRST_SCORE = 0.01
+_PRIOR_PROBABILITY = 0.01
 _BOX_WEIGHT = 2.0
 
 
@@ -33,11 +33,12 @@ class Head(nn.Module):
         self.last = nn.Conv2d(spec.width, 4 + classes, 3, padding=1)
         nn.init.normal_(self.last.weight, std=0.01)
         with torch.no_grad():
-            self.last.get_parameter("bias").fill_(math.log(_FIRST_SCORE / (1 - _FIRST_SCORE)))[:4] = 0
+            bias = self.last.get_parameter("bias")
+            bias[:4], bias[4:] = 0, math.log(_PRIOR_PROBABILITY / (1 - _PRIOR_PROBABILITY))
 
     def forward(self, maps: Maps) -> dict[str, Tensor]:
-        levels = [norm(self.tower(each)).relu_() for norm, each in zip(self.norms, self.pyramid(maps), strict=True)]
-        raw = torch.cat([geometry.by_cell(self.last(each)) for each in levels], 1).float()
+        levels = [norm(self.tower(level)).relu_() for norm, level in zip(self.norms, self.pyramid(maps), strict=True)]
+        raw = torch.cat([geometry.by_cell(self.last(level)) for level in levels], 1).float()
         cells = torch.cat([*map(geometry.cells_of, levels, self.pyramid.strides)], 1)
         centres, strides = cells[..., :2], cells[..., 2:]
         sizes = _CELLS_PER_SIDE * strides * raw[..., 2:4].clamp(max=6).exp()
@@ -52,30 +53,31 @@ def counts(spec: DetectionSpec, batch: Batch) -> dict[str, Tensor]:
 
 def losses(spec: DetectionSpec, outputs: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
     logits = outputs["logits"]
-    chosen, positive, ignored = targets(outputs["cells"][0], batch)
-    iou, generalised = geometry.paired_ious(outputs["boxes"], geometry.taken(batch["boxes"], chosen))
+    assigned, positive, ignored = targets(outputs["cells"][0], batch)
+    iou, giou = geometry.paired_ious(outputs["boxes"], geometry.taken(batch["boxes"], assigned))
     classes = torch.arange(1, logits.shape[2] + 1, device=logits.device)
-    is_class = (geometry.taken(batch["classes"], chosen) * positive)[..., None] == classes
-    wanted = is_class * iou.detach()[..., None]
-    errors = functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
-    focal = ((logits.sigmoid() - wanted).square() * errors).sum(2) * (positive | ~ignored)
+    is_class = (geometry.taken(batch["classes"], assigned) * positive)[..., None] == classes
+    target = is_class * iou.detach()[..., None]
+    bce = functional.binary_cross_entropy_with_logits(logits, target, reduction="none")
+    focal = ((logits.sigmoid() - target).square() * bce).sum(2) * (positive | ~ignored)
     # Every object weighs the same, however many cells it has.
-    cells_of_object = torch.zeros_like(batch["boxes"][..., 0]).scatter_add_(1, chosen, positive.float())
-    shares = positive / cells_of_object.gather(1, chosen).clamp(min=1)
-    return {"score": focal.sum(1), "box": _BOX_WEIGHT * (shares * (1 - generalised)).sum(1)}
+    cells_of_object = torch.zeros_like(batch["boxes"][..., 0]).scatter_add_(1, assigned, positive.float())
+    weights = positive / cells_of_object.gather(1, assigned).clamp(min=1)
+    return {"score": focal.sum(1), "box": _BOX_WEIGHT * (weights * (1 - giou)).sum(1)}
 
 
 def targets(cells: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-    """Per image and cell: the object that it would take, whether it does, and whether it lies in an ignored region."""
+    """Per image and cell: its assigned object, whether it is positive, and whether it lies in an ignored region."""
     x, y, stride = cells.unbind(1)
     centres, sizes = geometry.centres_and_sizes(batch["boxes"])
     area = geometry.area(sizes)[..., None]
-    own_stride = (area.sqrt() / _CELLS_PER_SIDE).log2().floor().exp2().clamp(stride.amin(), stride.amax())
+    box_stride = (area.sqrt() / _CELLS_PER_SIDE).log2().floor().exp2().clamp(stride.amin(), stride.amax())
     # A box narrower than a cell still has the one that holds its centre.
-    across, down = (x - centres[..., :1]).abs(), (y - centres[..., 1:]).abs()
-    reach_x, reach_y = (sizes[..., None] / 2).clamp(own_stride[..., None] / 2, _REACH * own_stride[..., None]).unbind(2)
-    on_level = (own_stride <= stride) & (stride < 2 * own_stride)
-    fits = geometry.is_object(batch["roles"])[..., None] & on_level & (across <= reach_x) & (down <= reach_y)
-    smallest, chosen = torch.where(fits, area, torch.inf).min(1)
-    inside = (2 * across < sizes[..., :1]) & (2 * down < sizes[..., 1:])
-    return chosen, smallest.isfinite(), (inside & (batch["roles"] == Role.REGION)[..., None]).any(1)
+    dx, dy = (x - centres[..., :1]).abs(), (y - centres[..., 1:]).abs()
+    radii = (sizes[..., None] / 2).clamp(box_stride[..., None] / 2, _CENTRE_RADIUS * box_stride[..., None])
+    radius_x, radius_y = radii.unbind(2)
+    on_level = (box_stride <= stride) & (stride < 2 * box_stride)
+    fits = geometry.is_object(batch["roles"])[..., None] & on_level & (dx <= radius_x) & (dy <= radius_y)
+    smallest, assigned = torch.where(fits, area, torch.inf).min(1)
+    inside = (2 * dx < sizes[..., :1]) & (2 * dy < sizes[..., 1:])
+    return assigned, smallest.isfinite(), (inside & (batch["roles"] == Role.REGION)[..., None]).any(1)

@@ -25,7 +25,8 @@ class Head(nn.Module):
         self.hidden = nn.Linear(features.channels[-1], spec.width, bias=False)
         self.first = nn.Linear(spec.width, 4 + 1 + classes, bias=False)
         if spec.rezoom:
-            self.early = max((level for level, each in enumerate(features.strides) if each <= _EARLY_STRIDE), default=0)
+            fine_levels = (level for level, stride in enumerate(features.strides) if stride <= _EARLY_STRIDE)
+            self.early = max(fine_levels, default=0)
             self.early_stride = features.strides[self.early]
             samples = len(spec.rezoom_x) * len(spec.rezoom_y) * min(spec.rezoom_channels, features.channels[self.early])
             self.zoomed = nn.Linear(spec.width + samples, _REZOOM_WIDTH, bias=False)
@@ -37,31 +38,31 @@ class Head(nn.Module):
     def forward(self, maps: Maps) -> dict[str, Tensor]:
         cells = geometry.cells_of(maps[-1], self.stride)
         hidden = self.dropout(self.hidden(self.spec.input_scale * geometry.by_cell(maps[-1])))
-        raw = _precisely(self.first, hidden)
+        raw = _in_float32(self.first, hidden)
         box, logits = 50 * raw[..., :4], raw[..., 4:]
         outputs = {"cells": cells, "first": box, "first_logits": logits}
         if self.spec.rezoom:
             samples = self.dropout(self.sample(maps[self.early], cells[..., :2] + box[..., :2], box[..., 2:])) / 1000
-            raw = _precisely(self.second, self.dropout(self.zoomed(torch.cat([hidden, samples], -1)).relu()))
+            raw = _in_float32(self.second, self.dropout(self.zoomed(torch.cat([hidden, samples], -1)).relu()))
             box, logits = box + 5 * raw[..., :4], self.spec.rezoom_scale * raw[..., 4:]
             outputs |= {"refined": box, "refined_logits": logits}
         boxes = geometry.corners(cells[..., :2] + box[..., :2], box[..., 2:])
         return outputs | {"boxes": boxes, "scores": logits.detach().softmax(-1)[..., 1:]}
 
     def sample(self, early: Tensor, centres: Tensor, sizes: Tensor) -> Tensor:
-        """N x cells x (places x channels). The gradient also reaches the box, through the places."""
+        """N x cells x (points x channels). The gradient also reaches the box, through the sampling points."""
         (x, y), (width, height) = centres.unbind(-1), sizes.unbind(-1)
         to_x, to_y = (2 / self.early_stride / max(1, early.shape[axis] - 1) for axis in (3, 2))
-        places = [
-            torch.stack([(x + across * width) * to_x - 1, (y + down * height) * to_y - 1], -1)
-            for across, down in itertools.product(self.spec.rezoom_x, self.spec.rezoom_y)
+        points = [
+            torch.stack([(x + dx * width) * to_x - 1, (y + dy * height) * to_y - 1], -1)
+            for dx, dy in itertools.product(self.spec.rezoom_x, self.spec.rezoom_y)
         ]
         early = early[:, : self.spec.rezoom_channels].float()
-        sampled = functional.grid_sample(early, torch.stack(places, 2), padding_mode="border", align_corners=True)
+        sampled = functional.grid_sample(early, torch.stack(points, 2), padding_mode="border", align_corners=True)
         return sampled.permute(0, 2, 3, 1).flatten(2)
 
 
-def _precisely(layer: nn.Module, values: Tensor) -> Tensor:
+def _in_float32(layer: nn.Module, values: Tensor) -> Tensor:
     with torch.autocast(values.device.type, enabled=False):  # half precision would round a box by whole pixels
         return layer(values.float())
 
@@ -72,21 +73,22 @@ def counts(spec: DetectionSpec, batch: Batch) -> dict[str, Tensor]:
 
 def losses(task: DetectionSpec, outputs: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
     spec, cells = task.fastbox, outputs["cells"][0]
-    labels, wanted, cared = targets(spec, cells, batch)
-    positive, (of_scores, of_boxes) = (labels > 0)[..., None], spec.weights
+    labels, target, counted = targets(spec, cells, batch)
+    positive = (labels > 0)[..., None]
+    score_weight, box_weight = spec.weights
 
     def confidence(logits: Tensor, labels: Tensor) -> Tensor:
-        return (cared * functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")).mean(1)
+        return (counted * functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")).mean(1)
 
     terms = {
-        "confidence": of_scores * confidence(outputs["first_logits"], labels),
-        "box": of_boxes * (positive * (wanted - outputs["first"]).abs()).sum(2).mean(1),
+        "confidence": score_weight * confidence(outputs["first_logits"], labels),
+        "box": box_weight * (positive * (target - outputs["first"]).abs()).sum(2).mean(1),
     }
     if spec.rezoom:
-        is_inside = _is_inside(spec, outputs["first"].detach(), wanted)
-        errors = (positive * (wanted - outputs["refined"])).square().clamp(max=100)
-        terms["rezoom_confidence"] = 0.1 * of_scores * confidence(outputs["refined_logits"], labels * is_inside)
-        terms["rezoom_box"] = 0.03 * of_boxes * errors.sum(2).mean(1)
+        is_inside = _is_inside(spec, outputs["first"].detach(), target)
+        errors = (positive * (target - outputs["refined"])).square().clamp(max=100)
+        terms["rezoom_confidence"] = 0.1 * score_weight * confidence(outputs["refined_logits"], labels * is_inside)
+        terms["rezoom_box"] = 0.03 * box_weight * errors.sum(2).mean(1)
     logits = outputs.get("refined_logits", outputs["first_logits"])
     return terms | {"accuracy": (logits.argmax(2) == labels).float().mean(1)}
 
@@ -95,23 +97,23 @@ def targets(spec: FastBoxSpec, cells: Tensor, batch: Batch) -> tuple[Tensor, Ten
     """Per image and cell: its class or 0, its box as the head gives boxes, and whether its confidence counts."""
     x, y, stride = cells.unbind(1)
     centres, sizes = geometry.centres_and_sizes(batch["boxes"])
-    across, down = (x - centres[..., :1]).abs(), (y - centres[..., 1:]).abs()
-    overlaps = (2 * across < sizes[..., :1] + stride) & (2 * down < sizes[..., 1:] + stride)
+    dx, dy = (x - centres[..., :1]).abs(), (y - centres[..., 1:]).abs()
+    overlaps = (2 * dx < sizes[..., :1] + stride) & (2 * dy < sizes[..., 1:] + stride)
     usable = geometry.is_object(batch["roles"]) & (sizes.amax(2) < spec.biggest_box)
-    fits = usable[..., None] & overlaps & (across.maximum(down) < spec.focus * stride)
-    distance, chosen = torch.where(fits, across.square() + down.square(), torch.inf).min(1)
-    wanted = torch.cat([geometry.taken(centres, chosen) - cells[:, :2], geometry.taken(sizes, chosen)], 2)
+    fits = usable[..., None] & overlaps & (dx.maximum(dy) < spec.focus * stride)
+    distance, assigned = torch.where(fits, dx.square() + dy.square(), torch.inf).min(1)
+    target = torch.cat([geometry.taken(centres, assigned) - cells[:, :2], geometry.taken(sizes, assigned)], 2)
 
     left, top, right, bottom = batch["boxes"][..., None].unbind(2)
     columns = (left + 2 < x + stride / 2) & (right - 2 >= x - stride / 2)
     rows = (top + 2 < y + stride / 2) & (bottom - 2 >= y - stride / 2)
     masked = ((batch["roles"] == Role.REGION)[..., None] & columns & rows).any(1) & spec.dont_care
-    return geometry.taken(batch["classes"], chosen).long() * distance.isfinite(), wanted, ~masked
+    return geometry.taken(batch["classes"], assigned).long() * distance.isfinite(), target, ~masked
 
 
-def _is_inside(spec: FastBoxSpec, boxes: Tensor, wanted: Tensor) -> Tensor | bool:
+def _is_inside(spec: FastBoxSpec, boxes: Tensor, target: Tensor) -> Tensor | bool:
     if spec.rezoom_positive == "center":
-        return ((boxes - wanted)[..., :2] / wanted[..., 2:].clamp(min=1)).square().sum(2) < 0.04
+        return ((boxes - target)[..., :2] / target[..., 2:].clamp(min=1)).square().sum(2) < 0.04
     if spec.rezoom_positive == "iou":
-        return geometry.paired_ious(*(geometry.corners(*each.chunk(2, -1)) for each in (boxes, wanted)))[0] > 0.5
+        return geometry.paired_ious(*(geometry.corners(*box.chunk(2, -1)) for box in (boxes, target)))[0] > 0.5
     return True

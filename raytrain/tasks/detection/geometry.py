@@ -20,11 +20,11 @@ def area(sizes: Tensor) -> Tensor:
 
 def paired_ious(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     """The IoU of each box with its partner, and the generalised IoU (Rezatofighi et al., 2019)."""
-    (first, last), (other_first, other_last) = one.chunk(2, -1), other.chunk(2, -1)
-    both = area(last.minimum(other_last) - first.maximum(other_first))
-    either = (area(last - first) + area(other_last - other_first) - both).clamp(min=1e-9)
-    hull = area(last.maximum(other_last) - first.minimum(other_first)).clamp(min=1e-9)
-    return both / either, both / either - 1 + either / hull
+    (low, high), (other_low, other_high) = one.chunk(2, -1), other.chunk(2, -1)
+    intersection = area(high.minimum(other_high) - low.maximum(other_low))
+    union = (area(high - low) + area(other_high - other_low) - intersection).clamp(min=1e-9)
+    hull = area(high.maximum(other_high) - low.minimum(other_low)).clamp(min=1e-9)
+    return intersection / union, intersection / union - 1 + union / hull
 
 
 def cells_of(map_: Tensor, stride: int) -> Tensor:

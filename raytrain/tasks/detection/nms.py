@@ -1,4 +1,4 @@
-"""From one image's boxes at every cell to one box per object."""
+"""Non-maximum suppression (NMS), or MultiNet's stitching: from a box at every cell to one per object."""
 
 import numpy as np
 import torch
@@ -22,26 +22,27 @@ def box_limit(spec: DetectionSpec, most_objects: int) -> int:
 def merged(
     spec: DetectionSpec, boxes: np.ndarray, scores: np.ndarray, frame: tuple[int, int], most_objects: int = 0
 ) -> Detections:
-    """`boxes` is cells x 4, as shares of the image, and `scores` cells x classes. The result is in pixels.
+    """`boxes` is cells x 4, as fractions of the image, and `scores` cells x classes. The result is in pixels.
 
     `most_objects` are those of the fullest image in the data.
     """
     from torchvision.ops import batched_nms
 
     stitches = (spec.merge or ("stitch" if spec.head == "fastbox" else "nms")) == "stitch"
-    limits = np.tile(spec.size[::-1], 2)
-    boxes = (np.trunc(boxes * limits) if stitches else boxes * limits).astype(np.float32)
+    input_size = np.tile(spec.size[::-1], 2)
+    boxes = (np.trunc(boxes * input_size) if stitches else boxes * input_size).astype(np.float32)
     cells, classes = np.nonzero((scores > spec.min_score) & (boxes[:, 2:] > boxes[:, :2]).all(1, keepdims=True))
-    best = np.sort(_highest(spec, scores[cells, classes], _CANDIDATES_PER_BOX * box_limit(spec, most_objects)))
+    max_boxes = box_limit(spec, most_objects)
+    best = np.sort(_highest(spec, scores[cells, classes], _CANDIDATES_PER_BOX * max_boxes))
     boxes, scores, classes = boxes[cells[best]], scores[cells[best], classes[best]], classes[best]
     if stitches:
         kept, reported = stitch(boxes, scores, classes, 0.35 if spec.merge_iou is None else spec.merge_iou)
     else:
-        limit = 0.5 if spec.merge_iou is None else spec.merge_iou
-        kept = batched_nms(torch.from_numpy(boxes), torch.from_numpy(scores), torch.from_numpy(classes), limit).numpy()
+        iou = 0.5 if spec.merge_iou is None else spec.merge_iou
+        kept = batched_nms(torch.from_numpy(boxes), torch.from_numpy(scores), torch.from_numpy(classes), iou).numpy()
         reported = scores[kept]
-    order = _highest(spec, reported, box_limit(spec, most_objects))
-    in_frame = boxes[kept[order]] * (np.tile(frame[::-1], 2) / limits)
+    order = _highest(spec, reported, max_boxes)
+    in_frame = boxes[kept[order]] * (np.tile(frame[::-1], 2) / input_size)
     return Detections(in_frame.astype(np.float32), reported[order], classes[kept[order]] + 1)
 
 
@@ -71,7 +72,7 @@ def stitch(boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, tau: floa
                 kept[index] = scores[index]
                 count(index, 1)
             elif replaceable[index] and scores[index] <= high:
-                near = [each for each in kept if ious[each][index] > tau]
+                near = [other for other in kept if ious[other][index] > tau]
                 rival = near[np.abs(shapes[near] - shapes[index]).sum(1).argmin()]
                 if scores[index] > scores[rival] and ious[rival][index] > 0.7:
                     del kept[rival]

@@ -14,9 +14,9 @@ class BoxReporter(Reporter):
     """Writes the predictions of the format that was trained on: KITTI's, COCO's, or otherwise YOLO's."""
 
     def prediction(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Prediction:
-        found = merged(self.spec, outputs["boxes"], outputs["scores"], frame, self.task.most_objects)
-        labels = [self.classes[label - 1] for label in found.classes]
-        return {"boxes": found.boxes, "scores": found.scores, "labels": labels, "frame": frame}
+        detections = merged(self.spec, outputs["boxes"], outputs["scores"], frame, self.task.most_objects)
+        labels = [self.classes[label - 1] for label in detections.classes]
+        return {"boxes": detections.boxes, "scores": detections.scores, "labels": labels, "frame": frame}
 
     def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
         return {"boxes": nested(pa.float32(), 2), "scores": pa.list_(pa.float32()), "labels": pa.list_(pa.string())}
@@ -30,7 +30,7 @@ class BoxReporter(Reporter):
                 lines.append(f"{label} 0 1 0 {x1:.3f} {y1:.3f} {x2:.3f} {y2:.3f} 0 0 0 0 0 0 0 {score:.8f}\n")
             else:
                 box = ((x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height)
-                lines.append(f"{self.classes.index(label)} {' '.join(f'{each:.6f}' for each in (*box, score))}\n")
+                lines.append(f"{self.classes.index(label)} {' '.join(f'{value:.6f}' for value in (*box, score))}\n")
         return {f"{name}.txt": "".join(lines).encode()}
 
     def collect(self, predictions: Collected, folder: StoragePath, extras: Collection[str]) -> None:
@@ -45,10 +45,12 @@ class BoxReporter(Reporter):
                 yield image | {"category_id": ids[label], "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
 
     def draw(self, image: Image.Image, prediction: Prediction) -> Image.Image:
-        shown = [each for each in _objects(prediction) if each[2] > self.spec.shown_score]
-        return drawing.outlined(
-            image, [(self.classes.index(label), box, f"{label} {score:.2f}") for label, box, score in shown]
-        )
+        objects = [
+            (self.classes.index(label), box, f"{label} {score:.2f}")
+            for label, box, score in _objects(prediction)
+            if score > self.spec.shown_score
+        ]
+        return drawing.outlined(image, objects)
 
 
 def _objects(prediction: Prediction) -> Iterable[tuple[str, Sequence[float], float]]:

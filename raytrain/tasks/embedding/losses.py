@@ -36,6 +36,5 @@ def of_anchors(values: Tensor, labels: Tensor) -> Tensor:
 
 
 def _same(labels: Tensor) -> Tensor:
-    return ((labels[:, None] == labels) & (labels >= 0)) | torch.eye(
-        len(labels), dtype=torch.bool, device=labels.device
-    )
+    is_self = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+    return ((labels[:, None] == labels) & (labels >= 0)) | is_self

@@ -41,38 +41,44 @@ def ranking_scores(
 
     `similarity` takes query indices and returns their rows against the gallery; by default those are cosines.
     """
-    asking, known = queries.features.nan_to_num(0), gallery.features.nan_to_num(0)
+    query_features, gallery_features = queries.features.nan_to_num(0), gallery.features.nan_to_num(0)
     labels, by_label = gallery.labels.sort(stable=True)
-    firsts, ends = (torch.searchsorted(labels, queries.labels.contiguous(), right=right) for right in (False, True))
-    size, threads = max(1, _CELLS_PER_CHUNK // len(gallery)), torch.get_num_threads()
-    buffer = asking.new_empty(size, len(gallery))
-    figures = torch.full((len(queries), 3), torch.nan, dtype=torch.float64)
+    starts, ends = (torch.searchsorted(labels, queries.labels.contiguous(), right=right) for right in (False, True))
+    chunk = max(1, _CELLS_PER_CHUNK // len(gallery))
+    threads = torch.get_num_threads()
+    buffer = query_features.new_empty(chunk, len(gallery))
+    per_query = torch.full((len(queries), 3), torch.nan, dtype=torch.float64)
     with ThreadPoolExecutor(threads) as pool:
-        for rows in (ends > firsts).nonzero()[:, 0].split(size):
-            values = similarity(rows) if similarity else torch.mm(asking[rows], known.T, out=buffer[: len(rows)])
+        for rows in (ends > starts).nonzero()[:, 0].split(chunk):
+            if similarity:
+                values = similarity(rows)
+            else:
+                values = torch.mm(query_features[rows], gallery_features.T, out=buffer[: len(rows)])
             # Only a query's own identity needs a closer look, so no mask as large as the gallery is made.
-            places = firsts[rows, None] + torch.arange(int((ends - firsts)[rows].max()))
-            own = by_label[places.minimum(ends[rows, None] - 1)]
-            good = (places < ends[rows, None]) & (gallery.cameras[own] != queries.cameras[rows, None])
-            of_good = torch.where(good, values.gather(1, own), -torch.inf).sort(descending=True).values
-            list(pool.map(np.ndarray.sort, np.array_split(values.scatter_(1, own, -torch.inf).numpy(), threads)))
-            figures[rows] = _precisions(len(gallery) - torch.searchsorted(values, of_good), good.sum(1, keepdim=True))
-    first, plain, trapezoid = figures[~figures[:, 1].isnan()].unbind(1)
+            offsets = starts[rows, None] + torch.arange(int((ends - starts)[rows].max()))
+            same_id = by_label[offsets.minimum(ends[rows, None] - 1)]
+            good = (offsets < ends[rows, None]) & (gallery.cameras[same_id] != queries.cameras[rows, None])
+            of_good = torch.where(good, values.gather(1, same_id), -torch.inf).sort(descending=True).values
+            values.scatter_(1, same_id, -torch.inf)
+            list(pool.map(np.ndarray.sort, np.array_split(values.numpy(), threads)))  # in place
+            per_query[rows] = _precisions(len(gallery) - torch.searchsorted(values, of_good), good.sum(1, keepdim=True))
+    best_rank, plain, trapezoid = per_query[~per_query[:, 1].isnan()].unbind(1)
     return {
-        **{f"rank{k}": (first <= k).double().mean().item() for k in RANKS},
+        **{f"rank{k}": (best_rank <= k).double().mean().item() for k in RANKS},
         "map": plain.mean().item(),
         "map_trapezoid": trapezoid.mean().item(),
-        "queries": len(first),
+        "queries": len(best_rank),
     }
 
 
-def _precisions(wrong_before: Tensor, found: Tensor) -> Tensor:
+def _precisions(wrong_before: Tensor, good_count: Tensor) -> Tensor:
     """Per query: the best position of a good entry, the plain AP and the trapezoid AP. Without one, the APs are NaN."""
     hits = torch.arange(1, wrong_before.shape[1] + 1).double()
     position = hits + wrong_before
     precision = hits / position
-    before = torch.where(position == 1, 1, (hits - 1) / (position - 1))
-    plain, trapezoid = ((each * (hits <= found)).sum(1) / found[:, 0] for each in (precision, (precision + before) / 2))
+    previous = torch.where(position == 1, 1, (hits - 1) / (position - 1))
+    terms = (precision, (precision + previous) / 2)
+    plain, trapezoid = ((term * (hits <= good_count)).sum(1) / good_count[:, 0] for term in terms)
     return torch.stack([position[:, 0], plain, trapezoid], 1)
 
 
@@ -82,8 +88,8 @@ def single_shot_scores(entries: Entries, galleries: int) -> dict[str, float]:
     for row, (label, camera) in enumerate(zip(entries.labels.tolist(), entries.cameras.tolist(), strict=True)):
         seen.setdefault(label, {}).setdefault(camera, []).append(row)
     views = [list(seen[label].values()) for label in sorted(seen)]
-    views = [own if len(own) > 1 else [[row] for row in own[0]] for own in views]
-    views = [own for own in views if len(own) > 1]
+    views = [cameras if len(cameras) > 1 else [[row] for row in cameras[0]] for cameras in views]
+    views = [cameras for cameras in views if len(cameras) > 1]
     size = max(1, _CELLS_PER_CHUNK // len(views))
     # Allocated once: small results between large temporaries fragment the heap, which then grows with all pairs.
     buffer = entries.features.new_empty(min(size, len(views)), len(views))
@@ -91,9 +97,9 @@ def single_shot_scores(entries: Entries, galleries: int) -> dict[str, float]:
     for number in range(galleries):
         pairs = []
         draws = np.random.RandomState(_FIRST_GALLERY_SEED + number).rand(len(views), 4).tolist()
-        for own, (first, second, *within) in zip(views, draws, strict=True):
-            one = int(first * len(own))
-            two = (own[one], own[(one + 1 + int(second * (len(own) - 1))) % len(own)])
+        for cameras, (first, second, *within) in zip(views, draws, strict=True):
+            one = int(first * len(cameras))
+            two = (cameras[one], cameras[(one + 1 + int(second * (len(cameras) - 1))) % len(cameras)])
             pairs.append([rows[int(draw * len(rows))] for rows, draw in zip(two, within, strict=True)])
         probes, gallery = entries.features[torch.tensor(pairs)].nan_to_num(0).unbind(1)
         for rows in torch.arange(len(pairs)).split(size):
@@ -105,11 +111,11 @@ def single_shot_scores(entries: Entries, galleries: int) -> dict[str, float]:
 def suggested_threshold(queries: Entries, gallery: Entries) -> dict[str, float]:
     """The cosine distance that best parts good from wrong pairs, when both kinds of mistake weigh the same."""
     count = min(len(queries), max(64, _CELLS_PER_CHUNK // len(gallery)))
-    cosines, *kinds = compare(queries[torch.linspace(0, len(queries) - 1, count).long()], gallery)
+    cosines, *masks = compare(queries[torch.linspace(0, len(queries) - 1, count).long()], gallery)
     distances, edges = (1 - cosines).numpy(), np.linspace(0, 2, _THRESHOLD_LEVELS + 1)[1:]
     accepted, mistaken = (
-        np.searchsorted(np.sort(distances[kind.numpy()]), edges.astype(np.float32), "right") / max(1, int(kind.sum()))
-        for kind in kinds
+        np.searchsorted(np.sort(distances[mask.numpy()]), edges.astype(np.float32), "right") / max(1, int(mask.sum()))
+        for mask in masks
     )
     ties = np.flatnonzero(accepted - mistaken == (accepted - mistaken).max())
     best = ties[len(ties) // 2]

@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-_NEIGHBOURS, _AVERAGED_OVER, _SHARE_OF_OWN_DISTANCE = 20, 6, 0.3
+_NEIGHBOURS, _AVERAGED_OVER, _COSINE_WEIGHT = 20, 6, 0.3
 _CELLS_PER_CHUNK = 1 << 22
 
 
@@ -27,13 +27,13 @@ def reranked(queries: Tensor, gallery: Tensor) -> Callable[[Tensor], Tensor]:
     def similarity(rows: Tensor) -> Tensor:
         shared = np.zeros((len(rows), len(gallery)), np.float32)
         for index, row in enumerate(rows.tolist()):
-            own = slice(*profiles.indptr[row : row + 2])
-            columns = of_gallery[:, profiles.indices[own]]
-            least = np.minimum(columns.data, profiles.data[own].repeat(np.diff(columns.indptr)))
+            entries = slice(*profiles.indptr[row : row + 2])
+            columns = of_gallery[:, profiles.indices[entries]]
+            least = np.minimum(columns.data, profiles.data[entries].repeat(np.diff(columns.indptr)))
             shared[index] = np.bincount(columns.indices, least, len(gallery))
         jaccard = torch.from_numpy(1 - shared / (2 - shared))
         plain = (1 - features[rows] @ features[len(queries) :].T) / spans[rows, None]
-        return -jaccard.lerp(plain, _SHARE_OF_OWN_DISTANCE)
+        return -jaccard.lerp(plain, _COSINE_WEIGHT)
 
     return similarity
 
@@ -42,19 +42,18 @@ def _profiles(features: Tensor, neighbours: np.ndarray, spans: Tensor) -> sparse
     """Per image, weights on the images that it is mutually near to."""
     count = len(features)
 
-    def among(most: int) -> sparse.csr_array:
-        near = neighbours[:, :most]
-        return sparse.csr_array(
-            (np.ones(near.size), near.ravel(), np.arange(count + 1) * near.shape[1]), (count, count)
-        )
+    def nearest(k: int) -> sparse.csr_array:
+        near = neighbours[:, :k]
+        row_starts = np.arange(count + 1) * near.shape[1]
+        return sparse.csr_array((np.ones(near.size), near.ravel(), row_starts), (count, count))
 
-    mutual, closer = (each * each.T for each in (among(_NEIGHBOURS + 1), among(_NEIGHBOURS // 2 + 1)))
+    mutual, closer = (graph * graph.T for graph in (nearest(_NEIGHBOURS + 1), nearest(_NEIGHBOURS // 2 + 1)))
     # A neighbour brings its own closer ones along, if more than two thirds of those are neighbours already.
     shared = ((mutual @ closer.T) * mutual).tocoo()
     shared.data = (shared.data > 2 / 3 * closer.sum(1)[shared.col]).astype(float)
     rows, columns = (mutual + shared.tocsr() @ closer).nonzero()
     pairs = torch.from_numpy(np.stack([rows, columns], 1)).split(1 << 13)
-    distances = torch.cat([(1 - torch.linalg.vecdot(*features[each.T])) / spans[each[:, 0]] for each in pairs])
+    distances = torch.cat([(1 - torch.linalg.vecdot(*features[chunk.T])) / spans[chunk[:, 0]] for chunk in pairs])
     weights = sparse.csr_array((np.exp(-distances.numpy()), (rows, columns)), (count, count))
-    averaging = among(_AVERAGED_OVER) / min(_AVERAGED_OVER, count)
+    averaging = nearest(_AVERAGED_OVER) / min(_AVERAGED_OVER, count)
     return (averaging @ (weights / np.maximum(weights.sum(1), 1e-12)[:, None])).tocsr()

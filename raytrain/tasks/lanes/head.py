@@ -10,7 +10,7 @@ from raytrain.tasks.lanes.spec import LanesSpec
 from raytrain.tasks.layers import conv_norm_relu
 from raytrain.tasks.pyramid import Pyramid
 
-_PLACES_PER_CELL = 4
+_UPSCALE = 4
 
 
 class Dilated(nn.Sequential):
@@ -29,22 +29,21 @@ class Head(nn.Module):
         super().__init__()
         self.neck = Pyramid(features, 8, spec.width) if spec.neck == "pyramid" else Dilated(features, spec.width)
         self.messages = MessagePassing(spec.width, spec.kernel) if spec.messages else nn.Identity()
-        self.places = _PLACES_PER_CELL if spec.upsample == "learned" else 1
+        self.upscale = _UPSCALE if spec.upsample == "learned" else 1
         self.dropout = nn.Dropout(spec.dropout)
-        self.score = nn.Conv2d(spec.width, (slots + 1) * self.places**2, 1)
+        self.score = nn.Conv2d(spec.width, (slots + 1) * self.upscale**2, 1)
         self.cells = [max(2, math.ceil(side / self.neck.strides[-1])) for side in spec.size]
         pooled = (slots + 1) * (self.cells[0] // 2) * (self.cells[1] // 2)
         self.existence = nn.Sequential(nn.Linear(pooled, 128), nn.ReLU(), nn.Linear(128, slots))
 
     def forward(self, maps: Maps) -> dict[str, Tensor]:
         scores = self.score(self.dropout(self.messages(self.neck(maps)[-1]))).float()
-        scores = functional.pixel_shuffle(scores, self.places).contiguous()
-        chances, size = scores.softmax(1), [self.places * side for side in self.cells]
-        if list(chances.shape[2:]) != size:  # an encoder that rounds down, or a growing resolution
-            chances = functional.interpolate(chances, size, mode="bilinear")
-        pooled = functional.avg_pool2d(chances, 2 * self.places).permute(0, 2, 3, 1).flatten(1)
+        scores = functional.pixel_shuffle(scores, self.upscale).contiguous()
+        probabilities = scores.softmax(1)
+        size = [self.upscale * side for side in self.cells]
+        if list(probabilities.shape[2:]) != size:  # an encoder that rounds down, or a growing resolution
+            probabilities = functional.interpolate(probabilities, size, mode="bilinear")
+        pooled = functional.avg_pool2d(probabilities, 2 * self.upscale).permute(0, 2, 3, 1).flatten(1)
         with torch.autocast(scores.device.type, enabled=False):
-            return {
-                "logits": functional.interpolate(scores, maps.size, mode="bilinear"),
-                "existence": self.existence(pooled),
-            }
+            logits = functional.interpolate(scores, maps.size, mode="bilinear")
+            return {"logits": logits, "existence": self.existence(pooled)}

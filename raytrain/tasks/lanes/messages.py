@@ -50,35 +50,37 @@ def _receivers(count: int, backwards: bool) -> range:
 
 
 def _send(slices: Tensor, kernel: Tensor, messages: Tensor, order: range) -> None:
-    own, sent = _as_images(slices).unbind(), _as_images(messages).unbind()
+    images, sent = _as_images(slices).unbind(), _as_images(messages).unbind()
     for index in order:
-        own[index].add_(torch.clamp(_convolve(own[index - order.step], kernel), min=0, out=sent[index]))
+        images[index].add_(torch.clamp(_convolve(images[index - order.step], kernel), min=0, out=sent[index]))
 
 
 def _send_back(gradients: Tensor, kernel: Tensor, messages: Tensor, order: range) -> None:
     """Leaves the gradient of each convolution in the place of its message."""
-    own, sent = _as_images(gradients).unbind(), _as_images(messages).unbind()
+    grads, sent = _as_images(gradients).unbind(), _as_images(messages).unbind()
     for index in reversed(order):
-        own[index - order.step].add_(_convolve(sent[index].sign_().mul_(own[index]), kernel))
+        grads[index - order.step].add_(_convolve(sent[index].sign_().mul_(grads[index]), kernel))
 
 
 class _Passed(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, slices: Tensor, kernel: Tensor, backwards: bool) -> Tensor:
-        slices, context.order = slices.clone(memory_format=torch.contiguous_format), _receivers(len(slices), backwards)
+    def forward(ctx: Any, slices: Tensor, kernel: Tensor, backwards: bool) -> Tensor:
+        slices = slices.clone(memory_format=torch.contiguous_format)
+        ctx.order = _receivers(len(slices), backwards)
         messages = torch.empty_like(slices)
         # Predictions run on several threads, which could not share a graph's buffers.
-        _sweep(_send, slices, kernel, messages, context.order, replayed=any(context.needs_input_grad))
-        context.save_for_backward(slices, kernel, messages)
+        _sweep(_send, slices, kernel, messages, ctx.order, replayed=any(ctx.needs_input_grad))
+        ctx.save_for_backward(slices, kernel, messages)
         return slices
 
     @staticmethod
-    def backward(context: Any, gradients: Tensor) -> tuple[Tensor, Tensor, None]:
-        (slices, kernel, messages), order = context.saved_tensors, context.order
+    def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, Tensor, None]:
+        slices, kernel, messages = ctx.saved_tensors
+        order = ctx.order
         gradients, messages = gradients.clone(memory_format=torch.contiguous_format), messages.clone()
         _sweep(_send_back, gradients, kernel.transpose(0, 1).flip(3), messages, order, replayed=True)
         senders, receivers = (slices[:-1], messages[1:]) if order.step > 0 else (slices[1:], messages[:-1])
-        inputs, outputs = (each.flatten(0, 1)[None].movedim(3, 1) for each in (senders, receivers))
+        inputs, outputs = (tensor.flatten(0, 1)[None].movedim(3, 1) for tensor in (senders, receivers))
         if not order:
             return gradients, torch.zeros_like(kernel), None
         return gradients, conv2d_weight(inputs, kernel.shape, outputs, padding=(0, kernel.shape[3] // 2)), None
@@ -99,8 +101,9 @@ def _recorded(
     sweep: Sweep, shape: torch.Size, kernel: torch.Size, dtype: torch.dtype, device: torch.device, order: range
 ) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
     """A sweep is hundreds of tiny kernels, which a GPU runs faster than the host can launch them."""
-    values, weights, messages = (torch.zeros(each, dtype=dtype, device=device) for each in (shape, kernel, shape))
-    weights, graph = weights.contiguous(memory_format=torch.channels_last), torch.cuda.CUDAGraph()
+    values, weights, messages = (torch.zeros(size, dtype=dtype, device=device) for size in (shape, kernel, shape))
+    weights = weights.contiguous(memory_format=torch.channels_last)
+    graph = torch.cuda.CUDAGraph()
     sweep(values, weights, messages, order)  # cuDNN cannot choose its algorithm during a capture
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         sweep(values, weights, messages, order)
@@ -109,7 +112,7 @@ def _recorded(
 
 def _traceable(slices: Tensor, kernel: Tensor, backwards: bool) -> Tensor:
     """For exporters, which cannot follow writes to views."""
-    own, order = list(_as_images(slices).unbind()), _receivers(slices.shape[0], backwards)
+    images, order = list(_as_images(slices).unbind()), _receivers(slices.shape[0], backwards)
     for index in order:
-        own[index] = own[index] + _convolve(own[index - order.step], kernel).relu()
-    return torch.stack(own).squeeze(3).transpose(2, 3)
+        images[index] = images[index] + _convolve(images[index - order.step], kernel).relu()
+    return torch.stack(images).squeeze(3).transpose(2, 3)

@@ -25,9 +25,9 @@ class Stroke:
 
     def iou(self, other: "Stroke") -> float:
         top, bottom = max(self.top, other.top), min(self.top + len(self.bits), other.top + len(other.bits))
-        one, two = (each.bits[top - each.top : max(top, bottom) - each.top] for each in (self, other))
-        both = int(np.bitwise_count(one & two).sum())
-        return both / max(1, self.area + other.area - both)
+        one, two = (drawn.bits[top - drawn.top : max(top, bottom) - drawn.top] for drawn in (self, other))
+        intersection = int(np.bitwise_count(one & two).sum())
+        return intersection / max(1, self.area + other.area - intersection)
 
 
 def stroke_width(frame: Sequence[int]) -> int:
@@ -41,14 +41,19 @@ def sampled(lane: Lane) -> np.ndarray:
         return points
     steps = np.diff(points, axis=0)
     lengths = np.hypot(*steps.T)[:, None]
-    slopes, pulls = steps / lengths, np.zeros_like(points)
-    pulls[1:-1] = 6 * (slopes[1:] - slopes[:-1])
+    slopes, rhs = steps / lengths, np.zeros_like(points)
+    rhs[1:-1] = 6 * (slopes[1:] - slopes[:-1])
     # The first and last equations say that the ends do not bend.
-    beside, diagonal = np.zeros(len(steps)), np.ones(len(points))
-    beside[1:-1], diagonal[1:-1] = lengths[1:-1, 0], 2 * (lengths[:-1, 0] + lengths[1:, 0])
-    bends = dgtsv(beside, diagonal, beside, pulls)[3]
-    linear = slopes - lengths * (2 * bends[:-1] + bends[1:]) / 6
-    terms = (points[:-1], linear * lengths, bends[:-1] / 2 * lengths**2, np.diff(bends, axis=0) / 6 * lengths**2)
+    off_diagonal, diagonal = np.zeros(len(steps)), np.ones(len(points))
+    off_diagonal[1:-1], diagonal[1:-1] = lengths[1:-1, 0], 2 * (lengths[:-1, 0] + lengths[1:, 0])
+    curvatures = dgtsv(off_diagonal, diagonal, off_diagonal, rhs)[3]
+    linear = slopes - lengths * (2 * curvatures[:-1] + curvatures[1:]) / 6
+    terms = (
+        points[:-1],
+        linear * lengths,
+        curvatures[:-1] / 2 * lengths**2,
+        np.diff(curvatures, axis=0) / 6 * lengths**2,
+    )
     return np.vstack([(_POWERS @ np.stack(terms, 1)).reshape(-1, 2), points[-1:]])
 
 
@@ -65,15 +70,15 @@ def stroke(lane: Lane, frame: Sequence[int], width: int) -> Stroke:
 
 
 def culane_counts(
-    truths: Sequence[Lane], found: Sequence[Lane], frame: Sequence[int], width: int, limit: float
+    truths: Sequence[Lane], predictions: Sequence[Lane], frame: Sequence[int], width: int, limit: float
 ) -> tuple[int, int, int]:
     """True positives, false positives and false negatives of one image."""
-    if not (truths and found):
-        return 0, len(found), len(truths)
-    true, guessed = ([stroke(lane, frame, width) for lane in lanes] for lanes in (truths, found))
-    ious = np.array([[one.iou(other) for other in guessed] for one in true])
+    if not (truths and predictions):
+        return 0, len(predictions), len(truths)
+    true, predicted = ([stroke(lane, frame, width) for lane in lanes] for lanes in (truths, predictions))
+    ious = np.array([[one.iou(other) for other in predicted] for one in true])
     hits = int((ious[linear_sum_assignment(ious, maximize=True)] > limit).sum())
-    return hits, len(found) - hits, len(truths) - hits
+    return hits, len(predictions) - hits, len(truths) - hits
 
 
 def culane_scores(counts: np.ndarray, categories: np.ndarray) -> dict[str, float]:
@@ -90,28 +95,31 @@ def culane_scores(counts: np.ndarray, categories: np.ndarray) -> dict[str, float
     }
     scores |= {"true_positives": hits, "false_positives": false, "false_negatives": missed}
     for index in np.unique(categories[categories >= 0]).tolist():
-        own, name = counts[categories == index].sum(0).tolist(), CATEGORIES[index]
-        scores |= {f"false_positives/{name}": own[1]} if name == "cross" else {f"f1/{name}": f1(*own)}
+        sums = counts[categories == index].sum(0).tolist()
+        name = CATEGORIES[index]
+        scores |= {f"false_positives/{name}": sums[1]} if name == "cross" else {f"f1/{name}": f1(*sums)}
     return scores
 
 
 def tusimple_figures(
-    truths: Sequence[np.ndarray], found: Sequence[np.ndarray], rows: np.ndarray, milliseconds: float = 0
+    truths: Sequence[np.ndarray], predictions: Sequence[np.ndarray], rows: np.ndarray, milliseconds: float = 0
 ) -> tuple[float, float, float]:
     """Accuracy, FP and FN of one image. Each lane has an x for each row. FP can be negative, as it is officially."""
-    if milliseconds > _SLOWEST_MILLISECONDS or len(found) > len(truths) + 2:
+    if milliseconds > _SLOWEST_MILLISECONDS or len(predictions) > len(truths) + 2:
         return 0, 0, 1
-    guesses = np.where(np.less(found, 0), -100, found).reshape(len(found), len(rows))
+    predicted = np.where(np.less(predictions, 0), -100, predictions).reshape(len(predictions), len(rows))
     best = []
     for lane in truths:
         xs, ys = lane[lane >= 0], rows[lane >= 0]
         ys = ys - ys.mean() if len(ys) else ys
         tolerance = 20 * np.hypot(1, ys @ xs / (ys @ ys) if ys.any() else 0)
-        best.append((np.abs(guesses - np.where(lane < 0, -100, lane)) < tolerance).mean(1).max(initial=0))
-    matched, spare = sum(each >= 0.85 for each in best), len(truths) > 4
+        best.append((np.abs(predicted - np.where(lane < 0, -100, lane)) < tolerance).mean(1).max(initial=0))
+    matched = sum(fraction >= 0.85 for fraction in best)
+    has_extra_lane = len(truths) > 4
     counted = max(min(len(truths), 4), 1)
-    accuracy, missed = sum(best) - (min(best) if spare else 0), max(0, len(truths) - matched - spare)
-    return accuracy / counted, (len(found) - matched) / len(found) if found else 0, missed / counted
+    accuracy = sum(best) - (min(best) if has_extra_lane else 0)
+    missed = max(0, len(truths) - matched - has_extra_lane)
+    return accuracy / counted, (len(predictions) - matched) / len(predictions) if predictions else 0, missed / counted
 
 
 def _without_repeats(points: np.ndarray) -> np.ndarray:

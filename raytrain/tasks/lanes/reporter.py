@@ -22,16 +22,12 @@ class LaneReporter(Reporter):
         maps, exists = points.smoothed(self.spec, outputs["probabilities"]), outputs["exists"]
         if self.task.is_tusimple:
             ys = points.tusimple_rows(frame)
-            found = points.tusimple_lanes(self.spec, maps, exists, frame, ys)
-            lanes = {slot: points.as_points(xs, ys) for slot, xs in found.items()}
+            by_slot = points.tusimple_lanes(self.spec, maps, exists, frame, ys)
+            lanes = {slot: points.as_points(xs, ys) for slot, xs in by_slot.items()}
         else:
             lanes = points.culane_lanes(self.spec, maps, exists, frame, self.spec.points or self.task.rows_with_lanes)
-        return {
-            "lanes": [each.tolist() for each in lanes.values()],
-            "slots": list(lanes),
-            "exists": exists,
-            "maps": maps,
-        }
+        polylines = [lane.tolist() for lane in lanes.values()]
+        return {"lanes": polylines, "slots": list(lanes), "exists": exists, "maps": maps}
 
     def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
         return {"lanes": nested(pa.float32(), 3), "slots": pa.list_(pa.int32()), "exists": pa.list_(pa.float32())}
@@ -40,10 +36,9 @@ class LaneReporter(Reporter):
         lines = "".join("".join(f"{x:.0f} {y:.0f} " for x, y in lane) + "\n" for lane in prediction["lanes"])
         files = {} if self.task.is_tusimple else {f"{name}.lines.txt": lines.encode()}
         if "probabilities" in extras:
-            files |= {
-                f"{name}_{slot}_avg.png": png(Image.fromarray(each)) for slot, each in enumerate(prediction["maps"], 1)
-            }
-            files[f"{name}.exist.txt"] = "".join(f"{int(each > 0.5)} " for each in prediction["exists"]).encode()
+            for slot, lane_map in enumerate(prediction["maps"], 1):
+                files[f"{name}_{slot}_avg.png"] = png(Image.fromarray(lane_map))
+            files[f"{name}.exist.txt"] = "".join(f"{int(score > 0.5)} " for score in prediction["exists"]).encode()
         return files
 
     def collect(self, predictions: Collected, folder: StoragePath, extras: Collection[str]) -> None:
@@ -65,7 +60,8 @@ def traced(image: Image.Image, lanes: Mapping[int, Lane | Sequence[Sequence[floa
 def _tusimple_lines(predictions: Collected) -> Iterator[str]:
     milliseconds = round(1000 * predictions.seconds / max(1, predictions.count), 3)
     for row in predictions.rows():
-        rows, suffix = points.tusimple_rows((row["height"], row["width"])).tolist(), posixpath.splitext(row["input"])[1]
+        rows = points.tusimple_rows((row["height"], row["width"])).tolist()
+        suffix = posixpath.splitext(row["input"])[1]
         lanes = [{y: int(x) for x, y in lane} for lane in row["lanes"]]
         record = {"raw_file": row["name"].removesuffix(suffix) + suffix, "h_samples": rows, "run_time": milliseconds}
         yield json.dumps(record | {"lanes": [[lane.get(y, points.ABSENT) for y in rows] for lane in lanes]})

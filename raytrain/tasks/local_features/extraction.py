@@ -31,57 +31,54 @@ def _zoom(scale: float) -> float:
 def extract(spec: LocalFeaturesSpec, head: Head, image: np.ndarray) -> Found:
     """Keypoints are rows of x, y, scale, angle and response, and each has a descriptor."""
     is_learned = (spec.detector or ("learned" if spec.subtask in ("kp", "joint") else "sift")) == "learned"
-    found = _detect(head, image) if is_learned else np.pad(keypoints.sift_keypoints(image), ((0, 0), (0, 1)))
-    found = found[keypoints.are_inside(keypoints.patch_maps(found, REACH / 2), np.array(image.shape))][: spec.keypoints]
-    pyramid, device, descriptors = (
-        keypoints.Pyramid(image),
-        head.kp.conv.weight.device,
-        [np.zeros((0, 128), np.float32)],
-    )
-    for start in range(0, len(found), _PATCHES_PER_BATCH):
-        own = found[start : start + _PATCHES_PER_BATCH]
-        cut = np.stack([pyramid.patch(matrix, spec.size[0]) for matrix in keypoints.patch_maps(own, REACH)])
-        patches, centres = torch.from_numpy(cut).to(device).float()[:, None], torch.zeros(len(own), 2, device=device)
+    points = _detect(head, image) if is_learned else np.pad(keypoints.sift_keypoints(image), ((0, 0), (0, 1)))
+    inside = keypoints.are_inside(keypoints.patch_maps(points, REACH / 2), np.array(image.shape))
+    points = points[inside][: spec.keypoints]
+    pyramid, device = keypoints.Pyramid(image), head.kp.conv.weight.device
+    descriptors = [np.zeros((0, 128), np.float32)]
+    for start in range(0, len(points), _PATCHES_PER_BATCH):
+        batch = points[start : start + _PATCHES_PER_BATCH]
+        pixels = np.stack([pyramid.patch(matrix, spec.size[0]) for matrix in keypoints.patch_maps(batch, REACH)])
+        patches = torch.from_numpy(pixels).to(device).float()[:, None]
+        centres = torch.zeros(len(batch), 2, device=device)
         if spec.subtask != "desc":
-            own[:, 3] = torch.atan2(*head.ori(patches, centres).flip(1).T).cpu().numpy()
+            batch[:, 3] = torch.atan2(*head.ori(patches, centres).flip(1).T).cpu().numpy()
         elif spec.stored_angle == "upright":
-            own[:, 3] = 0
-        turns = torch.from_numpy(np.column_stack([np.cos(own[:, 3]), np.sin(own[:, 3])])).to(patches)
-        descriptors.append(head.desc(patches, centres, turns).cpu().numpy())
-    found[:, 3] %= 2 * np.pi
-    return Found(found.astype(np.float32), np.concatenate(descriptors), (image.shape[0], image.shape[1]))
+            batch[:, 3] = 0
+        rotations = torch.from_numpy(np.column_stack([np.cos(batch[:, 3]), np.sin(batch[:, 3])])).to(patches)
+        descriptors.append(head.desc(patches, centres, rotations).cpu().numpy())
+    points[:, 3] %= 2 * np.pi
+    return Found(points.astype(np.float32), np.concatenate(descriptors), (image.shape[0], image.shape[1]))
 
 
 def extract_sift(image: np.ndarray, most: int) -> Found:
     """As OpenCV's users get them."""
     points, descriptors = cv2.SIFT.create(most, enable_precise_upscale=True).detectAndCompute(image, None)
-    places = np.array([each.pt for each in points]).reshape(-1, 2)
-    return Found(places, descriptors if points else np.zeros((0, 128)), (image.shape[0], image.shape[1]))
+    positions = np.array([point.pt for point in points]).reshape(-1, 2)
+    return Found(positions, descriptors if points else np.zeros((0, 128)), (image.shape[0], image.shape[1]))
 
 
 def _detect(head: Head, image: np.ndarray) -> np.ndarray:
     scales, maps, border = scales_of(image.shape), [], DETECTOR_KERNEL // 2
     for zoom in map(_zoom, scales):
         size = [round(side * zoom) for side in image.shape[::-1]]
-        resized = cv2.resize(
-            image.astype(np.float32), size, interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_LINEAR
-        )
+        interpolation = cv2.INTER_AREA if zoom < 1 else cv2.INTER_LINEAR
+        resized = cv2.resize(image.astype(np.float32), size, interpolation=interpolation)
         scores = head.kp.dense(torch.from_numpy(resized).to(head.kp.conv.weight.device)).float().cpu().numpy()
         maps.append(cv2.resize(np.pad(scores, border, constant_values=_OUTSIDE), image.shape[::-1]))
     return peaks(maps, scales)
 
 
 def peaks(maps: list[np.ndarray], scales: list[float]) -> np.ndarray:
-    """The strict maxima in place and scale that lie on no edge, to a fraction of a pixel, the strongest first."""
+    """NMS over position and scale: the strict maxima that lie on no edge, to sub-pixel accuracy, best first."""
     window = np.ones((_WINDOW, _WINDOW), np.uint8)
-    highest, found = [cv2.dilate(each, window) for each in maps], [np.zeros((0, 5))]
+    highest = [cv2.dilate(scores, window) for scores in maps]
+    by_level = [np.zeros((0, 5))]
     window[_WINDOW // 2, _WINDOW // 2] = 0
     for level in range(_LEVELS_COMPARED, len(maps) - _LEVELS_COMPARED):
-        others = [
-            highest[each] for each in range(level - _LEVELS_COMPARED, level + _LEVELS_COMPARED + 1) if each != level
-        ]
+        others = highest[level - _LEVELS_COMPARED : level] + highest[level + 1 : level + _LEVELS_COMPARED + 1]
         is_peak = maps[level] > np.maximum.reduce([cv2.dilate(maps[level], window), *others])
-        ys, xs = (each + 1 for each in np.nonzero(is_peak[1:-1, 1:-1]))
+        ys, xs = (indices + 1 for indices in np.nonzero(is_peak[1:-1, 1:-1]))
         steps = np.arange(-1, 2)
         around = maps[level][ys[:, None, None] + steps[:, None], xs[:, None, None] + steps].astype(float)
         middle, below, above = around[:, 1, 1], maps[level - 1][ys, xs], maps[level + 1][ys, xs]
@@ -91,15 +88,10 @@ def peaks(maps: list[np.ndarray], scales: list[float]) -> np.ndarray:
         det = xx * yy - xy**2
         kept = ((xx + yy) ** 2 < _EDGE_RATIO * det) & (np.minimum(around.min((1, 2)), above) > _OUTSIDE / 1e6)
         with np.errstate(all="ignore"):
-            offsets = np.array(
-                [
-                    (xy * dy - yy * dx) / det,
-                    (xy * dx - xx * dy) / det,
-                    (below - above) / 2 / (below + above - 2 * middle),
-                ]
-            )
-        across, down, up = offsets.clip(-0.5, 0.5)
-        scale = scales[level] * 2 ** (up / _LEVELS_PER_OCTAVE)
-        found.append(np.column_stack([xs + across, ys + down, scale, 0 * scale, middle])[kept])
-    every = np.concatenate(found)
-    return every[np.argsort(-every[:, 4], kind="stable")]
+            scale_offset = (below - above) / 2 / (below + above - 2 * middle)
+            offsets = np.array([(xy * dy - yy * dx) / det, (xy * dx - xx * dy) / det, scale_offset])
+        x_offset, y_offset, scale_offset = offsets.clip(-0.5, 0.5)
+        scale = scales[level] * 2 ** (scale_offset / _LEVELS_PER_OCTAVE)
+        by_level.append(np.column_stack([xs + x_offset, ys + y_offset, scale, 0 * scale, middle])[kept])
+    points = np.concatenate(by_level)
+    return points[np.argsort(-points[:, 4], kind="stable")]

@@ -1,4 +1,4 @@
-"""One value per quadruple: P1 and P2 show one point, P3 another, and P4 a place without one."""
+"""One value per quadruple: P1 and P2 show one point, P3 another, and P4 a location without one."""
 
 import torch
 from torch import Tensor
@@ -38,8 +38,10 @@ def classification_loss(scores: Tensor) -> Tensor:
 def overlap(errors: Tensor) -> tuple[Tensor, Tensor]:
     """The IoU of unit squares at P1's and P2's errors of position, and a loss that still pulls when they are apart."""
     gaps = (errors[:, 0] - errors[:, 1]).abs()
-    both = functional.relu(1 - gaps[:, 0]) * functional.relu(1 - gaps[:, 1])
-    return both / (2 - both), 1 - both / (2 - both) + functional.relu(gaps - 1).sum(1) / (2 - both).sqrt()
+    intersection = functional.relu(1 - gaps[:, 0]) * functional.relu(1 - gaps[:, 1])
+    return intersection / (2 - intersection), 1 - intersection / (2 - intersection) + functional.relu(gaps - 1).sum(
+        1
+    ) / (2 - intersection).sqrt()
 
 
 def _margin(spec: LocalFeaturesSpec) -> float:

@@ -1,4 +1,4 @@
-"""Figures of patches, and of matches between two images."""
+"""Metrics of patches, and of matches between two images."""
 
 from dataclasses import dataclass
 
@@ -12,28 +12,27 @@ MATCH_PIXELS, HOMOGRAPHY_PIXELS = (1, 3, 5, 10), (1, 3, 5)
 
 
 def fpr95(positives: np.ndarray, negatives: np.ndarray) -> float:
-    """The share of other pairs that are as near as it takes to accept 95% of the matching ones."""
+    """The false positive rate at the distance that accepts 95% of the matching pairs."""
     return float((negatives <= np.sort(positives)[int(np.ceil(0.95 * len(positives) - 1e-9)) - 1]).mean())
 
 
 def descriptor_error(positives: np.ndarray, negatives: np.ndarray) -> float:
-    every = np.append(positives, negatives)
-    thresholds = np.linspace(every.min(), every.max(), _THRESHOLDS)
-    true, false = (np.searchsorted(np.sort(each), thresholds, "right") for each in (positives, negatives))
+    pooled = np.append(positives, negatives)
+    thresholds = np.linspace(pooled.min(), pooled.max(), _THRESHOLDS)
+    true, false = (np.searchsorted(np.sort(values), thresholds, "right") for values in (positives, negatives))
     return _error(true, true + _NEGATIVES_PER_POSITIVE * false, true / len(positives))
 
 
 def detector_error(scores: np.ndarray, ious: np.ndarray) -> float:
     """A point is recalled, by how well its two positions agree, when both of its views are retrieved."""
     thresholds = np.linspace(scores.max(), scores.min(), _THRESHOLDS)
-    true, retrieved = (
-        len(each) - np.searchsorted(np.sort(each), thresholds) for each in (scores[:, :3].ravel(), scores.ravel())
-    )
+
+    def count_reaching(values: np.ndarray) -> np.ndarray:
+        return np.asarray(len(values) - np.searchsorted(np.sort(values), thresholds))
+
     weaker = scores[:, :2].min(1)
-    recalled = np.append(0, ious[np.argsort(-weaker)].cumsum())[
-        len(weaker) - np.searchsorted(np.sort(weaker), thresholds)
-    ]
-    return _error(true, retrieved, recalled / len(scores))
+    recalled = np.append(0, ious[np.argsort(-weaker)].cumsum())[count_reaching(weaker)]
+    return _error(count_reaching(scores[:, :3].ravel()), count_reaching(scores.ravel()), recalled / len(scores))
 
 
 def _error(true: np.ndarray, retrieved: np.ndarray, recall: np.ndarray) -> float:
@@ -64,32 +63,30 @@ def mutual_matches(gaps: np.ndarray) -> np.ndarray:
 
 def pair_figures(one: Found, other: Found, homography: np.ndarray) -> dict[str, float]:
     """`homography` leads from the first image to the second."""
-    places, targets = one.keypoints[:, :2].astype(float), other.keypoints[:, :2].astype(float)
-    gaps, near, matched = distances(one.descriptors, other.descriptors), list[bool](), []
-    moved = (projected(places, homography), projected(targets, np.linalg.inv(homography)))
-    seen = [
-        ((each >= 0) & (each <= np.array(frame[::-1]) - 1)).all(1)
-        for each, frame in zip(moved, (other.frame, one.frame), strict=True)
+    sources, targets = one.keypoints[:, :2].astype(float), other.keypoints[:, :2].astype(float)
+    gaps = distances(one.descriptors, other.descriptors)
+    moved = (projected(sources, homography), projected(targets, np.linalg.inv(homography)))
+    visible = [
+        ((points >= 0) & (points <= np.array(frame[::-1]) - 1)).all(1)
+        for points, frame in zip(moved, (other.frame, one.frame), strict=True)
     ]
-    for own, there, own_gaps, (asking, answering) in zip(
-        moved, (targets, places), (gaps, gaps.T), (seen, seen[::-1]), strict=True
-    ):
-        errors = distances(own[asking], there[answering])
+    near, matched = list[bool](), []
+    directions = zip(moved, (targets, sources), (gaps, gaps.T), (visible, visible[::-1]), strict=True)
+    for warped, detected, costs, (rows, columns) in directions:
+        errors = distances(warped[rows], detected[columns])
         near += list(np.any(errors <= 3, axis=1))
-        nearest = own_gaps[asking][:, answering].argmin(1) if errors.size else None
+        nearest = costs[rows][:, columns].argmin(1) if errors.size else None
         matched.append(0 if nearest is None else (errors[np.arange(len(errors)), nearest] <= 3).mean())
     pairs = mutual_matches(gaps)
     errors = np.linalg.norm(moved[0][pairs[:, 0]] - targets[pairs[:, 1]], axis=1)
     corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) * (np.array(one.frame[::-1]) - 1.0)
-    fitted = cv2.findHomography(places[pairs[:, 0]], targets[pairs[:, 1]], cv2.RANSAC)[0] if len(pairs) >= 4 else None
-    off = (
-        np.inf
-        if fitted is None
-        else np.linalg.norm(projected(corners, fitted) - projected(corners, homography), axis=1).mean()
-    )
+    fitted = cv2.findHomography(sources[pairs[:, 0]], targets[pairs[:, 1]], cv2.RANSAC)[0] if len(pairs) >= 4 else None
+    corner_error = np.inf
+    if fitted is not None:
+        corner_error = np.linalg.norm(projected(corners, fitted) - projected(corners, homography), axis=1).mean()
     return {
         "repeatability": float(np.mean(near)) if near else 0.0,
         "matching_score": float(np.mean(matched)),
         **{f"mma{pixels}": float((errors <= pixels).sum() / max(1, len(errors))) for pixels in MATCH_PIXELS},
-        **{f"homography{pixels}": float(off <= pixels) for pixels in HOMOGRAPHY_PIXELS},
+        **{f"homography{pixels}": float(corner_error <= pixels) for pixels in HOMOGRAPHY_PIXELS},
     }

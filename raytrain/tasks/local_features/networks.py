@@ -10,17 +10,17 @@ from raytrain.tasks.layers import Layer, started
 from raytrain.tasks.local_features.spec import LocalFeaturesSpec
 
 DETECTOR_SIDE, DETECTOR_KERNEL, CROP_SIDE = 48, 25, 64
-_MARGIN = 17  # of the detector's input, so that a turned crop at any position that it can give fits the patch
+_MARGIN = 17  # of the detector's input, so that a rotated crop at any position that it can give fits the patch
 _LEGACY = {"kp": (116.437, 88.083), "ori": (116.437, 88.083), "desc": (110.754, 61.537)}
 
 
 def crop(
-    patches: Tensor, side: int, share: float | Tensor, centres: Tensor | None = None, turns: Tensor | None = None
+    patches: Tensor, side: int, share: float | Tensor, centres: Tensor | None = None, rotations: Tensor | None = None
 ) -> Tensor:
-    """Bilinear and differentiable. `turns` are rows of cosine and sine."""
+    """Bilinear and differentiable. `rotations` are rows of cosine and sine."""
     steps = torch.linspace(-1, 1, side, device=patches.device)
-    turns = functional.pad(torch.ones_like(patches[:, 0, 0, :1]), (0, 1)) if turns is None else turns
-    along = share * turns
+    rotations = functional.pad(torch.ones_like(patches[:, 0, 0, :1]), (0, 1)) if rotations is None else rotations
+    along = share * rotations
     across = torch.stack([-along[:, 1], along[:, 0]], 1)
     columns = steps[:, None] * along[:, None] + (0 if centres is None else centres[:, None])
     grid = columns[:, None] + (steps[:, None] * across[:, None])[:, :, None]
@@ -29,8 +29,8 @@ def crop(
 
 def ghh(values: Tensor) -> Tensor:
     """Generalised hinging hyperplanes: of each 16 channels, the maxima of four runs of four, with alternating signs."""
-    most = values.movedim(1, -1).unflatten(-1, (-1, 4, 4)).max(-1).values
-    return (most[..., 0] - most[..., 1] + most[..., 2] - most[..., 3]).movedim(-1, 1)
+    maxima = values.movedim(1, -1).unflatten(-1, (-1, 4, 4)).max(-1).values
+    return (maxima[..., 0] - maxima[..., 1] + maxima[..., 2] - maxima[..., 3]).movedim(-1, 1)
 
 
 class InputNorm(nn.Module):
@@ -53,7 +53,7 @@ class Detector(nn.Module):
     def __init__(self, spec: LocalFeaturesSpec, of_dataset: list[float]) -> None:
         super().__init__()
         self.input, self.strength = InputNorm(spec, "kp", of_dataset), spec.softargmax
-        self.conv = _started(nn.Conv2d(1, 16, DETECTOR_KERNEL))
+        self.conv = _initialised(nn.Conv2d(1, 16, DETECTOR_KERNEL))
 
     def forward(self, patches: Tensor) -> tuple[Tensor, Tensor]:
         """Position and score."""
@@ -67,9 +67,9 @@ class Detector(nn.Module):
 
     def peak(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         sharp = abs(self.strength) * scores.flatten(1)
-        shares = sharp.softmax(1).view_as(scores)
-        places = (torch.arange(scores.shape[1], device=scores.device) + _MARGIN) / ((DETECTOR_SIDE - 1) / 2) - 1
-        position = torch.stack([(shares.sum(1) * places).sum(1), (shares.sum(2) * places).sum(1)], 1)
+        weights = sharp.softmax(1).view_as(scores)
+        coordinates = (torch.arange(scores.shape[1], device=scores.device) + _MARGIN) / ((DETECTOR_SIDE - 1) / 2) - 1
+        position = torch.stack([(weights.sum(1) * coordinates).sum(1), (weights.sum(2) * coordinates).sum(1)], 1)
         if self.strength < 0:
             return position, scores.amax((1, 2))
         return position, (sharp.logsumexp(1) - math.log(sharp.shape[1])) / self.strength
@@ -78,32 +78,27 @@ class Detector(nn.Module):
         """The score of each pixel of an H x W image that is 12 or more from its border."""
         kernels = functional.pad(self.conv.weight, (0, 3, 0, 3))
         # Sixteen shifted copies, on the image folded four times: a convolution of one channel would be slow.
-        shifted = torch.cat([kernels.roll((down, across), (2, 3)) for down in range(4) for across in range(4)])
+        shifted = torch.cat([kernels.roll((dy, dx), (2, 3)) for dy in range(4) for dx in range(4)])
         height, width = image.shape
-        folded = functional.pixel_unshuffle(
-            functional.pad(self.input(image[None, None]), (0, -width % 4, 0, -height % 4)), 4
-        )
+        padded = functional.pad(self.input(image[None, None]), (0, -width % 4, 0, -height % 4))
+        folded = functional.pixel_unshuffle(padded, 4).contiguous(memory_format=torch.channels_last)
         biases = self.conv.get_parameter("bias").repeat(16)
-        responses = functional.conv2d(
-            folded.contiguous(memory_format=torch.channels_last), functional.pixel_unshuffle(shifted, 4), biases
-        )
-        most = functional.max_pool1d(responses.permute(0, 2, 3, 1).flatten(0, 2)[:, None], 4).view(
-            *responses.shape[2:], 16, 4
-        )
-        scores = most[..., 0] - most[..., 1] + most[..., 2] - most[..., 3]
-        return functional.pixel_shuffle(scores.permute(2, 0, 1), 4)[
-            0, : height - DETECTOR_KERNEL + 1, : width - DETECTOR_KERNEL + 1
-        ]
+        responses = functional.conv2d(folded, functional.pixel_unshuffle(shifted, 4), biases)
+        by_cell = responses.permute(0, 2, 3, 1).flatten(0, 2)[:, None]
+        maxima = functional.max_pool1d(by_cell, 4).view(*responses.shape[2:], 16, 4)
+        scores = maxima[..., 0] - maxima[..., 1] + maxima[..., 2] - maxima[..., 3]
+        scores = functional.pixel_shuffle(scores.permute(2, 0, 1), 4)[0]
+        return scores[: height - DETECTOR_KERNEL + 1, : width - DETECTOR_KERNEL + 1]
 
 
 def _banded(images: Tensor, kernels: Tensor) -> Tensor:
     """A convolution of N x H x W images of one channel, as one whose channels are the image's columns."""
     (count, side, _), width = kernels.shape, images.shape[2]
-    places = width - side + 1
-    bands = torch.stack([functional.pad(kernels, (start, places - 1 - start)) for start in range(places)])
+    positions = width - side + 1
+    bands = torch.stack([functional.pad(kernels, (start, positions - 1 - start)) for start in range(positions)])
     rows = images[:, :, None].permute(0, 3, 1, 2)
-    found = functional.conv2d(rows, bands.flatten(0, 1).transpose(1, 2)[..., None])
-    return found[..., 0].unflatten(1, (places, count)).permute(0, 2, 3, 1)
+    responses = functional.conv2d(rows, bands.flatten(0, 1).transpose(1, 2)[..., None])
+    return responses[..., 0].unflatten(1, (positions, count)).permute(0, 2, 3, 1)
 
 
 class Orientation(nn.Module):
@@ -112,15 +107,15 @@ class Orientation(nn.Module):
         self.input, self.convs = InputNorm(spec, "ori", of_dataset), nn.Sequential()
         for inputs, outputs, kernel in ((1, 10, 5), (10, 20, 5), (20, 50, 3)):
             # The ReLU follows the pooling: the same values for a quarter of the work.
-            self.convs.extend(
-                [_started(nn.Conv2d(inputs, outputs, kernel)), _norm(spec, outputs), nn.MaxPool2d(2), nn.ReLU()]
-            )
-        self.dense = nn.ModuleList(_started(nn.Linear(*sizes)) for sizes in ((1250, 1600), (100, 32)))
-        self.norms = nn.ModuleList(_norm(spec, each, nn.BatchNorm1d) for each in (1600, 32))
+            conv = _initialised(nn.Conv2d(inputs, outputs, kernel))
+            self.convs.extend([conv, _norm(spec, outputs), nn.MaxPool2d(2), nn.ReLU()])
+        self.dense = nn.ModuleList(_initialised(nn.Linear(*sizes)) for sizes in ((1250, 1600), (100, 32)))
+        self.norms = nn.ModuleList(_norm(spec, width, nn.BatchNorm1d) for width in (1600, 32))
 
     def forward(self, patches: Tensor, centres: Tensor) -> Tensor:
         """Cosine and sine."""
-        values = self.convs(_laid_out(self.input(crop(patches, CROP_SIDE, 0.5, centres)))).flatten(1)
+        pixels = self.input(crop(patches, CROP_SIDE, 0.5, centres))
+        values = self.convs(_channels_last(pixels)).flatten(1)
         for dense, norm in zip(self.dense, self.norms, strict=True):
             values = ghh(norm(dense(values)))
         return as_turn(values.float())
@@ -137,8 +132,11 @@ class Descriptor(nn.Module):
         self.is_unit, self.input = spec.descriptor == "l2net", InputNorm(spec, "desc", of_dataset)
         self.side, self.layers = (CROP_SIDE // 2, _l2net(spec.width)) if self.is_unit else (CROP_SIDE, _lift(spec))
 
-    def forward(self, patches: Tensor, centres: Tensor, turns: Tensor | None, share: float | Tensor = 0.5) -> Tensor:
-        values = self.layers(_laid_out(self.input(crop(patches, self.side, share, centres, turns)))).flatten(1).float()
+    def forward(
+        self, patches: Tensor, centres: Tensor, rotations: Tensor | None, share: float | Tensor = 0.5
+    ) -> Tensor:
+        pixels = self.input(crop(patches, self.side, share, centres, rotations))
+        values = self.layers(_channels_last(pixels)).flatten(1).float()
         return functional.normalize(values) if self.is_unit else values
 
 
@@ -147,7 +145,7 @@ def _lift(spec: LocalFeaturesSpec) -> nn.Sequential:
     for inputs, outputs, kernel, window in ((1, 32, 7, 2), (32, 64, 6, 3), (64, 128, 5, 4)):
         pool = {"average": nn.AvgPool2d, "max": nn.MaxPool2d, "l2": _L2Pool}[spec.pooling](window)
         activation = nn.ReLU(inplace=True) if spec.activation == "relu" else nn.Tanh()
-        layers.extend([_started(nn.Conv2d(inputs, outputs, kernel)), _norm(spec, outputs), activation, pool])
+        layers.extend([_initialised(nn.Conv2d(inputs, outputs, kernel)), _norm(spec, outputs), activation, pool])
     return layers
 
 
@@ -155,7 +153,8 @@ def _l2net(width: int) -> nn.Sequential:
     """Tian, Fan and Wu, 2017."""
     layers, inputs = nn.Sequential(), 1
     for outputs, stride in ((width, 1), (width, 1), (2 * width, 2), (2 * width, 1), (4 * width, 2), (4 * width, 1)):
-        conv, inputs = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), outputs
+        conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+        inputs = outputs
         layers.extend([conv, nn.BatchNorm2d(outputs, affine=False), nn.ReLU(inplace=True)])
     return layers.extend([nn.Flatten(), nn.Linear(64 * inputs, 128, bias=False), nn.BatchNorm1d(128, affine=False)])
 
@@ -171,11 +170,11 @@ def _norm(
     return kind(channels, affine=False) if spec.batch_norm else nn.Identity()
 
 
-def _started(layer: Layer) -> Layer:
+def _initialised(layer: Layer) -> Layer:
     return started(layer, 2 / layer.weight[0].numel())  # without a root, as published
 
 
-def _laid_out(pixels: Tensor) -> Tensor:
+def _channels_last(pixels: Tensor) -> Tensor:
     """With one channel the layout is ambiguous, and the layers after would take the slower one."""
     return pixels[:, 0, :, :, None].permute(0, 3, 1, 2)
 

@@ -15,7 +15,7 @@ from raytrain.tasks.local_features.extraction import extract
 from raytrain.tasks.local_features.metrics import distances, mutual_matches
 from raytrain.tasks.reporting import Collected, Prediction, Reporter, nested, png, write_lines
 
-_MOST_MATCHES_DRAWN = 100
+_MAX_MATCHES_DRAWN = 100
 _COLMAP_LENGTH, _COLMAP_FLOOR = 512, 2.5
 
 
@@ -23,12 +23,9 @@ class KeypointReporter(Reporter):
     sees_whole_images = True
 
     def of_whole(self, head: Any, image: Image.Image) -> Prediction:
-        found = extract(self.spec, head, np.asarray(image.convert("L")))
-        return {
-            "keypoints": found.keypoints,
-            "descriptors": found.descriptors,
-            "opencv": keypoints.as_opencv(found.keypoints),
-        }
+        features = extract(self.spec, head, np.asarray(image.convert("L")))
+        opencv = keypoints.as_opencv(features.keypoints)
+        return {"keypoints": features.keypoints, "descriptors": features.descriptors, "opencv": opencv}
 
     def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
         return dict.fromkeys(("keypoints", "descriptors"), nested(pa.float32(), 2))
@@ -40,27 +37,27 @@ class KeypointReporter(Reporter):
         x, y, scale, angle, response = prediction["keypoints"].astype(float).T
         cos, sin, zeros = scale * np.cos(angle), scale * np.sin(angle), np.zeros_like(x)
         rows = np.column_stack([x, y, scale, angle, response, zeros, scale**-2, zeros, scale**-2, cos, -sin, sin, cos])
-        with h5py.File(descriptors := io.BytesIO(), "w") as file:
+        descriptors, text = io.BytesIO(), io.BytesIO()
+        with h5py.File(descriptors, "w") as file:
             file.update(keypoints=rows, descriptors=prediction["descriptors"])
         rows[:, 3] = np.degrees(angle)
-        np.savetxt(text := io.BytesIO(), rows, "%.7g", header=f"13\n{len(rows)}", comments="")
+        np.savetxt(text, rows, "%.7g", header=f"13\n{len(rows)}", comments="")
         return {f"{name}_kp.txt": text.getvalue(), f"{name}_desc.h5": descriptors.getvalue()}
 
     def collect(self, predictions: Collected, folder: StoragePath, extras: Collection[str]) -> None:
         """`colmap/` is what `colmap feature_importer` reads. Two images also get their matches drawn."""
         pair = []
         for row in predictions.rows():
-            found, descriptors = np.reshape(row["keypoints"], (-1, 5)), np.reshape(row["descriptors"], (-1, 128))
+            points, descriptors = np.reshape(row["keypoints"], (-1, 5)), np.reshape(row["descriptors"], (-1, 128))
             suffix = posixpath.splitext(row["input"])[1]
             lines = (
                 f"{x + 0.5:.3f} {y + 0.5:.3f} {scale:.3f} {angle:.4f} {' '.join(map(str, values))}"
-                for (x, y, scale, angle, _), values in zip(found.tolist(), as_bytes(descriptors).tolist(), strict=True)
+                for (x, y, scale, angle, _), values in zip(points.tolist(), as_bytes(descriptors).tolist(), strict=True)
             )
-            write_lines(
-                folder / f"colmap/{row['name'].removesuffix(suffix)}{suffix}.txt", [f"{len(found)} 128", *lines]
-            )
+            file = folder / f"colmap/{row['name'].removesuffix(suffix)}{suffix}.txt"
+            write_lines(file, [f"{len(points)} 128", *lines])
             if predictions.count == 2 and row["frame"] is None:
-                pair.append((np.asarray(open_rgb(StoragePath.parse(row["input"]).read_within())), found, descriptors))
+                pair.append((np.asarray(open_rgb(StoragePath.parse(row["input"]).read_within())), points, descriptors))
         if len(pair) == 2:
             (folder / "matches.png").write(png(draw_matches(*pair)))
 
@@ -84,12 +81,8 @@ def draw_matches(one: tuple[np.ndarray, ...], other: tuple[np.ndarray, ...]) -> 
     gaps = distances(one[2], other[2])
     pairs = mutual_matches(gaps)
     nearest = np.sort(gaps[pairs[:, 0]], 1)[:, :2]
-    best = (
-        np.argsort(nearest[:, 0] / nearest[:, -1].clip(min=1e-12))[:_MOST_MATCHES_DRAWN] if len(pairs) else pairs[:, 0]
-    )
-    matches = [cv2.DMatch(first, second, 0) for first, second in pairs[best].tolist()]
-    points, flags = (
-        [keypoints.as_opencv(each[1]) for each in (one, other)],
-        cv2.DRAW_MATCHES_FLAGS_NOT_DRAW_SINGLE_POINTS,
-    )
+    best = np.argsort(nearest[:, 0] / nearest[:, -1].clip(min=1e-12)) if len(pairs) else pairs[:, 0]
+    matches = [cv2.DMatch(first, second, 0) for first, second in pairs[best[:_MAX_MATCHES_DRAWN]].tolist()]
+    points = [keypoints.as_opencv(view[1]) for view in (one, other)]
+    flags = cv2.DRAW_MATCHES_FLAGS_NOT_DRAW_SINGLE_POINTS
     return Image.fromarray(cv2.drawMatches(one[0], points[0], other[0], points[1], matches, None, flags=flags))

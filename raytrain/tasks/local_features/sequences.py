@@ -1,4 +1,4 @@
-"""The whole pipeline's figures on sequences with homographies, and SIFT's by the same code."""
+"""The whole pipeline's metrics on sequences with homographies, and SIFT's by the same code."""
 
 import cv2
 import numpy as np
@@ -17,25 +17,23 @@ def sequence_figures(spec: LocalFeaturesSpec, head: Head, split: Split) -> dict[
     sequences: dict[int, dict[str | bytes, np.ndarray]] = {}
     for row in split.table.select(["group", "image", "from_first"]).to_pylist():
         sequences.setdefault(row["group"], {})[row["image"]] = np.reshape(row["from_first"], (3, 3))
-    figures = []
+    pairs = []
     for views in sequences.values():
-        found, matrices = [], []
+        features, matrices = [], []
         for file, matrix in views.items():
             image, resizing = _shrunk(keypoints.grey(samples.load(split.reader.root, file)), spec.longest_side)
-            found.append({"": extract(spec, head, image), "sift_": extract_sift(image, spec.keypoints)})
+            features.append({"": extract(spec, head, image), "sift_": extract_sift(image, spec.keypoints)})
             matrices.append(resizing @ matrix)
-        for other, matrix in zip(found[1:], matrices[1:], strict=True):
-            own = {
-                prefix: pair_figures(found[0][prefix], other[prefix], matrix @ np.linalg.inv(matrices[0]))
-                for prefix in other
-            }
-            figures.append({prefix + name: value for prefix, each in own.items() for name, value in each.items()})
-    return {name: float(np.mean([each[name] for each in figures])) for name in figures[0]}
+        for other, matrix in zip(features[1:], matrices[1:], strict=True):
+            homography = matrix @ np.linalg.inv(matrices[0])
+            by_method = {prefix: pair_figures(features[0][prefix], other[prefix], homography) for prefix in other}
+            pairs.append({prefix + name: value for prefix in by_method for name, value in by_method[prefix].items()})
+    return {name: float(np.mean([pair[name] for pair in pairs])) for name in pairs[0]}
 
 
 def _shrunk(image: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray]:
     """Also the matrix from the image's pixels to the result's."""
     size = [max(1, round(side * min(1, longest / max(image.shape)))) for side in image.shape[::-1]]
-    across, down = size[0] / image.shape[1], size[1] / image.shape[0]
-    matrix = np.array([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2], [0, 0, 1]])
+    scale_x, scale_y = size[0] / image.shape[1], size[1] / image.shape[0]
+    matrix = np.array([[scale_x, 0, (scale_x - 1) / 2], [0, scale_y, (scale_y - 1) / 2], [0, 0, 1]])
     return cv2.resize(image, size, interpolation=cv2.INTER_AREA), matrix

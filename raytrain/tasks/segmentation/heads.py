@@ -33,12 +33,11 @@ class Fcn8s(nn.Module):
     def __init__(self, features: Features, classes: int, scale_down: float | None) -> None:
         super().__init__()
         self.levels = features.levels(8)[:3]
-        channels, strides = (
-            [values[level] for level in self.levels] for values in (features.channels, features.strides)
-        )
-        scores = [nn.Conv2d(each, classes, 1) for each in channels]
-        # The finer maps start nearly silent, so that the coarse prediction is learned first.
-        stds = [math.sqrt(2 * (scale_down or 1) ** depth / each) for depth, each in enumerate(channels)]
+        channels = [features.channels[level] for level in self.levels]
+        strides = [features.strides[level] for level in self.levels]
+        scores = [nn.Conv2d(width, classes, 1) for width in channels]
+        # The finer maps start near zero, so that the coarse prediction is learned first.
+        stds = [math.sqrt(2 * (scale_down or 1) ** depth / width) for depth, width in enumerate(channels)]
         for score, std in zip(scores, stds if scale_down else (stds[0], 1e-3, 1e-4), strict=False):
             started(score, std)
         self.scores = nn.ModuleList(scores)

@@ -8,19 +8,19 @@ from raytrain.data.decoders import IGNORE
 
 def overlaps(logits: Tensor, masks: Tensor) -> Tensor:
     """N x 2 x C: per image and class, the sum of probability times truth, and of probability plus truth."""
-    chances = logits.softmax(1) * (masks != IGNORE)[:, None]
+    probs = logits.softmax(1) * (masks != IGNORE)[:, None]
     truth = masks[:, None] == torch.arange(logits.shape[1], device=masks.device)[:, None, None]
-    return torch.stack([(chances * truth).sum((2, 3)), chances.sum((2, 3)) + truth.sum((2, 3))], 1)
+    return torch.stack([(probs * truth).sum((2, 3)), probs.sum((2, 3)) + truth.sum((2, 3))], 1)
 
 
 def soft_loss(kind: str, sums: Tensor) -> Tensor:
     """One value per image. Their mean is the batch's loss, and they differ as the images' own losses do."""
-    own = _ratio(kind, sums.detach())
-    return _ratio(kind, sums.sum(0)) + own - own.mean()
+    per_image = _ratio(kind, sums.detach())
+    return _ratio(kind, sums.sum(0)) + per_image - per_image.mean()
 
 
 def _ratio(kind: str, sums: Tensor) -> Tensor:
-    both, total = sums.unbind(-2)
+    intersection, total = sums.unbind(-2)
     if kind == "soft_f1":
-        return 1 - 2 * both[..., 1:].sum(-1) / total[..., 1:].sum(-1).clamp(min=1e-9)
-    return 1 - (both / (total - both).clamp(min=1e-9)).mean(-1)
+        return 1 - 2 * intersection[..., 1:].sum(-1) / total[..., 1:].sum(-1).clamp(min=1e-9)
+    return 1 - (intersection / (total - intersection).clamp(min=1e-9)).mean(-1)

@@ -12,7 +12,7 @@ from raytrain.tasks.reporting import Prediction, Reporter, png, resized
 
 class MaskReporter(Reporter):
     """A PNG in the training masks' values or colours or, for KITTI road, the benchmark's grey picture of the road's
-    probability. A prediction's `mask` has those values, and its `indices` are places in `classes`."""
+    probability. A prediction's `mask` has those values, and its `indices` are indices into `classes`."""
 
     extras = {"probabilities": "a grey PNG of the probability of anything but the first class"}  # noqa: RUF012
 
@@ -28,9 +28,10 @@ class MaskReporter(Reporter):
         first, *others = outputs["probabilities"]
         best = background = resized(first[None], frame)[0]
         indices = np.zeros(frame, np.uint8)
-        for index, chances in enumerate(others, 1):  # class by class, since a photo can be large
-            chances = resized(chances[None], frame)[0]
-            indices[chances > best], best = index, np.maximum(best, chances)
+        for index, probabilities in enumerate(others, 1):  # class by class, since a photo can be large
+            probabilities = resized(probabilities[None], frame)[0]
+            indices[probabilities > best] = index
+            best = np.maximum(best, probabilities)
         pixels = np.array(Image.fromarray(indices).histogram()[: len(self.classes)])
         return {"mask": self._values[indices], "indices": indices, "foreground": 1 - background, "pixels": pixels}
 
@@ -42,9 +43,9 @@ class MaskReporter(Reporter):
             return png(Image.fromarray((255 * prediction["foreground"].clip(0, 1)).astype(np.uint8)))
 
         if self.spec.data.format == "kitti_road":
-            folder, own = posixpath.split(name)
-            is_frame = own.partition("_")[0] in ("um", "umm", "uu")
-            return {posixpath.join(folder, f"{own.replace('_', '_road_', is_frame)}.png"): grey()}
+            folder, stem = posixpath.split(name)
+            is_frame = stem.partition("_")[0] in ("um", "umm", "uu")
+            return {posixpath.join(folder, f"{stem.replace('_', '_road_', is_frame)}.png"): grey()}
         files = {f"{name}.png": png(self._image(prediction["mask"]))}
         return files | ({f"{name}.foreground.png": grey()} if "probabilities" in extras else {})
 

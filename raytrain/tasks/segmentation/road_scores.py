@@ -1,4 +1,4 @@
-"""The KITTI road benchmark's figures. It needs no torch, so that scoring a folder starts at once."""
+"""The KITTI road benchmark's metrics. It needs no torch, so that scoring a folder starts at once."""
 
 import numpy as np
 

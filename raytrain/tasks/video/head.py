@@ -1,6 +1,7 @@
 """In order: each stream's representation and early fusion, their fusion, the classifier, and late fusion."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,16 +22,16 @@ def fused_frames(steps: Tensor, how: str | None) -> Tensor:
 def fused_streams(streams: Sequence[Tensor], how: str) -> Tensor:
     """A stream of one vector per clip is repeated over the frames, and in `concat` it comes first."""
     if how == "ibias":
-        return torch.cat([*(fused_frames(each, "avg") for each in streams[1:]), streams[0]], 1)
-    frames = max(each.shape[1] for each in streams)
-    repeated = [each.expand(-1, frames, -1) for each in sorted(streams, key=lambda each: each.shape[1])]
+        return torch.cat([*(fused_frames(stream, "avg") for stream in streams[1:]), streams[0]], 1)
+    frames = max(stream.shape[1] for stream in streams)
+    repeated = [stream.expand(-1, frames, -1) for stream in sorted(streams, key=lambda stream: stream.shape[1])]
     if how == "concat":
         return torch.cat(repeated, 2)
     return torch.stack(repeated).mean(0) if how == "avg" else torch.stack(repeated).amax(0)
 
 
 class Attention(nn.Module):
-    """What the frames tell each other, in their order, is added to each. It starts at nothing, as a plain average."""
+    """Residual self-attention over the frames, with position embeddings. Its last weights start at zero."""
 
     def __init__(self, width: int, frames: int) -> None:
         super().__init__()
@@ -41,18 +42,19 @@ class Attention(nn.Module):
         nn.init.zeros_(self.leave[-1].get_parameter("weight"))
 
     def forward(self, steps: Tensor) -> Tensor:
-        own = self.enter(steps) + self.places[: steps.shape[1]]
-        asked = self.asking(own).unflatten(2, (3, _ATTENTION_HEADS, -1)).permute(2, 0, 3, 1, 4)
-        told = functional.scaled_dot_product_attention(*asked.unbind()).transpose(1, 2).flatten(2)
-        return steps + self.leave(own + told)
+        tokens = self.enter(steps) + self.places[: steps.shape[1]]
+        qkv = self.asking(tokens).unflatten(2, (3, _ATTENTION_HEADS, -1)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(*qkv.unbind()).transpose(1, 2).flatten(2)
+        return steps + self.leave(tokens + attended)
 
 
 class Head(nn.Module):
     def __init__(self, spec: VideoSpec, widths: Sequence[int], classes: int) -> None:
         super().__init__()
-        self.spec, own = spec, [spec, *spec.streams.values()]
-        self.early_fusions = [each.early_fusion for each in own]  # type: ignore[attr-defined]
-        projected = [each.project or width for each, width in zip(own, widths, strict=True)]  # type: ignore[attr-defined]
+        self.spec = spec
+        stream_specs: list[Any] = [spec, *spec.streams.values()]
+        self.early_fusions = [stream.early_fusion for stream in stream_specs]
+        projected = [stream.project or width for stream, width in zip(stream_specs, widths, strict=True)]
         self.streams = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(width) if spec.normalize else nn.Identity(), projection(width, after))
             for width, after in zip(widths, projected, strict=True)
@@ -62,7 +64,8 @@ class Head(nn.Module):
             raise InputError(f"input_fusion: {self.fusion} needs streams of one width, not {projected}; set project")
         width = sum(projected) if self.fusion == "concat" else projected[0]
         if spec.classifier == "lstm":
-            self.lstm = Lstm(width, width := spec.lstm.hidden, spec.lstm.layers)
+            self.lstm = Lstm(width, spec.lstm.hidden, spec.lstm.layers)
+            width = spec.lstm.hidden
             self.to_state = projection(projected[-1], width) if self.fusion == "state" else None
         self.attention = (
             Attention(width, spec.clip + len(spec.streams)) if spec.classifier == "attention" else nn.Identity()
@@ -74,7 +77,7 @@ class Head(nn.Module):
     def forward(self, streams: Sequence[Tensor]) -> Tensor:
         """N x steps x classes, where there is one step unless every frame has its own loss."""
         layers = zip(self.streams, streams, self.early_fusions, strict=True)
-        streams = [fused_frames(layer(each).float(), how) for layer, each, how in layers]
+        streams = [fused_frames(layer(stream).float(), how) for layer, stream, how in layers]
         steps = streams[0] if self.fusion == "state" else fused_streams(streams, self.fusion)
         if self.spec.classifier != "lstm":
             return fused_frames(self.linear(self.dropout(self.attention(steps))).float(), self.spec.late_fusion)
