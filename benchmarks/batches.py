@@ -51,10 +51,10 @@ def ray_data(root: Path, augmented: bool, cache_gb: float) -> float:
     from raytrain.cluster.session import ray_session
     from raytrain.data.augment import Augmenter, Normalizer
     from raytrain.data.batch import Uploader
+    from raytrain.devices import CPU
     from raytrain.distributed.context import DistributedContext
-    from raytrain.engine.streams import Stream
+    from raytrain.engine.streams import SampleStream
     from raytrain.host import core_count, keep_freed_memory
-    from raytrain.models.multitask import CPU
 
     keep_freed_memory()
     data = prepared(root, cache_gb)
@@ -62,13 +62,13 @@ def ray_data(root: Path, augmented: bool, cache_gb: float) -> float:
     with open(os.devnull, "w") as log, diverted(log), ray_session(None, core_count(), log):
         from raytrain.data.ray_source import RaySource
 
-        stream, upload = Stream("people", data, 0, DistributedContext(CPU), RaySource(), 0, 10**9), Uploader(CPU)
+        stream, upload = SampleStream("people", data, 0, DistributedContext(CPU), RaySource(), 0, 10**9), Uploader(CPU)
         augment = (
             Augmenter(data.task.spec, {}, Normalizer([0.5] * 3, [0.25] * 3, None), CPU)
             if augmented
             else lambda batch: batch
         )
-        with contextlib.closing(stream.feed):
+        with contextlib.closing(stream.prefetcher):
             # As for the DataLoader, `max` makes the consumer touch every pixel.
             return images_per_second(lambda: augment(upload(stream.take(BATCH)))["image"].max())
 

@@ -92,15 +92,14 @@ def our_step(photos: Path, run: Path, precision: str) -> float:
 
 
 def sampling_share(photos: Path, run: Path) -> None:
-    from raytrain.data.split import rows_of
-    from raytrain.plan.samplers import described
+    from raytrain.plan.samplers import TABLE_ROWS, described
 
     trainer = trainer_of(joint_keys(photos, run, "auto"))
-    split, order = trainer.job.data["a"].train, trainer.streams["a"].order
+    split, order = trainer.job.data["a"].train, trainer.streams["a"].sampler
 
     def sample() -> None:
         drawn = described(order, np.arange(BATCH))
-        split.joined(drawn, split.reader.read(split.request(rows_of(drawn))))
+        split.joined(drawn, split.reader.read(split.request(drawn[TABLE_ROWS].ravel())))
 
     step, sampling = median_ms(partial(trainer.step, 0), 3), median_ms(sample)
     met = "met" if sampling < 0.1 * step else "MISSED"

@@ -41,8 +41,7 @@ def processor() -> str:
 
 
 def has_bfloat16() -> bool:
-    from raytrain.devices import chosen_precision
-    from raytrain.models.multitask import CPU
+    from raytrain.devices import CPU, chosen_precision
 
     return chosen_precision("auto", CPU) == "bfloat16"
 

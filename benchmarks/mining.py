@@ -54,11 +54,10 @@ def plain(root: Path) -> float:
 
 def ours(root: Path, precision: str) -> float:
     from raytrain.data.prefetcher import read_here
-    from raytrain.devices import tuned
+    from raytrain.devices import CPU, tuned
     from raytrain.distributed.context import DistributedContext
     from raytrain.engine import preflight
     from raytrain.engine.trainer import Trainer
-    from raytrain.models.multitask import CPU
     from raytrain.recipe.loading import load_recipe
     from raytrain.splits import datasets
 

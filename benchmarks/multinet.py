@@ -39,11 +39,11 @@ def inference(run: Path, apart: bool) -> float:
 
 def ready_trainer(recipe):
     from raytrain.data.prefetcher import read_here
+    from raytrain.devices import CPU
     from raytrain.distributed.context import DistributedContext
     from raytrain.engine import preflight
     from raytrain.engine.trainer import Trainer
     from raytrain.host import keep_freed_memory
-    from raytrain.models.multitask import CPU
     from raytrain.splits import datasets
 
     keep_freed_memory()
@@ -78,11 +78,11 @@ def detection_share(data: Path, head: str) -> None:
         data, {"tasks.cars.head": head, "selection": {"policy": "cycle", "weights": {"road": 0, "street": 0}}}
     )
     task, step = trainer.job.tasks["cars"], median_ms(partial(trainer.step, 0))
-    batch = trainer.step.inputs["cars"].augmented(
+    batch = trainer.step.transforms["cars"](
         Uploader(trainer.dist.device)(trainer.streams["cars"].take(task.spec.batch)), 0
     )
     with torch.no_grad():
-        outputs = trainer.model("cars", batch)
+        outputs = trainer.model(batch, ["cars"])["cars"]
     build = anchor_free.targets if head == "pyramid" else partial(fastbox.targets, task.spec.fastbox)
     targets = median_ms(lambda: build(outputs["cells"][0], task.augmented(batch)))
     whole = batch | {

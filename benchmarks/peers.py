@@ -17,11 +17,14 @@ from torch import nn
 
 from raytrain.data.decoders import IGNORE, ImageDecoder, MaskDecoder
 from raytrain.data.labels.keypoints import PatchDecoder
-from raytrain.data.split import Split, rows_of
+from raytrain.data.split import Split
+from raytrain.devices import CPU
+from raytrain.encoders.base import NO_ENCODER
+from raytrain.encoders.catalogue import build_encoder
 from raytrain.engine import preflight
 from raytrain.engine.streams import describer
 from raytrain.host import core_count
-from raytrain.models.multitask import CPU, encoder_for
+from raytrain.plan.samplers import TABLE_ROWS
 from raytrain.plan.schedules import rate_factor
 from raytrain.recipe.loading import load_recipe
 from raytrain.splits import datasets
@@ -47,7 +50,7 @@ class Batches(torch.utils.data.Dataset):
     def __init__(self, job, encoder):
         ((name, data),) = job.data.items()
         self.task, self.steps, (_, self.describe) = data.task, job.steps, describer(name, data, job.recipe.seed)
-        self.augment = self.task.augmenter(self.task.normalizer(encoder), CPU)
+        self.augment = self.task.input.train_transform(encoder, data.train.fields(self.task.geometry), CPU)
         plain, decoders = {ImageDecoder: PlainImage, MaskDecoder: PlainMask}, data.train.reader.decoders
         decoders = {key: plain.get(type(each), type(each))(**vars(each)) for key, each in decoders.items()}
         self.split = Split(data.train.reader.root, data.train.table, decoders, 0, 0)
@@ -60,8 +63,8 @@ class Batches(torch.utils.data.Dataset):
 
     def __getitem__(self, step):
         described = self.describe(np.arange(self.task.spec.batch) + step * self.task.spec.batch)
-        block = self.split.joined(described, self.split.reader.read(self.split.request(rows_of(described))))
-        batch = self.task.gathered_input({key: torch.tensor(each) for key, each in block.items()})
+        block = self.split.joined(described, self.split.reader.read(self.split.request(described[TABLE_ROWS].ravel())))
+        batch = {key: torch.tensor(values) for key, values in block.items()}
         return self.task.augmented(self.augment(batch, 1.0))
 
 
@@ -69,11 +72,13 @@ class Network(nn.Module):
     def __init__(self, job, layout):
         super().__init__()
         ((name, self.task),) = job.tasks.items()
-        self.maps_of, self.layout = encoder_for(job.recipe, [self.task], pretrained=False), layout
+        self.maps_of, self.layout = NO_ENCODER, layout
+        if self.task.input.uses_encoder:
+            self.maps_of = build_encoder(job.recipe.encoder, job.recipe.input_sizes(), pretrained=False)
         features = self.maps_of.features
         self.encoder, self.heads = self.maps_of.network, nn.ModuleDict({name: self.task.head(features)})
-        self.load_state_dict(job.first_weights, strict=False)
-        for module in self.task.frozen():
+        self.load_state_dict(job.initial_weights, strict=False)
+        for module in self.task.spec.frozen_modules:
             self.heads[name].get_submodule(module).requires_grad_(False)
         self.to(memory_format=layout)
 

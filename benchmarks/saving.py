@@ -13,11 +13,11 @@ def seconds() -> tuple[list[float], ...]:
 
     from raytrain.cluster.worker import opened_trainer
     from raytrain.data.prefetcher import read_here
+    from raytrain.devices import CPU
     from raytrain.distributed.context import DistributedContext
     from raytrain.engine import preflight
     from raytrain.folders.control import Control
     from raytrain.folders.run import RunFolder
-    from raytrain.models.multitask import CPU
     from raytrain.recipe.loading import load_recipe
     from raytrain.splits import datasets
     from raytrain.storage import StoragePath
@@ -43,10 +43,10 @@ def seconds() -> tuple[list[float], ...]:
 
             steps()
             for _ in range(SAVES):
-                state = trainer.model.weights() | trainer.step.optimizer.state()
+                state = trainer.model.state_dict() | trainer.step.optimizer.state_dict()
                 undisturbed = timed(steps)
                 pauses.append(timed(trainer.save))
                 losses.append(pauses[-1] + timed(steps) - undisturbed)
-                trainer.journal.flush()
+                trainer.writer.flush()
                 saves.append(timed(lambda state=state: torch.save(state, f"{folder}/{len(saves)}.pt")))
     return saves, pauses, losses[1:]

@@ -37,7 +37,7 @@ def plan(root: Path) -> str:
     started = time.perf_counter()
     task = {"type": "classification", "data": {"format": "image_list", "root": root}}
     data = prepare_data(load_recipe({"steps": 1, "tasks": {"a": task}}), print)["a"]
-    data.train.request(data.task.order(data.train.table, 0).rows(np.arange(10**9, 10**9 + 1024)))
+    data.train.request(data.task.input.sampler(data.train.table, 0).rows(np.arange(10**9, 10**9 + 1024)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     count, seconds = len(data.train) + len(data.val), time.perf_counter() - started
     return f"{count:,} samples planned in {seconds:.1f} s, at a peak of {peak:.2f} GB"

@@ -48,14 +48,15 @@ def plain_road(root: Path) -> tuple[float, float]:
     """The plain loop in float32. It is lent the recipe's head, augmentation, rate and length."""
     started = time.perf_counter()
     from benchmarks import peers
-    from raytrain.evaluation.offline import Exam, Examiner
-    from raytrain.models.multitask import CPU
+    from raytrain.devices import CPU
+    from raytrain.evaluation.offline import EvalData, build_evaluator
     from raytrain.recipe.loading import load_recipe
 
     recipe = load_recipe("kitti_seg_small", {"tasks.road.data.root": root / "kitti_road", "precision": "float32"})
     peers.plain(peer := peers.Peer(recipe.as_dict()))
-    examiner = Examiner(Exam(recipe, peer.job.tasks, {"road": peer.job.data["road"].val}), CPU)
-    scores = examiner.validator.scores([examiner.share(peer.network.state_dict(), 0, 1)], drawing=False)
+    evaluator = build_evaluator(EvalData(recipe, peer.job.tasks, {"road": peer.job.data["road"].val}), CPU)
+    evaluator.model.load_state_dict(peer.network.state_dict())
+    scores = evaluator.summarize([evaluator.run_shard(0, 1)], drawing=False)
     return time.perf_counter() - started, scores.metrics["val/road/max_f"]
 
 

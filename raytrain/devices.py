@@ -1,4 +1,4 @@
-"""Settings that make this machine fast: threads, the allocator and the number format."""
+"""Settings that make this machine fast: threads, the allocator and the precision."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -8,6 +8,7 @@ import torch
 from raytrain.host import core_count, keep_freed_memory
 from raytrain.recipe.schema import Recipe
 
+CPU = torch.device("cpu")
 _MOST_STEADY_THREADS = 8
 _LARGEST_INFERENCE_BATCH = 256
 _STEPS_THAT_REPAY_COMPILING = 20_000

@@ -18,12 +18,12 @@ from safetensors.torch import load
 import raytrain
 from raytrain.data.batch import Uploader
 from raytrain.data.prefetcher import read_here
+from raytrain.devices import CPU
 from raytrain.distributed.context import DistributedContext
 from raytrain.encoders.base import Maps
 from raytrain.engine import preflight
-from raytrain.engine.streams import Stream
+from raytrain.engine.streams import SampleStream
 from raytrain.engine.trainer import Trainer
-from raytrain.models.multitask import CPU
 from raytrain.recipe.loading import load_recipe
 from raytrain.splits import datasets
 
@@ -136,22 +136,36 @@ def trainer_of(keys, overrides=(), device=CPU):
 
 def batches(trainer, name):
     """The augmented batches that a fresh trainer is about to see."""
-    stream = Stream(name, trainer.job.data[name], 0, trainer.dist, read_here, 0, 1)
+    stream = SampleStream(name, trainer.job.data[name], 0, trainer.dist, read_here, 0, 1)
     while True:
-        yield trainer.step.inputs[name].augmented(Uploader(CPU)(stream.take(trainer.job.recipe.tasks[name].batch)), 0)
+        yield trainer.step.transforms[name](Uploader(CPU)(stream.take(trainer.job.recipe.tasks[name].batch)), 0)
+
+
+def trainable(model):
+    return list(model.trainable_parameters(model.parts).values())
+
+
+def backpropagated(trainer, batch):
+    """The loss of the task `a` on an augmented batch, after its backward pass."""
+    (encoder_pass,) = trainer.step._encoder_passes(["a"])
+    encoder_pass.augment(batch, lambda micro_batch, _: micro_batch, 0)
+    encoder_pass.run({"a": torch.ones(())}, None)
+    return encoder_pass.losses["a"]
+
+
+def recalled(task_class, spec, saved):
+    trained = task_class(spec)
+    trained.load_state_dict(saved)
+    return trained
 
 
 def plain_copy(trainer, name):
     """An untouched timm network and the task's head, with the trainer's weights."""
     network = timm.create_model(ENCODER["model"], features_only=True, **ENCODER["options"])
-    network.load_state_dict({k[8:]: v for k, v in trainer.model.weights().items() if k.startswith("encoder.")})
+    network.load_state_dict({k[8:]: v for k, v in trainer.model.state_dict().items() if k.startswith("encoder.")})
     network.register_forward_hook(lambda _, inputs, maps: Maps(maps, inputs[0].shape[2:]))
-    head = copy.deepcopy(trainer.model.parts[f"heads.{name}"])
+    head = copy.deepcopy(trainer.model.head(name))
     for layer in head.modules():
         if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
-            layer.momentum, layer.running_mean, layer.running_var = (
-                0.1,
-                layer.running_mean.clone(),
-                layer.running_var.clone(),
-            )
+            layer.momentum = 0.1
     return torch.nn.Sequential(network, head)

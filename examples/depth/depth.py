@@ -8,25 +8,22 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional
 
-from raytrain.data.decoders import IGNORE
 from raytrain.tasks import drawing
 from raytrain.tasks.base import Tally, Task
 from raytrain.tasks.pyramid import Pyramid
 
-NEAREST, STEP = np.log(0.2), 0.025  # the 255 levels reach from 0.2 m to 114 m, each 2.5% beyond the last
-
 
 @dataclass(frozen=True)
 class DepthDecoder:
-    """A 16-bit PNG of millimetres becomes levels, since the cache holds bytes. A depth of 0 is unknown."""
+    """A 16-bit PNG of millimetres becomes metres. A depth of 0 is unknown, and becomes NaN."""
 
     shape: tuple[int, int]
+    dtype = np.float32
     covers = "image"  # a depth map of other proportions than its image is refused
 
     def __call__(self, content):
-        metres = np.asarray(Image.open(io.BytesIO(content)).resize(self.shape[::-1], Image.Resampling.NEAREST)) / 1000
-        levels = ((np.log(metres.clip(min=1e-3)) - NEAREST) / STEP).round().clip(0, IGNORE - 1)
-        return np.where(metres > 0, levels, IGNORE).astype(np.uint8)
+        millimetres = np.asarray(Image.open(io.BytesIO(content)).resize(self.shape[::-1], Image.Resampling.NEAREST))
+        return np.where(millimetres > 0, millimetres / 1000, np.nan)
 
 
 class Head(nn.Module):
@@ -41,7 +38,7 @@ class Head(nn.Module):
 
 class Depth(Task):
     columns = ("image", "depth")
-    geometry = {"depth": "mask"}  # it is mirrored and moved with the image  # noqa: RUF012
+    geometry = {"depth": "mask"}  # it moves with the image, and is NaN outside it  # noqa: RUF012
     metric_names = ("log_error",)
     directions = {"log_error": "min"}  # noqa: RUF012
 
@@ -53,11 +50,11 @@ class Depth(Task):
 
     def losses(self, outputs, batch):
         """A sum per sample, which the engine divides by the `counts` of all workers' samples."""
-        errors = (outputs["metres"].log() - (NEAREST + STEP * batch["depth"])).abs()
-        return {"error": (errors * (batch["depth"] != IGNORE)).sum((1, 2))}
+        errors = (outputs["metres"].log() - batch["depth"].nan_to_num(1).log()).abs()
+        return {"error": (errors * batch["depth"].isfinite()).sum((1, 2))}
 
     def counts(self, batch):
-        return {"error": (batch["depth"] != IGNORE).sum((1, 2))}
+        return {"error": batch["depth"].isfinite().sum((1, 2))}
 
     def tally(self, outputs, batch):
         errors, pixels = self.losses(outputs, batch)["error"], self.counts(batch)["error"]
@@ -68,7 +65,8 @@ class Depth(Task):
 
     def preview(self, tally, look):
         batch, outputs = look(tally.shown(4))
-        guesses, tiles = ((outputs["metres"].log() - NEAREST) / STEP).clamp(0, 255), []
-        for image, truth, guess in zip(batch["image"], batch["depth"], guesses, strict=True):
+        truths, guesses = (255 / (1 + metres.nan_to_num(np.inf)) for metres in (batch["depth"], outputs["metres"]))
+        tiles = []
+        for image, truth, guess in zip(batch["image"], truths, guesses, strict=True):
             tiles += [drawing.tile(image, "image"), drawing.tile(truth, "truth"), drawing.tile(guess, "prediction")]
         return drawing.sheet(tiles, 6)

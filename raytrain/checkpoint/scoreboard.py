@@ -21,7 +21,7 @@ class Scores:
     rows: list[dict[str, float]] = field(default_factory=list)
     best_step: int | None = None
     peak_step: int | None = None
-    """As in `State`, and only where training leaves validation to the watcher."""
+    """As in `TrainState`, and only where training leaves validation to the watcher."""
 
     @property
     def steps(self) -> set[int]:

@@ -18,26 +18,28 @@ class Staging:
 
     def copied(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The result lasts until the next call."""
-        for name, each in tensors.items():
+        for name, tensor in tensors.items():
             if name not in self._copies:
-                self._copies[name] = torch.empty_like(each, device="cpu", pin_memory=each.is_cuda)
-            self._copies[name].copy_(each.detach(), non_blocking=True)
-        if any(each.is_cuda for each in tensors.values()):
+                self._copies[name] = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+            self._copies[name].copy_(tensor.detach(), non_blocking=True)
+        if any(tensor.is_cuda for tensor in tensors.values()):
             torch.cuda.current_stream().synchronize()
         return {name: self._copies[name] for name in tensors}
 
 
 def safetensors_pieces(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
     """The library would make the whole file in memory, and hold the interpreter's lock while it does."""
-    names, header, end = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name)), {}, 0  # keeps all aligned
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # keeps all aligned
+    header, end = {}, 0
     for name in names:
-        each, kind = tensors[name], str(tensors[name].dtype).removeprefix("torch.").rstrip("0123456789")
-        dtype = "BOOL" if kind == "bool" else f"{_KINDS[kind]}{8 * each.itemsize}"
-        header[name] = {"dtype": dtype, "shape": each.shape, "data_offsets": (end, end := end + each.nbytes)}
+        tensor, kind = tensors[name], str(tensors[name].dtype).removeprefix("torch.").rstrip("0123456789")
+        dtype = "BOOL" if kind == "bool" else f"{_KINDS[kind]}{8 * tensor.itemsize}"
+        header[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (end, end + tensor.nbytes)}
+        end += tensor.nbytes
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     yield memoryview(len(text).to_bytes(8, "little") + text)
-    for each in map(tensors.__getitem__, names):
+    for tensor in map(tensors.__getitem__, names):
         # By numpy, because torch would use the threads that are training.
-        values = (each.view(torch.int16) if each.dtype == torch.bfloat16 else each).numpy()
+        values = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
         yield values.ravel().view(np.uint8).data

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from raytrain.checkpoint.scoreboard import Scoreboard
-from raytrain.checkpoint.train_state import State
+from raytrain.checkpoint.train_state import TrainState
 from raytrain.errors import InputError, refuse_newer
 from raytrain.object_store import best_effort
 from raytrain.storage import StoragePath, whole_name
@@ -36,7 +36,7 @@ class Damaged(Exception):
 class Snapshot:
     """A checkpoint in memory. The next one takes its place there."""
 
-    state: State
+    state: TrainState
     about: dict[str, Any]
     files: dict[str, Tensors]
 
@@ -44,7 +44,7 @@ class Snapshot:
 @dataclass(frozen=True)
 class Checkpoint:
     folder: StoragePath
-    state: State
+    state: TrainState
     about: dict[str, Any]
     """The tasks' classes and data fingerprints, and what the run was trained on."""
     checksums: dict[str, int]
@@ -56,7 +56,7 @@ class Checkpoint:
             refuse_newer(manifest["format"], FORMAT, folder)
             if manifest.pop("checksum") != _checksum(manifest):
                 raise ValueError("its checksum does not match")
-            return cls(folder, State(**manifest["state"]), manifest["about"], manifest["files"])
+            return cls(folder, TrainState(**manifest["state"]), manifest["about"], manifest["files"])
         except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{folder / MANIFEST} is damaged ({error})") from None
 
@@ -140,7 +140,7 @@ class Checkpoints:
         manifest = {"format": FORMAT, "state": state, "about": snapshot.about, "files": checksums}
         (folder / MANIFEST).write(json.dumps(manifest | {"checksum": _checksum(manifest)}, indent=1).encode())
 
-    def prune(self, latest: int, state: State, expects_watcher: bool = False) -> None:
+    def prune(self, latest: int, state: TrainState, expects_watcher: bool = False) -> None:
         steps = self.steps()
         self._keep_only(
             {*steps[-latest:], state.best_step, state.peak_step, *self.scoreboard.spared(steps, expects_watcher)}
@@ -148,7 +148,7 @@ class Checkpoints:
 
     def drop_after(self, step: int) -> None:
         """Remove what a resume at `step` has passed over."""
-        self._keep_only([each for each in self.steps() if each <= step])
+        self._keep_only([kept for kept in self.steps() if kept <= step])
 
     def _keep_only(self, steps: Collection[int | None]) -> None:
         for step in self._begun():

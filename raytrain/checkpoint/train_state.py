@@ -1,4 +1,4 @@
-"""What a run remembers beside its tensors. All of it is JSON, and none of it depends on the worker count."""
+"""What a run remembers beside its tensors. All of it is JSON, and none of it depends on the world size."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -9,15 +9,15 @@ _SMOOTHING = 0.95
 
 
 @dataclass
-class State:
+class TrainState:
     step: int = 0
     seconds: float = 0.0
     positions: dict[str, int] = field(default_factory=dict)
-    """Per task, the next position in its stream: the whole of the data's state."""
+    """Per input, the next position in its stream: the whole of the data's state."""
     updates: dict[str, int] = field(default_factory=dict)
     """Per task, the steps that selected it."""
     meters: dict[str, float] = field(default_factory=dict)
-    """The figures accumulated on the device: sums since the last logged row, and counts of skipped steps."""
+    """The metrics accumulated on the device: sums since the last logged row, and counts of skipped steps."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The last validation."""
     recent: dict[str, list[float]] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class State:
         self.peak_step = self.peak_step or self.best_step  # in format 1 the peak was always delivered
 
     def record(self, metrics: dict[str, float], spec: Validation, noise: float = 0.0) -> dict[str, float]:
-        """Take in a validation, and return its smoothed figures."""
+        """Take in a validation, and return its smoothed metrics."""
         self.metrics = metrics
         self.recent = {name: [*self.recent.get(name, []), value][-spec.smoothing :] for name, value in metrics.items()}
         value = metrics.get(spec.metric)
@@ -48,7 +48,7 @@ class State:
             self.best_step = self.peak_step if peak_wins else self.step
         if value is not None and spec.is_better(value, self.renewed_at, spec.min_delta):
             self.renewed_at, self.stale_validations = value, 0
-        return {name.replace("val/", "smoothed/", 1): statistics.median(each) for name, each in self.recent.items()}
+        return {name.replace("val/", "smoothed/", 1): statistics.median(values) for name, values in self.recent.items()}
 
     def smooth(self, losses: dict[str, float]) -> dict[str, float]:
         """Take in a row's training losses, and return their moving averages."""

@@ -13,9 +13,10 @@ from raytrain.cluster import nodes, resources, session
 from raytrain.cluster.reach import refuse_unseen
 from raytrain.cluster.scratch import scratch
 from raytrain.cluster.worker import own_device
+from raytrain.devices import tuned
 from raytrain.errors import InputError
-from raytrain.evaluation.evaluator import Share
-from raytrain.evaluation.offline import Exam, Examiner
+from raytrain.evaluation.evaluator import RankResult
+from raytrain.evaluation.offline import EvalData, build_evaluator
 from raytrain.host import core_count
 from raytrain.recipe.loading import extend_import_path
 from raytrain.recipe.schema import Recipe
@@ -59,45 +60,48 @@ def connected(recipe: Recipe, workers: int | None, address: str | None) -> Itera
         yield request
 
 
-class _Examining:
-    def __init__(self, python_path: list[str], exam: list[Any], request: resources.Request) -> None:
+class _EvalWorker:
+    def __init__(self, python_path: list[str], data: list[Any], request: resources.Request) -> None:
         import ray
 
-        extend_import_path(python_path)  # before the exam, which may hold the user's classes
-        self.examiner = Examiner(ray.get(exam[0]), own_device(request.gpus), request.threads)
+        extend_import_path(python_path)  # before the data, which may hold the user's classes
+        self.evaluator, self.threads = build_evaluator(ray.get(data[0]), own_device(request.gpus)), request.threads
 
-    def share(self, weights: Tensors, rank: int, workers: int) -> dict[str, Share] | InputError:
+    def run_shard(self, weights: Tensors, rank: int, world_size: int) -> RankResult | InputError:
+        self.evaluator.model.load_state_dict(weights)
         try:
-            return self.examiner.share(weights, rank, workers)
+            with tuned(self.evaluator.model.device, self.threads):
+                return self.evaluator.run_shard(rank, world_size)
         except InputError as error:  # travels as data, to arrive without Ray's wrapping
             return error
 
 
 @contextlib.contextmanager
-def examiners(exam: Exam, request: resources.Request) -> Iterator[Callable[[Tensors], list[dict[str, Share]]]]:
-    """Gives a function from weights to every worker's share of the scores."""
+def eval_workers(data: EvalData, request: resources.Request) -> Iterator[Callable[[Tensors], list[RankResult]]]:
+    """Gives a function from weights to every rank's result."""
     import ray
 
-    refuse_unseen([file for split in exam.splits.values() if (file := split.first_file())])
-    remote = ray.remote(num_cpus=request.cpus, num_gpus=request.gpus, max_restarts=3, max_task_retries=3)(_Examining)
-    stored = [ray.put(exam)]
-    actors = [remote.remote(exam.recipe.python_path, stored, request) for _ in range(request.most)]
+    refuse_unseen([file for split in data.splits.values() if (file := split.first_file())])
+    remote = ray.remote(num_cpus=request.cpus, num_gpus=request.gpus, max_restarts=3, max_task_retries=3)(_EvalWorker)
+    stored = [ray.put(data)]
+    actors = [remote.remote(data.recipe.python_path, stored, request) for _ in range(request.most)]
 
-    def shares(weights: Tensors) -> list[dict[str, Share]]:
+    def run(weights: Tensors) -> list[RankResult]:
         shared = ray.put(weights)
-        found = ray.get([actor.share.remote(shared, rank, len(actors)) for rank, actor in enumerate(actors)])
-        for error in (each for each in found if isinstance(each, InputError)):
-            raise error
-        return list(found)
+        results = ray.get([actor.run_shard.remote(shared, rank, len(actors)) for rank, actor in enumerate(actors)])
+        for result in results:
+            if isinstance(result, InputError):
+                raise result
+        return list(results)
 
     try:
-        yield shares
+        yield run
     finally:
         for actor in actors:
             ray.kill(actor)
 
 
-class _Predicting:
+class _PredictWorker:
     def __init__(self, python_path: list[str], stored: list[Any], to: Destination, request: resources.Request) -> None:
         import ray
 
@@ -117,21 +121,18 @@ def predicted_tables(
 
     from raytrain.data.ray_source import configure
 
-    images, videos = ([each for each in inputs if each.is_video == is_video] for is_video in (False, True))
+    images = [given for given in inputs if not given.is_video]
     size = max(1, min(_IMAGES_PER_BLOCK, len(images) // request.most))
-    blocks = [images[start : start + size] for start in range(0, len(images), size)] + [[each] for each in videos]
-    dataset = ray.data.from_blocks(
-        [
-            pa.Table.from_pylist(
-                [{"uri": file.uri, "name": name, "is_video": is_video} for file, name, is_video in block]
-            )
-            for block in blocks
-        ]
-    )
+    blocks = [images[start : start + size] for start in range(0, len(images), size)]
+    blocks += [[given] for given in inputs if given.is_video]
+    rows = [
+        [{"uri": file.uri, "name": name, "is_video": is_video} for file, name, is_video in block] for block in blocks
+    ]
+    dataset = ray.data.from_blocks(list(map(pa.Table.from_pylist, rows)))
     configure(dataset.context)
     dataset.context.target_max_block_size = 64 << 20  # a long video leaves in pieces
     predicted = dataset.map_batches(
-        _Predicting,
+        _PredictWorker,
         fn_constructor_args=(trained.recipe.python_path, [ray.put(trained)], to, request),
         compute=ray.data.ActorPoolStrategy(size=min(request.most, len(blocks))),
         batch_size=None,

@@ -7,7 +7,7 @@ import torch
 
 from raytrain.data.prefetcher import read_here
 from raytrain.data.reader import Source
-from raytrain.devices import thread_count, tuned
+from raytrain.devices import CPU, thread_count, tuned
 from raytrain.distributed.context import DistributedContext
 from raytrain.engine.job import Job
 from raytrain.engine.trainer import Trainer
@@ -27,11 +27,11 @@ def opened_trainer(
     threads: int | None,
     is_recalled: Callable[[], bool] = bool,
 ) -> Iterator[Trainer]:
-    journal = RunWriter(run, attempt_id, job.recipe, is_recalled) if dist.is_rank_zero else None
+    writer = RunWriter(run, attempt_id, job.recipe, is_recalled) if dist.is_rank_zero else None
     with (
         tuned(dist.device, thread_count(job.recipe, dist.device, threads)),
-        journal.opened() if journal else contextlib.nullcontext(),
-        contextlib.closing(Trainer(job, dist, source, journal)) as trainer,
+        writer.opened() if writer else contextlib.nullcontext(),
+        contextlib.closing(Trainer(job, dist, source, writer)) as trainer,
     ):
         yield trainer
 
@@ -39,11 +39,7 @@ def opened_trainer(
 def own_device(gpus: float | None) -> torch.device:
     if gpus and not torch.cuda.is_available():
         raise InputError("cluster.gpus_per_worker asks for a GPU, but this machine has none")
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if gpus != 0 and torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    return torch.device("cuda", torch.cuda.current_device()) if gpus != 0 and torch.cuda.is_available() else CPU
 
 
 def train_here(job: Job, run: RunFolder, control: Control) -> None:

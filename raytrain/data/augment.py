@@ -5,16 +5,15 @@ Each sample brings its own uniform draws from the plan, so its result does not d
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from raytrain.data import warp
 from raytrain.data.batch import Batch
+from raytrain.data.fields import Field
 from raytrain.recipe.task_spec import TaskSpec
 
-Geometry = Literal["mask", "points", "boxes"]
 DRAWS = 9 + warp.DRAWS
 _COLOUR_DRAWS, _ERASE_DRAWS, _WARP_DRAWS = slice(0, 4), slice(4, 9), slice(9, DRAWS)
 _LUMA = (0.299, 0.587, 0.114)
@@ -44,12 +43,13 @@ class Normalizer(nn.Module):
 
 
 class Augmenter:
-    """`geometry` names the targets that move with the image: masks, or pixel coordinates as (x, y) or x1 y1 x2 y2."""
+    """One geometric transform per sample moves its image and every field that has a geometry."""
 
     def __init__(
-        self, spec: TaskSpec, geometry: Mapping[str, Geometry], normalizer: Normalizer, device: torch.device
+        self, spec: TaskSpec, fields: Mapping[str, Field], normalizer: Normalizer, device: torch.device
     ) -> None:
-        self.spec, self.crop, self.geometry, self.normalizer = spec.augment, spec.crop, geometry, normalizer.to(device)
+        self.spec, self.crop, self.normalizer = spec.augment, spec.crop, normalizer.to(device)
+        self.moving = {name: field for name, field in fields.items() if field.geometry}
         self._grey = torch.tensor([_LUMA] * 3, device=device)
         self._chroma = torch.eye(3, device=device) - self._grey
         # A quarter turn about the grey axis that keeps luma.
@@ -64,12 +64,12 @@ class Augmenter:
             images = self._recoloured(images, 2 * draws[:, _COLOUR_DRAWS] - 1)
         size = (images.shape[2], images.shape[3])
         patch = self.crop or size
-        boxes = next((batch[name] for name, kind in self.geometry.items() if kind == "boxes"), None)
+        boxes = next((batch[name] for name, field in self.moving.items() if field.geometry == "boxes"), None)
         change = warp.Warp(spec, draws[:, _WARP_DRAWS], size, patch, _shrunk(patch, resolution), boxes)
         images = change.images(self.normalizer.scaled(images))
         if spec.erase:
             _erase(images, spec.erase, draws[:, _ERASE_DRAWS])
-        moved = {name: getattr(change, kind)(batch[name]) for name, kind in self.geometry.items()}
+        moved = {name: change.moved(batch[name], field) for name, field in self.moving.items()}
         images = images.contiguous(memory_format=torch.channels_last)
         return batch | moved | {"image": images, "mirrored": change.mirrored}
 

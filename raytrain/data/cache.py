@@ -5,7 +5,6 @@ Every writer of an entry writes the same bytes, so processes share a file withou
 """
 
 import contextlib
-import math
 import mmap
 import os
 import shutil
@@ -17,6 +16,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from raytrain.data.decoders import Pixels
+from raytrain.data.fields import Field
 from raytrain.plan.seeds import Indices
 
 VERSION = 2  # raise it when a built-in decoder's pixels change
@@ -37,13 +37,13 @@ class Cache:
 
     key: int
     capacity: int
-    shape: tuple[int, ...]
+    field: Field
     budget: int
     """Bytes that all cache files on a machine may take together."""
 
     @staticmethod
-    def row_bytes(shape: tuple[int, ...]) -> int:
-        return math.prod(shape) + _STAMP_BYTES
+    def row_bytes(field: Field) -> int:
+        return field.nbytes + _STAMP_BYTES
 
     @property
     def path(self) -> Path:
@@ -58,8 +58,8 @@ class Cache:
         held = self._held(mapping, rows, stamps)
         if mapping is None or not held.any():
             return held, None
-        stored = np.frombuffer(mapping, np.uint8, offset=self.capacity * _STAMP_BYTES)
-        return held, stored.reshape(-1, *self.shape).take(rows, axis=0, mode="clip")
+        stored = self.field.view(mapping, self.capacity, offset=self.capacity * _STAMP_BYTES)
+        return held, stored.take(rows, axis=0, mode="clip")
 
     def put(self, rows: Indices, stamps: NDArray[np.int64], pixels: Pixels) -> None:
         fitting = np.flatnonzero(rows < self.capacity)
@@ -91,7 +91,7 @@ class Cache:
         return _mapped.get(path)
 
     def _open(self) -> mmap.mmap:
-        size = self.capacity * self.row_bytes(self.shape)
+        size = self.capacity * self.row_bytes(self.field)
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self.path.parent / "lock"):
             if not self.path.exists():

@@ -1,4 +1,4 @@
-"""The bytes of an image or mask file become a uint8 array of fixed shape."""
+"""The bytes of an image or mask file become an array of fixed shape."""
 
 import io
 from collections.abc import Mapping, Sequence, Set
@@ -15,13 +15,13 @@ from raytrain.errors import InputError, some
 IGNORE = 255
 MAX_PIXELS = 80_000_000
 _ASPECT_SLACK = 0.01
-Pixels = NDArray[np.uint8]
+Pixels = NDArray[Any]
 Colour = tuple[int, int, int]
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
 class Decoder(Protocol):
-    """Gives whole numbers from 0 to 255. Its `repr` and its code name its cache.
+    """Gives an array of its `shape` and `dtype`, which is uint8 by default. Its `repr` and its code name its cache.
 
     If it has `context`, the names of other columns, it is also given the row's values of those. If it has `covers`, the
     name of a file column, its file must be a picture with the proportions of that column's.
@@ -36,11 +36,14 @@ class Decoder(Protocol):
 class PartsDecoder:
     """For files that each hold many rows, such as a video's frames: a file is opened once for all that are wanted."""
 
+    dtype: Any = np.uint8
+
     def parts(self, file: IO[bytes], contexts: Sequence[tuple[Any, ...]], out: Pixels) -> None:
         raise NotImplementedError
 
     def __call__(self, content: bytes, *context: Any) -> Pixels:
-        self.parts(io.BytesIO(content), [context], out := np.empty((1, *self.shape), np.uint8))  # type: ignore[attr-defined]
+        out = np.empty((1, *self.shape), self.dtype)  # type: ignore[attr-defined]
+        self.parts(io.BytesIO(content), [context], out)
         return out[0]
 
 

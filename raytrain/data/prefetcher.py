@@ -1,4 +1,4 @@
-"""One worker's samples of one task, in order, read ahead in windows on background threads."""
+"""One rank's samples of one input, in order, read ahead in windows on background threads."""
 
 import math
 import time
@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain.data.reader import WINDOW_BYTES, Block, Reader, Source
-from raytrain.data.split import Split, rows_of
+from raytrain.data.split import Split
 from raytrain.host import core_count, on_all_cores
+from raytrain.plan.samplers import TABLE_ROWS
 from raytrain.plan.seeds import Indices
 
 # Starting a Ray Data execution has a fixed cost, so windows grow until it no longer shows.
@@ -35,7 +36,7 @@ read_here = _Here()
 
 
 class Prefetcher:
-    """Serves the samples at `positions`. `describe` gives each one's `row`, and whatever else should travel with it."""
+    """Serves the samples at `positions`. `describe` gives their table rows, and whatever else travels with them."""
 
     def __init__(
         self,
@@ -50,7 +51,9 @@ class Prefetcher:
         self._split, self._source, self._describe, self._batch = split, source, describe, batch
         self._unread = positions
         self._expected = len(positions) if expected is None else expected
-        self._sample_bytes = split.sample_bytes * (len(rows_of(describe(np.array(positions[:1])))) if positions else 1)
+        self._sample_bytes = split.sample_bytes * (
+            describe(np.array(positions[:1]))[TABLE_ROWS].size if positions else 1
+        )
         largest = max(1, min(_WINDOW_BATCHES, source.window_bytes // (batch * self._sample_bytes)))
         self._largest_window = largest * batch
         # From the cache a full window is as quick to start as a small one.
@@ -58,7 +61,7 @@ class Prefetcher:
         # Ray Data takes seconds to start. Meanwhile what this machine has decoded already is read here.
         self._windows_read_here = WINDOWS_AHEAD if split.is_warm and source is not read_here else 0
         self._blocks: deque[Block] = deque()
-        self._threads = ThreadPoolExecutor(WINDOWS_AHEAD, "feed")
+        self._threads = ThreadPoolExecutor(WINDOWS_AHEAD, "prefetcher")
         self._coming: deque[Future[list[Block]]] = deque()
         self._read_ahead()
 
@@ -112,5 +115,5 @@ class Prefetcher:
         ]
         if not self._split.stamps:
             return [self._split.joined(piece, {}) for piece in pieces]
-        pixels = source(self._split.reader, [self._split.request(rows_of(piece)) for piece in pieces])
+        pixels = source(self._split.reader, [self._split.request(piece[TABLE_ROWS].ravel()) for piece in pieces])
         return [self._split.joined(piece, block) for piece, block in zip(pieces, pixels, strict=True)]

@@ -12,6 +12,7 @@ import ray
 import ray.data
 from ray.data.exceptions import ExecutionTimeoutError
 
+from raytrain.data.fields import Field
 from raytrain.data.reader import WINDOW_BYTES, Block, Reader
 from raytrain.errors import InputError
 from raytrain.host import keep_freed_memory
@@ -52,7 +53,7 @@ class RaySource:
         for table in ray.get(decoded.to_arrow_refs()):
             if "error" in table.column_names:
                 raise InputError(table["error"][0].as_py())
-            blocks.append({name: _as_pixels(table[name], each.shape) for name, each in reader.decoders.items()})
+            blocks.append({name: _as_array(table[name], field) for name, field in reader.fields.items()})
         return blocks
 
 
@@ -68,8 +69,7 @@ def _as_column(pixels: np.ndarray) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(pixels[0].nbytes), len(pixels), [None, pa.py_buffer(pixels)])
 
 
-def _as_pixels(column: pa.ChunkedArray, shape: tuple[int, ...]) -> np.ndarray:
+def _as_array(column: pa.ChunkedArray, field: Field) -> np.ndarray:
     """Without a copy: a read-only view of the object store."""
     (values,) = column.chunks
-    width = values.type.byte_width
-    return np.frombuffer(values.buffers()[1], np.uint8, len(values) * width, values.offset * width).reshape(-1, *shape)
+    return field.view(values.buffers()[1], len(values), values.offset * field.nbytes)

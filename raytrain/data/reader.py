@@ -21,6 +21,7 @@ from raytrain.data.decoders import (
     covered_by,
     refuse_stretched,
 )
+from raytrain.data.fields import Field
 from raytrain.errors import InputError, some
 from raytrain.storage import StoragePath
 
@@ -30,17 +31,18 @@ Faults = dict[int, str]
 """Row, to what is wrong with its file."""
 
 
-class _LosslessBytes(np.ndarray):
-    """Refuses the values that assigning to a uint8 array would wrap or truncate."""
+class _Lossless(np.ndarray):
+    """Refuses the values that assigning to an array of integers would wrap or truncate."""
 
     def __setitem__(self, index: Any, values: Any) -> None:
         values = np.asarray(values)
-        if values.dtype != np.uint8:
-            is_byte = (values >= 0) & (values <= 255) & (np.floor(values) == values)
-            if not is_byte.all():
+        if values.dtype != self.dtype and self.dtype.kind in "iu":
+            limits = np.iinfo(self.dtype)
+            fits = (values >= limits.min) & (values <= limits.max) & (np.floor(values) == values)
+            if not fits.all():
                 raise Refused(
-                    f"its decoder gave {values[~is_byte][0]:g}, but pixels are whole numbers from 0 to 255. "
-                    "Scale and round them to uint8, or return the floats' bytes with .view(np.uint8)"
+                    f"its decoder gave {values[~fits][0]:g}, but {self.dtype} holds whole numbers from {limits.min} to "
+                    f"{limits.max}. Give the decoder `dtype = np.float32`, or scale and round its values"
                 )
         super().__setitem__(index, values)
 
@@ -52,6 +54,10 @@ class Reader:
     root: StoragePath
     decoders: Mapping[str, Decoder]
     caches: Mapping[str, Cache]
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        return {column: cache.field for column, cache in self.caches.items()}
 
     def read(self, request: pa.Table) -> Block:
         faults: Faults = {}
@@ -80,28 +86,30 @@ class Reader:
         # In row order, so that a Parquet row group is read once, and a row that repeats is decoded once.
         rows, first, places = np.unique(request["row"].to_numpy(), return_index=True, return_inverse=True)
         stamps = request[stamp_column(column)].to_numpy()[first]
-        pixels = np.empty((len(rows), *decode.shape), np.uint8)
-        checked = pixels.view(_LosslessBytes)
+        pixels = self.caches[column].field.zeros(len(rows))
+        checked = pixels.view(_Lossless)
         references, *columns = (request[name].take(first).to_pylist() for name in (column, *context_of(decode)))
-        contexts, start = list(zip(*columns, strict=True)) or [()] * len(rows), 0
+        contexts, in_file = list(zip(*columns, strict=True)) or [()] * len(rows), slice(0, 0)
         for reference, same in itertools.groupby(references):
-            own = slice(start, start := start + len(list(same)))
+            in_file = slice(in_file.stop, in_file.stop + len(list(same)))
             try:
                 if isinstance(decode, PartsDecoder):
                     with samples.opened(self.root, reference) as file:
-                        decode.parts(file, contexts[own], checked[own])
+                        decode.parts(file, contexts[in_file], checked[in_file])
                 else:
                     content = samples.load(self.root, reference)
-                    for index in range(own.start, own.stop):
+                    for index in range(in_file.start, in_file.stop):
                         checked[index] = decode(content, *contexts[index])
                     if (covered := covered_by(decode)) in request.column_names and isinstance(reference, str):
-                        self._compare_sizes(reference, content, request[covered][first[own.start]].as_py())
+                        self._compare_sizes(reference, content, request[covered][first[in_file.start]].as_py())
             except UNREADABLE as error:
-                name = self.root / reference if isinstance(reference, str) else f"{column} of sample {rows[own.start]}"
+                name = (
+                    self.root / reference if isinstance(reference, str) else f"{column} of sample {rows[in_file.start]}"
+                )
                 if isinstance(error, Refused):
                     raise InputError(f"{name}: {error}") from None
-                faults |= dict.fromkeys(rows[own].tolist(), f"{name}: {getattr(error, 'strerror', None) or error}")
-                stamps[own] = 0
+                faults |= dict.fromkeys(rows[in_file].tolist(), f"{name}: {getattr(error, 'strerror', None) or error}")
+                stamps[in_file] = 0
         self.caches[column].put(rows, stamps, pixels)
         return pixels[places]
 

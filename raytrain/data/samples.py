@@ -121,9 +121,9 @@ def stamps_of(root: StoragePath, references: Sequence[Reference]) -> tuple[NDArr
     _row_group.cache_clear()
     _picture.cache_clear()
     if references and isinstance(references[0], bytes):
-        stamps = np.array([key_of(len(each), zlib.crc32(each)) for each in references], np.int64)  # type: ignore[arg-type]
+        stamps = np.array([key_of(len(content), zlib.crc32(content)) for content in references], np.int64)  # type: ignore[arg-type]
         return stamps, stamps
-    paths = {each: file.path for each in dict.fromkeys(references) if (file := file_of(root, each))}
+    paths = {name: file.path for name in dict.fromkeys(references) if (file := file_of(root, name))}
     distinct = list(set(paths.values()))
     if root.is_local:
         by_path = {path: _local_stamps(path) for path in distinct}

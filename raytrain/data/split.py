@@ -12,8 +12,11 @@ from raytrain.data import samples
 from raytrain.data.cache import Cache
 from raytrain.data.decoder_key import decoder_key
 from raytrain.data.decoders import Decoder, context_of, covered_by
+from raytrain.data.fields import Field, Geometry
 from raytrain.data.reader import Block, Faults, Reader, stamp_column
+from raytrain.errors import InputError, some
 from raytrain.host import core_count, on_all_cores
+from raytrain.plan.samplers import TABLE_ROWS, samples_of
 from raytrain.plan.seeds import Indices, key_of
 from raytrain.storage import StoragePath
 
@@ -25,21 +28,17 @@ _SCAN_ROWS = 512
 
 
 def cache_bytes(rows: int, decoders: Mapping[str, Decoder]) -> int:
-    return rows * sum(Cache.row_bytes(decoder.shape) for decoder in decoders.values())
-
-
-def rows_of(described: Block) -> Indices:
-    return described.get("members", described["row"]).ravel()
+    return rows * sum(Cache.row_bytes(Field.decoded_by(decoder)) for decoder in decoders.values())
 
 
 class Split:
-    """A sample is one row of the table or, like a clip of frames, several: its members."""
+    """A sample is one row of the table or, like a clip of frames, several."""
 
     def __init__(
         self, root: StoragePath, table: pa.Table, decoders: Mapping[str, Decoder], cached_share: float, budget: int
     ) -> None:
-        self.members: Indices | None = None
-        """Samples x members, for a split that is scored in such samples."""
+        self.sample_rows: Indices | None = None
+        """Samples x rows, for a split that is scored in samples of several rows."""
         self.table = table.combine_chunks()  # `take` would otherwise join the chunks at every call
         most = len(table) if len(table) <= _MOST_ROWS_CACHED_WHOLE else _ROWS_CHECKED_AHEAD
         self.capacity = min(most, math.floor(len(table) * cached_share))
@@ -47,7 +46,6 @@ class Split:
         self._longest = {name: pc.max(pc.list_value_length(table[name])).as_py() or 1 for name in lists}
         self.is_warm = False
         """Whether this machine's cache is known to hold every row."""
-        self.sample_bytes = sum(math.prod(decoder.shape) for decoder in decoders.values())
         checked = self.table.slice(0, max(self.capacity, _ROWS_CHECKED_AHEAD))
         self.stamps, self._cache_stamps = {}, {}
         for column in decoders:
@@ -57,17 +55,12 @@ class Split:
         }
         for column, covered in self._covered.items():  # a mask is compared with its image again when either changes
             self._cache_stamps[column] = np.add(self._cache_stamps[column], self._cache_stamps[covered])
-        caches = {
-            column: Cache(
-                key_of(
-                    decoder_key(decoder), str(root), samples.fingerprint(checked.select([column, *context_of(decoder)]))
-                ),
-                self.capacity,
-                decoder.shape,
-                budget,
+        caches = {}
+        for column, decoder in decoders.items():
+            key = key_of(
+                decoder_key(decoder), str(root), samples.fingerprint(checked.select([column, *context_of(decoder)]))
             )
-            for column, decoder in decoders.items()
-        }
+            caches[column] = Cache(key, self.capacity, Field.decoded_by(decoder), budget)
         self.reader = Reader(root, decoders, caches)
 
     def __len__(self) -> int:
@@ -75,10 +68,25 @@ class Split:
 
     @property
     def sample_count(self) -> int:
-        return len(self.table if self.members is None else self.members)
+        return len(self.table if self.sample_rows is None else self.sample_rows)
+
+    @property
+    def rows_per_sample(self) -> int:
+        return 1 if self.sample_rows is None else self.sample_rows.shape[1]
+
+    @property
+    def sample_bytes(self) -> int:
+        return max(1, sum(field.nbytes for field in self.reader.fields.values()))
+
+    def fields(self, geometry: Mapping[str, Geometry]) -> dict[str, Field]:
+        """The type of every column that a row brings to a batch."""
+        row = self.blank(samples_of(np.zeros(1, np.int64)))
+        if lacking := [name for name in geometry if name not in row]:
+            raise InputError(f"geometry names {some(lacking)}, which is neither a decoded file nor a column of numbers")
+        return {name: Field(values.shape[1:], values.dtype, geometry.get(name)) for name, values in row.items()}
 
     def describe(self, samples: Indices) -> Block:
-        return {"row": samples} if self.members is None else {"row": samples, "members": self.members[samples]}
+        return {"row": samples, TABLE_ROWS: samples if self.sample_rows is None else self.sample_rows[samples]}
 
     def request(self, rows: Indices) -> pa.Table:
         """What a reader on any machine needs to produce the pixels of `rows`."""
@@ -98,36 +106,34 @@ class Split:
             values = self.table[field.name].take(rows).combine_chunks()
             if field.name in self._longest:
                 items = _as_array(values.flatten())
-                block[field.name] = np.zeros((len(rows), self._longest[field.name], *items.shape[1:]), items.dtype)
-                block[field.name][np.arange(self._longest[field.name]) < _as_array(values.value_lengths())[:, None]] = (
-                    items
-                )
+                is_item = np.arange(self._longest[field.name]) < _as_array(values.value_lengths())[:, None]
+                block[field.name] = np.zeros((*is_item.shape, *items.shape[1:]), items.dtype)
+                block[field.name][is_item] = items
             else:
                 block[field.name] = _as_array(values)
         return block
 
     def blank(self, described: Block) -> Block:
         """Those samples, with zeros in place of what the files hold."""
-        count = len(rows_of(described))
-        blanks = {name: np.zeros((count, *each.shape), np.uint8) for name, each in self.reader.decoders.items()}
-        return self.joined(described, blanks)
+        count = described[TABLE_ROWS].size
+        return self.joined(described, {name: field.zeros(count) for name, field in self.reader.fields.items()})
 
     def read(self, samples: Indices) -> Block:
         described = self.describe(samples)
-        return self.joined(described, self.reader.read(self.request(rows_of(described))))
+        return self.joined(described, self.reader.read(self.request(described[TABLE_ROWS].ravel())))
 
     def joined(self, described: Block, pixels: Block) -> Block:
-        """Samples with their rows' pixels and targets, which have an axis for the members if there are any."""
-        block, shape = pixels | self.targets(rows_of(described)), described.get("members", described["row"]).shape
-        return {name: each.reshape(*shape, *each.shape[1:]) for name, each in block.items()} | described
+        """Samples with their rows' pixels and targets, which have an axis for the rows if a sample has several."""
+        rows = described[TABLE_ROWS]
+        by_row = pixels | self.targets(rows.ravel())
+        return {name: values.reshape(*rows.shape, *values.shape[1:]) for name, values in by_row.items()} | described
 
     def without(self, columns: Collection[str]) -> "Split":
         """A copy that does not read these file columns, or those named after them, as `flow.y` is after `flow`."""
         lighter, reader, prefixes = copy.copy(self), self.reader, tuple(f"{name}." for name in columns)
-        lighter.stamps = {name: each for name, each in self.stamps.items() if not f"{name}.".startswith(prefixes)}
+        lighter.stamps = {name: self.stamps[name] for name in self.stamps if not f"{name}.".startswith(prefixes)}
         decoders = {name: reader.decoders[name] for name in lighter.stamps}
         lighter.reader = Reader(reader.root, decoders, {name: reader.caches[name] for name in decoders})
-        lighter.sample_bytes = max(1, sum(math.prod(each.shape) for each in decoders.values()))
         return lighter
 
     def missing(self) -> Faults:
@@ -144,12 +150,12 @@ class Split:
         def scan_from(start: int) -> Faults:
             return self.reader.scan(self.request(np.arange(start, min(count, start + size))))
 
-        found = {row: why for own in on_all_cores(scan_from, range(0, count, size)) for row, why in own.items()}
+        by_chunk = on_all_cores(scan_from, range(0, count, size))
         self.is_warm = count == self.capacity == len(self)
-        return found
+        return {row: cause for faults in by_chunk for row, cause in faults.items()}
 
     def name_of(self, sample: int) -> str:
-        reference = self.table["image"][int(rows_of(self.describe(np.array([sample])))[0])].as_py()
+        reference = self.table["image"][self.describe(np.array([sample]))[TABLE_ROWS].item(0)].as_py()
         return reference if isinstance(reference, str) else f"sample {sample}"
 
     def first_file(self) -> StoragePath | None:

@@ -38,20 +38,19 @@ class FrameDecoder(PartsDecoder):
 
 @dataclass(frozen=True)
 class VectorDecoder(PartsDecoder):
-    """Gives the bytes of float32 values, since caches and blocks hold only bytes."""
-
     width: int
     context: tuple[str]
+    dtype = np.float32
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (4 * self.width,)
+        return (self.width,)
 
     def parts(self, file: IO[bytes], contexts: Sequence[tuple[Any, ...]], out: Pixels) -> None:
         vectors = read_vectors(file.read())
         if vectors.shape[1] != self.width:
             raise ValueError(f"its vectors have {vectors.shape[1]} values, and the others {self.width}")
-        out[:] = vectors[np.array(contexts)[:, 0]].view(np.uint8)
+        out[:] = vectors[np.array(contexts)[:, 0]]
 
 
 def read_vectors(content: bytes) -> np.ndarray:

@@ -1,5 +1,6 @@
 """One geometric change per sample, for its image, masks, boxes and points alike."""
 
+import functools
 import math
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from raytrain.data.decoders import IGNORE
+from raytrain.data.fields import Field
 from raytrain.recipe.task_spec import Augment
 
 DRAWS = 13
@@ -26,8 +28,8 @@ class Warp:
         self.moves = bool(spec.rotate or spec.trim or spec.upside_down or any(spec.shift))
         self.moves |= spec.scale != (1, 1) or not size == patch == out
         zoom = torch.where(zooms < spec.scale_chance, _zoom(spec, zoom, boxes), 1)
-        cut_x, cut_y = ((each * spec.trim + 1).floor().clamp(max=spec.trim) for each in (cut_columns, cut_rows))
-        cut_x, cut_y = (each * (trims < spec.trim_chance) for each in (cut_x, cut_y))
+        cut_x, cut_y = ((draw * spec.trim + 1).floor().clamp(max=spec.trim) for draw in (cut_columns, cut_rows))
+        cut_x, cut_y = (cut * (trims < spec.trim_chance) for cut in (cut_x, cut_y))
         side = _signs(corner < 0.5)
         self.centre_x, self.centre_y = (width + side * cut_x) / 2, (height + side * cut_y) / 2
         self.zoom_x = _signs(flip < spec.flip) * zoom * width / (width - cut_x)
@@ -48,12 +50,21 @@ class Warp:
             return functional.grid_sample(images, self._grid, align_corners=False)
         return torch.where(self.mirrored.view(-1, 1, 1, 1), images.flip(-1), images) if self._may_mirror else images
 
-    def mask(self, masks: Tensor) -> Tensor:
+    def moved(self, values: Tensor, field: Field) -> Tensor:
+        if field.geometry == "mask":
+            return self.mask(values, field.unlabelled)
+        return self.boxes(values) if field.geometry == "boxes" else self.points(values)
+
+    def mask(self, masks: Tensor, outside: float = IGNORE) -> Tensor:
         if self._grid is None:
             return self.images(masks[:, None])[:, 0]
-        # Sampling fills the outside with 0, which the offset turns into IGNORE.
-        moved = functional.grid_sample(masks[:, None].float() - IGNORE, self._grid, "nearest", align_corners=False)
-        return (moved[:, 0] + IGNORE).to(masks.dtype)
+        sample = functools.partial(functional.grid_sample, grid=self._grid, mode="nearest", align_corners=False)
+        planes = masks[:, None].float()
+        if masks.is_floating_point():
+            moved = sample(planes).masked_fill_(sample(torch.ones_like(planes)) == 0, outside)
+        else:  # sampling fills the outside with 0, which the offset turns into that value
+            moved = sample(planes - outside) + outside
+        return moved[:, 0].to(masks.dtype)
 
     def points(self, points: Tensor) -> Tensor:
         x, y = points.flatten(1).unflatten(1, (-1, 2)).unbind(-1)

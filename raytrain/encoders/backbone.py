@@ -22,6 +22,10 @@ class Backbone(nn.Module):
         """N x C x H x W maps, from the finest to the deepest."""
         raise NotImplementedError
 
+    def no_weight_decay(self) -> Collection[str]:
+        """As in timm: the names of parameters to exempt, such as a position embedding. Vectors always are."""
+        return ()
+
     def load_pretrained(self) -> None:
         """Called when a run begins, and not when it resumes or its model is loaded."""
 
@@ -34,13 +38,13 @@ def build_backbone(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretra
             maps = network.eval()(torch.zeros(1, 3, *size))
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"encoder.model: {spec.model} fails on an image of {list(size)}: {error}") from error
-    if not (isinstance(maps, list | tuple) and maps and all(each.ndim == 4 for each in maps)):
+    if not (isinstance(maps, list | tuple) and maps and all(level.ndim == 4 for level in maps)):
         raise InputError(f"encoder.model: {spec.model} should return a list of N x C x H x W maps")
     if pretrained:
         network.load_pretrained()
-    strides = [_stride(max(size), max(each.shape[2:])) for each in maps]
-    features = Features([each.shape[1] for each in maps], strides, [str(index) for index in range(len(maps))])
-    return Encoder(network.train(), features, network.mean, network.std)
+    strides = [_stride(max(size), max(level.shape[2:])) for level in maps]
+    features = Features([level.shape[1] for level in maps], strides, [str(index) for index in range(len(maps))])
+    return Encoder(network.train(), features, network.mean, network.std, no_weight_decay=network.no_weight_decay())
 
 
 def _stride(side: int, cells: int) -> int:

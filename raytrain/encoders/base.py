@@ -1,6 +1,6 @@
-"""What the engine and the heads know of a backbone."""
+"""What the model and its heads know of a backbone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -35,8 +35,17 @@ class Maps(list[Tensor]):
         super().__init__(maps)
         self.size = (size[0], size[1])
 
+    @classmethod
+    def of_pooled(cls, pooled: Tensor) -> "Maps":
+        return cls([pooled[:, :, None, None]], (1, 1))
+
+    @property
+    def pooled(self) -> Tensor:
+        """N x C in float32: each image as one vector, the mean of the deepest map."""
+        return self[-1].float().mean((2, 3))
+
     def first(self, count: int) -> "Maps":
-        return Maps(self[:count], self.size)
+        return self if count >= len(self) else Maps(self[:count], self.size)
 
 
 @dataclass(frozen=True)
@@ -48,11 +57,13 @@ class Encoder:
     channels_at_end: bool = False
     stops_early: bool = False
     """Whether the network also takes the number of maps that are wanted, and so saves the work of the others."""
+    no_weight_decay: Collection[str] = ()
+    """The names of parameters that take none, beside biases and norms' gains."""
 
     def __call__(self, images: Tensor, count: int | None = None) -> Maps:
         """The first `count` maps of normalised images."""
         maps = self.network(images, count) if self.stops_early else self.network(images)[:count]
-        return Maps([each.permute(0, 3, 1, 2) for each in maps] if self.channels_at_end else maps, images.shape[-2:])
+        return Maps([level.permute(0, 3, 1, 2) for level in maps] if self.channels_at_end else maps, images.shape[-2:])
 
 
 class _Through(nn.Module):

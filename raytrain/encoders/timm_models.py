@@ -31,12 +31,12 @@ def build_timm(spec: EncoderSpec, sizes: Collection[tuple[int, int]], pretrained
 
 def _without_last_stride(network: nn.Module, features: Features) -> Features:
     stage = dict(network.named_children()).get(features.names[-1].replace(".", "_"), nn.Identity())
-    halving = [each for each in stage.modules() if getattr(each, "stride", 1) in (2, (2, 2))]
-    convs = [each for each in halving if isinstance(each, nn.Conv2d)]
+    halving = [layer for layer in stage.modules() if getattr(layer, "stride", 1) in (2, (2, 2))]
+    convs = [layer for layer in halving if isinstance(layer, nn.Conv2d)]
     if (
         not convs
-        or any(each.kernel_size[0] % 2 == 0 for each in convs)
-        or any("Pool" in str(type(each)) for each in halving)
+        or any(layer.kernel_size[0] % 2 == 0 for layer in convs)
+        or any("Pool" in str(type(layer)) for layer in halving)
     ):
         raise InputError("encoder.last_stride: this network's last stage does not halve by padded convolutions alone")
     for conv in convs:

@@ -1,158 +1,95 @@
-"""One task's forward and backward passes over this worker's share of a batch."""
+"""The forward and backward passes over this rank's shard of one input's batch, with gradient accumulation."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from raytrain.data.batch import Batch, select
-from raytrain.distributed.context import DistributedContext, interleaved
+from raytrain.distributed.context import DistributedContext
 from raytrain.engine.cuda_graphs import StepRNG
+from raytrain.engine.losses import GlobalLoss
 from raytrain.engine.profiler import PhaseTimer
-from raytrain.models.multitask import Model
-from raytrain.plan.sharding import group_count
-from raytrain.tasks.base import Outputs, Task
+from raytrain.engine.transform import TrainTransform
+from raytrain.models.multitask import MultiTaskModel
+from raytrain.plan.sharding import micro_batch_count
+from raytrain.tasks.base import Outputs
 
 
-@dataclass
-class Shares:
-    """This worker's part of a task's figures. Added up over workers, they are the global batch's."""
+class ForwardBackward:
+    """Lives for one step. Each micro-batch goes through the encoder once, and on through the heads of `tasks`."""
 
-    losses: dict[str, Tensor]
-    readings: dict[str, Tensor]
-    statistics: list[Tensor]
-    """Batch-norm statistics, in the order of `Model.statistics_of`."""
-    by_slot: Tensor
-    """Each sample's loss."""
+    def __init__(
+        self,
+        input: str,
+        tasks: list[str],
+        model: MultiTaskModel,
+        dist: DistributedContext,
+        rng: StepRNG,
+        timer: PhaseTimer,
+    ) -> None:
+        self.input, self.tasks, self.model, self.dist, self.rng, self.timer = input, tasks, model, dist, rng, timer
+        self._global_count = micro_batch_count(model.tasks[input].input.spec, dist.world_size)
 
-    def tensors(self) -> list[Tensor]:
-        return [*self.losses.values(), *self.readings.values(), *self.statistics, self.by_slot]
+    def augment(self, batch: Batch, transform: TrainTransform, step: int) -> None:
+        count = self._global_count // self.dist.world_size
+        with self.timer("augmentation", self.input):
+            self.micro_batches = [transform(select(batch, slice(index, None, count)), step) for index in range(count)]
 
-    def total(self) -> Tensor:
-        return torch.stack(list(self.losses.values())).sum() if self.losses else self.by_slot.new_zeros(()).double()
+    def run(
+        self, loss_weights: Mapping[str, Tensor], before_last_backward: Callable[[Sequence[str]], None] | None
+    ) -> None:
+        """Accumulate this rank's part of the gradient of the weighted global losses."""
+        with self.timer("forward", self.input):
+            self.losses = self._begin()
+            self._batch_stats = {
+                stats: torch.zeros_like(stats.running, dtype=torch.float64)
+                for stats in self.model.norm_stats_of(self.tasks)
+            }
+            for index in range(len(self.micro_batches)):
+                outputs = self._forward(index)
+                for stats, mean in self._batch_stats.items():
+                    mean += stats.of_last_batch() / self._global_count
+                objectives = self._objectives(self.losses, outputs, index)
+                with self.timer("backward", self.input):
+                    if before_last_backward and index == len(self.micro_batches) - 1:
+                        before_last_backward(self.model.parts_of(self.tasks))
+                    weighted = [loss_weights[name] * loss for name, loss in objectives.items() if loss.requires_grad]
+                    if weighted:
+                        torch.autograd.backward(weighted)
 
-    def add(self, task: Task, term: str, value: Tensor) -> None:
-        figures = self.readings if term in task.readings else self.losses
-        figures[term] = figures.get(term, 0) + value.detach().double()
+    @torch.no_grad()
+    def run_forward(self) -> dict[str, GlobalLoss]:
+        """The losses of the same micro-batches under the present weights."""
+        losses = self._begin()
+        for index in range(len(self.micro_batches)):
+            self._objectives(losses, self._forward(index), index)
+        return losses
 
+    def local_sums(self) -> list[Tensor]:
+        """The small tensors that become the global batch's losses and statistics once they are all-reduced."""
+        of_losses = [tensor for loss in self.losses.values() for tensor in loss.local_sums()]
+        return [*of_losses, *self._batch_stats.values()]
 
-def sample_losses(task: Task, terms: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> Tensor | int:
-    """How hard each sample is: its terms, each divided by the sample's own count."""
-    return sum(
-        each.detach() / counts[term].clamp(min=1) if term in counts else each.detach()
-        for term, each in terms.items()
-        if term not in task.readings
-    )
+    def update_norm_stats(self, is_finite: Tensor) -> None:
+        for stats, mean in self._batch_stats.items():
+            stats.update(mean, is_finite)
 
+    def _begin(self) -> dict[str, GlobalLoss]:
+        self.model.train().use_norm_stats(self.tasks)
+        return {name: GlobalLoss(self.model.tasks[name], self.micro_batches, self.dist) for name in self.tasks}
 
-def _weighted(values: Tensor, batch: Batch) -> Tensor:
-    return values * batch["importance"] if "importance" in batch else values
+    def _forward(self, index: int) -> dict[str, Outputs]:
+        self.rng.seed_forward(self.input, self.dist.rank + index * self.dist.world_size)
+        outputs: dict[str, Outputs] = self.model(self.micro_batches[index], self.tasks)
+        return outputs
 
-
-class Backpropagation:
-    def __init__(self, name: str, model: Model, dist: DistributedContext, chance: StepRNG, clock: PhaseTimer) -> None:
-        self.name, self.task, self.model, self.dist = name, model.tasks[name], model, dist
-        self.chance, self.clock = chance, clock
-        self.groups = group_count(self.task.spec, dist.world_size)
-        self.own_groups = self.groups // dist.world_size
-
-    def split(self, batch: Batch) -> list[Batch]:
-        """This worker's forward groups."""
-        return [select(batch, slice(index, None, self.own_groups)) for index in range(self.own_groups)]
-
-    def __call__(
-        self, groups: list[Batch], factor: Tensor | float, before_last: Callable[[Sequence[str]], None] | None = None
-    ) -> Shares:
-        """Add this worker's part of the gradient of `factor` times the global loss to the parameters.
-
-        `before_last` is told the model's parts just before the last backward pass through them.
-        """
-        with self.clock("forward", self.name):
-            self.model.begin(self.name, training=True)
-            counts = self._global_counts(groups)
-            observed = [statistics.live for statistics, _ in self.model.statistics_of(self.name)]
-            by_slot = torch.zeros(self.task.spec.batch, device=self.dist.device)
-            shares = Shares({}, {}, [torch.zeros_like(each, dtype=torch.float64) for each in observed], by_slot)
-            pulls: Batch = {}
-            for index, group in enumerate(groups):
-                outputs = self._forward(group, index)
-                for total, each in zip(shares.statistics, observed, strict=True):
-                    total += each / self.groups
-                if index == 0 and self.task.gathered:
-                    pulls = self._batch_losses(outputs, groups, shares)
-                objective = self._own_losses(outputs, group, index, counts, shares)
-                for output, pull in pulls.items():
-                    objective = objective + (outputs[output] * pull[index :: self.own_groups]).sum()
-                with self.clock("backward", self.name):
-                    if before_last and group is groups[-1]:
-                        before_last(self.model.parts_of([self.name]))
-                    if objective.requires_grad:
-                        (factor * objective).backward()
-        return shares
-
-    def align(self, shares: Shares) -> None:
-        """Workers add their figures up by place. A task with Python logic may give a term for some batches only."""
-        if not self.task.is_replayable():
-            figures = self._with_all_names(shares.losses | shares.readings)
-            shares.losses = {term: value for term, value in figures.items() if term not in self.task.readings}
-            shares.readings = {term: value for term, value in figures.items() if term in self.task.readings}
-
-    def _with_all_names(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        blank = functools.partial(torch.zeros, (), dtype=torch.float64, device=self.dist.device)
-        return {name: own[name] if name in own else blank() for name in self.dist.united(own)}
-
-    def _own_losses(self, outputs: Outputs, group: Batch, index: int, counts: Batch, shares: Shares) -> Tensor:
-        terms, objective = self.task.losses(outputs, group), torch.zeros((), device=self.dist.device)
-        if "importance" in group:  # only skipping remembers each sample's loss
-            own = sample_losses(self.task, terms, self.task.counts(group))
-            shares.by_slot[self._group_number(index) :: self.groups] += own
-        for term, values in terms.items():
-            loss = _weighted(values, group).sum() / counts.get(term, self.task.spec.batch)
-            shares.add(self.task, term, loss)
-            if term not in self.task.readings:
-                objective = objective + loss
-        return objective
-
-    def _group_number(self, index: int) -> int:
-        return self.dist.rank + index * self.dist.world_size
-
-    def _forward(self, group: Batch, index: int) -> Outputs:
-        self.chance.before_pass(self.name, self._group_number(index))
-        return self.model(self.name, group)
-
-    def _global_counts(self, groups: list[Batch]) -> dict[str, Tensor]:
-        counts: dict[str, Tensor] = {}
-        for group in groups:
-            for term, values in self.task.counts(group).items():
-                counts[term] = counts.get(term, 0) + _weighted(values, group).double().sum()
-        if not self.task.is_replayable():
-            counts = self._with_all_names(counts)
-        self.dist.all_reduce(list(counts.values()))
-        return {term: torch.where(count > 0, count, 1).float() for term, count in counts.items()}
-
-    def _batch_losses(self, first: Outputs, groups: list[Batch], shares: Shares) -> Batch:
-        """Compute the terms that need the global batch, and return their gradient at this worker's outputs.
-
-        Later groups run here without a graph and again when their turn comes, so memory stays that of one group.
-        """
-        with torch.no_grad():
-            later = [group | self._forward(group, index) for index, group in enumerate(groups) if index]
-            own = [groups[0] | first, *later]
-            keys = [*self.task.gathered, *own[0].keys() & {"importance"}]
-            gathered = {key: self.dist.interleave(interleaved([each[key] for each in own])) for key in keys}
-        outputs = {
-            key: value.requires_grad_() for key, value in gathered.items() if key in first and first[key].requires_grad
-        }
-        terms = self.task.batch_losses(gathered)
-        if self.dist.is_rank_zero:
-            shares.by_slot += sample_losses(self.task, terms, {})
-        means = {term: _weighted(values, gathered).mean() for term, values in terms.items()}
-        for term, mean in means.items():
-            shares.add(self.task, term, mean * self.dist.is_rank_zero)
-        losses = {term: mean for term, mean in means.items() if term not in self.task.readings}
-        if not (losses and outputs):
-            return {}
-        pulls = torch.autograd.grad(list(losses.values()), list(outputs.values()), materialize_grads=True)
-        return {key: pull[self.dist.rank :: self.dist.world_size] for key, pull in zip(outputs, pulls, strict=True)}
+    def _objectives(self, losses: Mapping[str, GlobalLoss], outputs: Mapping[str, Outputs], index: int) -> Batch:
+        comparing = [name for name in self.tasks if self.model.tasks[name].gathered]
+        if index == 0 and comparing:
+            # Later micro-batches run here without autograd and again in their turn, so memory stays that of one.
+            with torch.no_grad():
+                all_outputs = [outputs, *map(self._forward, range(1, len(self.micro_batches)))]
+            for name in comparing:
+                losses[name].add_batch_terms([by_task[name] for by_task in all_outputs])
+        return {name: loss.add_micro_batch(outputs[name], index) for name, loss in losses.items()}

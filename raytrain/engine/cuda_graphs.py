@@ -1,7 +1,7 @@
-"""Runs an update as CUDA graphs. A GPU finishes a step's kernels sooner than Python can launch them.
+"""Runs a step as CUDA graphs. A GPU finishes a step's kernels sooner than Python can launch them.
 
-On one worker a step is one graph. On several it is cut at each collective, which is issued between two graphs as it
-is without them. So that works with any backend, and workers need not agree on when they record.
+On one rank a step is one graph. On several it is cut at each collective, which is launched between two graphs. That
+works with any backend, and the ranks need not agree on when they capture.
 """
 
 import contextlib
@@ -19,139 +19,141 @@ from raytrain.errors import TrainingError
 from raytrain.plan.seeds import key_of
 
 Batches = dict[str, Batch]
-_RUNS_BEFORE_RECORDING = 2  # the first chooses kernels and compiles; the second is watched for waits
-_MOST_GRAPHS, _MOST_KINDS = 64, 4096
+Update = Callable[[Batches], Batch]
+Forward = tuple[str, int]
+"""An input, and a micro-batch's index in the global batch."""
+_WARM_UP_RUNS = 2  # the first chooses kernels and compiles; the second is watched for host syncs
+_MOST_GRAPHS, _MOST_SIGNATURES = 64, 4096
 
 
 class StepRNG:
-    """Dropout is keyed by the forward group and not by the worker, so it is the same on any number of workers."""
+    """Dropout is seeded by the micro-batch and not by the rank, so it is the same for any world size."""
 
     def __init__(self, device: torch.device, seed: int) -> None:
         self.device, self.seed = device, seed
-        self.passes: list[tuple[str, int]] = []
-        """The task and group of each forward pass of this step."""
+        self.forwards: list[Forward] = []
+        """Those of this step so far."""
         self._step = 0
-        self._prepared: Iterator[torch.Generator] | None = None
+        self._generators: Iterator[torch.Generator] | None = None
 
-    def begin(self, step: int) -> None:
-        self._step, self.passes = step, []
+    def set_step(self, step: int) -> None:
+        self._step, self.forwards = step, []
 
-    def key(self, task: str, group: int) -> int:
-        return key_of(self.seed, task, self._step, group)
+    def seed_of(self, input: str, micro_batch: int) -> int:
+        return key_of(self.seed, input, self._step, micro_batch)
 
-    def before_pass(self, task: str, group: int) -> None:
-        self.passes.append((task, group))
-        if self._prepared:
-            torch.cuda.default_generators[self.device.index].graphsafe_set_state(next(self._prepared))
+    def seed_forward(self, input: str, micro_batch: int) -> None:
+        self.forwards.append((input, micro_batch))
+        if self._generators:
+            torch.cuda.default_generators[self.device.index].graphsafe_set_state(next(self._generators))
         else:
-            seed_device(self.device, self.key(task, group))
+            seed_device(self.device, self.seed_of(input, micro_batch))
 
     @contextlib.contextmanager
     def drawn_from(self, generators: list[torch.Generator]) -> Iterator[None]:
-        """A graph cannot seed, so each of its passes has a generator that the host seeds beforehand."""
+        """A graph cannot seed, so each of its forward passes has a generator that the host seeds beforehand."""
         default = torch.cuda.default_generators[self.device.index]
-        own, self._prepared = default.graphsafe_get_state(), iter(generators)
+        default_state, self._generators = default.graphsafe_get_state(), iter(generators)
         try:
             yield
         finally:
-            self._prepared = None
-            default.graphsafe_set_state(own)
+            self._generators = None
+            default.graphsafe_set_state(default_state)
 
 
 @dataclass(frozen=True)
-class _Recording:
+class _Capture:
     launches: list[Callable[[], None]]
     """Graphs and collectives, in turn."""
-    inputs: Batches
-    outputs: Batch
-    generators: dict[torch.Generator, tuple[str, int]]
+    static_inputs: Batches
+    static_outputs: Batch
+    generators: dict[torch.Generator, Forward]
 
 
 class CudaGraphRunner:
-    def __init__(self, chance: StepRNG, dist: DistributedContext) -> None:
-        self.chance, self.dist = chance, dist
-        self.recordings: dict[Hashable, _Recording] = {}
+    def __init__(self, rng: StepRNG, dist: DistributedContext) -> None:
+        self.rng, self.dist = rng, dist
+        self.captures: dict[Hashable, _Capture] = {}
         self._runs: Counter[Hashable] = Counter()
-        self._passes: dict[Hashable, list[tuple[str, int]]] = {}
+        self._ready_to_capture: dict[Hashable, list[Forward]] = {}
         self._pool = torch.cuda.graph_pool_handle()  # graphs never run together, so they share their memory
 
-    def __call__(self, settings: Hashable, update: Callable[[Batches], Batch], batches: Batches) -> Batch:
-        """`settings` is all that the host decides within `update`. The result lasts until the next call."""
-        kind = (settings, *((task, name, each.shape) for task, own in batches.items() for name, each in own.items()))
-        if kind in self._passes and len(self.recordings) < _MOST_GRAPHS:
-            self.recordings[kind] = self._record(update, batches, self._passes.pop(kind))
-        if (recording := self.recordings.get(kind)) is None:
-            return self._rehearse(kind, update, batches)
-        for task, batch in batches.items():
-            for name, values in batch.items():
-                recording.inputs[task][name].copy_(values)
-        for generator, of_pass in recording.generators.items():
-            generator.manual_seed(self.chance.key(*of_pass))
-        for launch in recording.launches:
+    def __call__(self, constants: Hashable, update: Update, batches: Batches) -> Batch:
+        """`constants` is all that the host decides within `update`. The result lasts until the next call."""
+        shapes = ((name, key, values.shape) for name, batch in batches.items() for key, values in batch.items())
+        signature = (constants, *shapes)
+        if signature in self._ready_to_capture and len(self.captures) < _MOST_GRAPHS:
+            self.captures[signature] = self._capture(update, batches, self._ready_to_capture.pop(signature))
+        if (capture := self.captures.get(signature)) is None:
+            return self._warm_up(signature, update, batches)
+        for name, batch in batches.items():
+            for key, values in batch.items():
+                capture.static_inputs[name][key].copy_(values)
+        for generator, forward in capture.generators.items():
+            generator.manual_seed(self.rng.seed_of(*forward))
+        for launch in capture.launches:
             launch()
-        return recording.outputs
+        return capture.static_outputs
 
-    def _rehearse(self, kind: Hashable, update: Callable[[Batches], Batch], batches: Batches) -> Batch:
-        if len(self._runs) > _MOST_KINDS:  # a setting that changes with every step
+    def _warm_up(self, signature: Hashable, update: Update, batches: Batches) -> Batch:
+        if len(self._runs) > _MOST_SIGNATURES:  # a constant that changes with every step
             self._runs.clear()
-        self._runs[kind] += 1
-        if self._runs[kind] != _RUNS_BEFORE_RECORDING:
+        self._runs[signature] += 1
+        if self._runs[signature] != _WARM_UP_RUNS:
             return update(batches)
-        with _waits_noted() as noted, self._issuing(_unwatched):
+        with _sync_warnings() as caught, self._launching_with(_launch_unwatched):
             outputs = update(batches)
-        if not any("called a synchronizing" in str(each.message) for each in noted):  # else it cannot be a graph
-            self._passes[kind] = self.chance.passes
+        if not any("called a synchronizing" in str(warning.message) for warning in caught):  # else it cannot be a graph
+            self._ready_to_capture[signature] = self.rng.forwards
         return outputs
 
-    def _record(
-        self, update: Callable[[Batches], Batch], batches: Batches, passes: list[tuple[str, int]]
-    ) -> _Recording:
-        inputs = {task: {name: each.clone() for name, each in batch.items()} for task, batch in batches.items()}
-        generators = {torch.Generator(self.chance.device): of_pass for of_pass in passes}
+    def _capture(self, update: Update, batches: Batches, forwards: list[Forward]) -> _Capture:
+        inputs = {name: {key: values.clone() for key, values in batch.items()} for name, batch in batches.items()}
+        generators = {torch.Generator(self.rng.device): forward for forward in forwards}
         launches: list[Callable[[], None]] = []
-        capture = contextlib.ExitStack()
+        capturing = contextlib.ExitStack()
 
         def begin_graph() -> None:
             graph = torch.cuda.CUDAGraph()
             if torch.__version__ < "2.14":  # later releases find the generators by themselves, and warn of this call
                 for generator in generators:
                     graph.register_generator_state(generator)
-            capture.enter_context(torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"))
+            capturing.enter_context(torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"))
             launches.append(graph.replay)
 
         def cut_at(collective: Collective) -> None:
-            capture.close()
+            capturing.close()
             launches.append(collective)
             begin_graph()
 
         try:
-            with capture:
+            with capturing:
                 begin_graph()
-                with self.chance.drawn_from(list(generators)), self._issuing(cut_at):
-                    return _Recording(launches, inputs, update(inputs), generators)
+                with self.rng.drawn_from(list(generators)), self._launching_with(cut_at):
+                    return _Capture(launches, inputs, update(inputs), generators)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
             raise TrainingError(f"a step cannot be a CUDA graph; set gpu.graphs=false. The cause: {error}") from error
 
     @contextlib.contextmanager
-    def _issuing(self, issue: Callable[[Collective], None]) -> Iterator[None]:
-        before, self.dist.issue = self.dist.issue, issue
+    def _launching_with(self, launch: Callable[[Collective], None]) -> Iterator[None]:
+        before, self.dist.launch = self.dist.launch, launch
         try:
             yield
         finally:
-            self.dist.issue = before
+            self.dist.launch = before
 
 
 @contextlib.contextmanager
-def _waits_noted() -> Iterator[list[warnings.WarningMessage]]:
+def _sync_warnings() -> Iterator[list[warnings.WarningMessage]]:
     mode = max(1, torch.cuda.get_sync_debug_mode())
-    with warnings.catch_warnings(record=True, action="always") as noted, _sync_debug_mode(mode):
-        yield noted if noted is not None else []
+    with warnings.catch_warnings(record=True, action="always") as caught, _sync_debug_mode(mode):
+        yield caught if caught is not None else []
 
 
-def _unwatched(collective: Collective) -> None:
-    """gloo waits for the device, but outside the graphs."""
+def _launch_unwatched(collective: Collective) -> None:
+    """gloo syncs with the host, but outside the graphs."""
     with _sync_debug_mode(0):
         collective()
 

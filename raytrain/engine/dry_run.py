@@ -11,24 +11,21 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from PIL import Image
 
 from raytrain.data.batch import Batch, Uploader
 from raytrain.data.prefetcher import read_here
 from raytrain.devices import tuned
 from raytrain.distributed.context import DistributedContext
 from raytrain.engine.job import Job
-from raytrain.engine.streams import Stream
+from raytrain.engine.preflight import blank_batch
+from raytrain.engine.streams import SampleStream
 from raytrain.engine.trainer import Trainer
-from raytrain.inputs.preprocessing import Inputs
-from raytrain.models.multitask import Model
+from raytrain.engine.transform import TrainTransform
+from raytrain.models.multitask import MultiTaskModel
 from raytrain.plan.selection import Selection
-from raytrain.plan.sharding import group_count
-from raytrain.recipe.task_spec import TaskSpec
-from raytrain.tasks.base import Task
-from raytrain.tasks.sketching import sketch
+from raytrain.plan.sharding import micro_batch_count
 
-_SKETCHED, _STEPS_SURVEYED = 12, 1000
+_STEPS_SURVEYED = 1000
 _RUNS = {"cpu": 2, "cuda": 4}  # the last is timed; those before choose kernels
 _SECONDS_OF_A_LONG_STEP = 5
 
@@ -42,62 +39,59 @@ class Estimate:
     """Of all steps, without start-up and validation. None if a step would not fit this machine."""
 
 
-def first_batch(job: Job, model: Model, name: str, count: int) -> Batch:
+def first_batch(job: Job, model: MultiTaskModel, name: str, count: int) -> Batch:
     """The first samples that training will see, as the model will."""
-    stream = Stream(name, job.data[name], job.recipe.seed, DistributedContext(model.device), read_here, 0, 1)
-    with contextlib.closing(stream.feed):
-        return Inputs(job.tasks[name], model).augmented(Uploader(model.device)(stream.take(count)), 0)
+    stream = SampleStream(name, job.data[name], job.recipe.seed, DistributedContext(model.device), read_here, 0, 1)
+    with contextlib.closing(stream.prefetcher):
+        return TrainTransform(job, name, model)(Uploader(model.device)(stream.take(count)), 0)
 
 
-def sketches(job: Job, model: Model) -> dict[str, Image.Image]:
-    drawn = {
-        name: sketch(task, first_batch(job, model, name, _SKETCHED), model.encoder) for name, task in job.tasks.items()
-    }
-    return {name: each for name, each in drawn.items() if each}
-
-
-def estimate(job: Job, model: Model, workers: int, device: torch.device) -> Estimate:
-    recipe = job.recipe.model_copy(deep=True, update={"profile": False})
-    recipe.gpu.compile, tasks = False, {}
-    for name, spec in recipe.tasks.items():
-        spec.micro_batch = spec.batch // group_count(spec, workers) if workers > 1 else spec.micro_batch
-        tasks[name] = dataclasses.replace(job.data[name], task=_with_spec(job.tasks[name], spec))
-    needed = max(
-        _kept_per_sample(job, model, name) * (spec.micro_batch or spec.batch) for name, spec in recipe.tasks.items()
-    )
+def estimate(job: Job, model: MultiTaskModel, workers: int, device: torch.device) -> Estimate:
+    job = _on_one_worker(job, workers)
+    micro_batches = {name: spec.micro_batch or spec.batch for name, spec in job.recipe.tasks.items()}
+    needed = max(_activation_bytes(job, model, name) * size for name, size in micro_batches.items())
     if needed > _memory_of(device) / 2:
         return Estimate(device.type, needed, None)
-    job = dataclasses.replace(job, recipe=recipe, data=tasks, first_weights=model.weights())
+    job = dataclasses.replace(job, initial_weights=model.state_dict())
+    steps = np.linspace(0, job.steps - 1, _STEPS_SURVEYED).astype(int)
+    selections = np.unique(Selection(job.recipe).table(steps), axis=0, return_inverse=True)[1].ravel()
+    by_selection = [steps[selections == selection] for selection in np.unique(selections)]
     with tuned(device), contextlib.closing(Trainer(job, DistributedContext(device), read_here, None)) as trainer:
-        steps = np.linspace(0, job.steps - 1, _STEPS_SURVEYED).astype(int)
-        kinds = np.unique(Selection(recipe).table(steps), axis=0, return_inverse=True)[1].ravel()
-        alike = [steps[kinds == kind] for kind in np.unique(kinds)]
-        mean = sum(len(each) * _timed(trainer, int(each[len(each) // 2])) for each in alike) / len(steps)
+        total = sum(len(alike) * _timed(trainer, int(alike[len(alike) // 2])) for alike in by_selection)
+    seconds = total / len(steps) * job.steps
     if device.type == "cuda":
-        return Estimate(device.type, torch.cuda.max_memory_reserved(device), mean * job.steps / workers)
+        return Estimate(device.type, torch.cuda.max_memory_reserved(device), seconds / workers)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Estimate(device.type, peak, mean * job.steps)  # workers on one machine share its cores
+    return Estimate(device.type, peak, seconds)  # workers on one machine share its cores
 
 
-def _with_spec(task: Task, spec: TaskSpec) -> Task:
-    changed = copy.copy(task)
-    changed.spec = spec
-    return changed
+def _on_one_worker(job: Job, workers: int) -> Job:
+    """A copy in which each worker's shard is a micro-batch."""
+    recipe, data = job.recipe.model_copy(deep=True, update={"profile": False}), {}
+    recipe.gpu.compile = False
+    for name, spec in recipe.tasks.items():
+        if workers > 1:
+            spec.micro_batch = spec.batch // micro_batch_count(spec, workers)
+        task = copy.copy(job.tasks[name])
+        task.input = copy.copy(task.input)
+        task.input.spec = spec
+        data[name] = dataclasses.replace(job.data[name], task=task)
+    return dataclasses.replace(job, recipe=recipe, data=data)
 
 
-def _kept_per_sample(job: Job, model: Model, name: str) -> int:
-    """The bytes that a backward pass needs, from a forward pass of two samples."""
-    kept: dict[int, int] = {}
-    weights = {each.data_ptr() for each in model.weights().values()}
+def _activation_bytes(job: Job, model: MultiTaskModel, name: str) -> int:
+    """What the backward pass needs per sample, from a forward pass of two."""
+    saved: dict[int, int] = {}
+    weights = {tensor.data_ptr() for tensor in model.state_dict().values()}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    model.begin(name, training=True)
+    batch = TrainTransform(job, name, model)(blank_batch(job.data[name], 2), 0)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), torch.random.fork_rng([]):
-        model(name, first_batch(job, model, name, 2))
-    return sum(size for place, size in kept.items() if place not in weights) // 2
+        model.train().use_norm_stats([name])(batch, [name])
+    return sum(size for address, size in saved.items() if address not in weights) // 2
 
 
 def _memory_of(device: torch.device) -> int:
@@ -107,10 +101,12 @@ def _memory_of(device: torch.device) -> int:
 
 
 def _timed(trainer: Trainer, step: int) -> float:
-    for _ in range(_RUNS[trainer.dist.device.type]):
+    device = trainer.dist.device.type
+    for _ in range(_RUNS[device]):
         started = time.perf_counter()
         trainer.step(step)
-        trainer.meters.read()  # waits for the device
-        if (seconds := time.perf_counter() - started) > _SECONDS_OF_A_LONG_STEP and trainer.dist.device.type == "cpu":
+        trainer.step.meters.state_dict()  # waits for the device
+        seconds = time.perf_counter() - started
+        if device == "cpu" and seconds > _SECONDS_OF_A_LONG_STEP:
             break
     return seconds

@@ -2,37 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
-from raytrain.data.split import Split
+from raytrain.inputs.base import Input
 from raytrain.recipe.schema import Recipe
-from raytrain.splits.leaks import Leaks
+from raytrain.splits.task_data import TaskData
 from raytrain.tasks.base import Task
-
-
-@dataclass(frozen=True)
-class TaskData:
-    task: Task
-    train: Split
-    val: Split
-    train_eval: Split | None
-    """The training samples that are scored too."""
-    record: dict[str, Any]
-    """Of the samples and their split. Positions in the plan mean the same samples only while it is the same."""
-    leaks: Leaks
-
-    def stored(self) -> dict[str, Any]:
-        """What a checkpoint holds of the task, as JSON."""
-        return self.task.memory() | self.record
-
-    @property
-    def epoch_length(self) -> int:
-        return self.task.epoch_length(self.train.table)
-
-    def splits(self) -> dict[str, Split]:
-        return {name: each for name, each in vars(self).items() if isinstance(each, Split)}
 
 
 @dataclass(frozen=True)
@@ -41,11 +17,21 @@ class Job:
     """With every default filled in."""
     steps: int
     data: dict[str, TaskData]
-    first_weights: dict[str, Tensor]
+    initial_weights: dict[str, Tensor]
     """Used only when there is no checkpoint to resume from."""
-    reusing_features: Collection[str] = ()
-    """The tasks that train on a frozen encoder's stored features."""
+    caching_features: Collection[str] = ()
+    """The inputs that train on a frozen encoder's cached features."""
 
     @property
     def tasks(self) -> dict[str, Task]:
-        return {name: each.task for name, each in self.data.items()}
+        return {name: data.task for name, data in self.data.items()}
+
+    def tasks_by_input(self, selected: Collection[str] | None = None) -> dict[str, list[str]]:
+        """The heads that each input feeds, or those `selected`. An input has its first task's name and samples."""
+        names: dict[Input, str] = {}
+        heads: dict[str, list[str]] = {}
+        for name, data in self.data.items():
+            input_name = names.setdefault(data.task.input, name)
+            if selected is None or name in selected:
+                heads.setdefault(input_name, []).append(name)
+        return heads

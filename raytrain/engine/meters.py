@@ -1,4 +1,4 @@
-"""Figures of the steps since the last logged row. They stay on the device until someone asks."""
+"""Metrics of the steps since the last logged row. They stay on the device until a row is logged."""
 
 import math
 from collections.abc import Mapping
@@ -6,48 +6,57 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from raytrain.engine.losses import GlobalLoss
 from raytrain.errors import TrainingError
 
 
 class Meters:
-    def __init__(self, device: torch.device, saved: Mapping[str, float]) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._values = {key: torch.tensor(value, dtype=torch.float64, device=device) for key, value in saved.items()}
+        self._values: dict[str, Tensor] = {}
 
-    def add(self, figures: Mapping[str, Tensor], accepted: Tensor) -> None:
-        for name, value in figures.items():
-            self[f"sum:{name}"].add_(torch.where(accepted, value, 0))
-            self[f"count:{name}"].add_(accepted)
+    def add(self, metrics: Mapping[str, Tensor], is_finite: Tensor) -> None:
+        for name, value in metrics.items():
+            self[f"sum:{name}"].add_(torch.where(is_finite, value, 0))
+            self[f"count:{name}"].add_(is_finite)
 
-    def count_skips(self, losses: Mapping[str, Tensor], accepted: Tensor) -> None:
-        """Streaks are per task: in a run that alternates tasks, a broken one never fails twice in a row."""
-        self["skipped"].add_(~accepted)
+    def add_step(self, metrics: Mapping[str, Tensor], losses: Mapping[str, GlobalLoss], is_finite: Tensor) -> None:
+        """Streaks of skipped steps are per task: where tasks alternate, a broken one never fails twice in a row."""
+        self.add(metrics, is_finite)
+        self["skipped"].add_(~is_finite)
         for task, loss in losses.items():
-            streak = self[f"streak:{task}"].add_(1).mul_(~accepted)
+            task_metrics = loss.metrics()
+            self.add({f"train/{task}/{name}": value for name, value in task_metrics.items()}, is_finite)
+            streak = self[f"streak:{task}"].add_(1).mul_(~is_finite)
             self[f"longest:{task}"].clamp_(min=streak)
-            self[f"bad_losses:{task}"].add_(~loss.isfinite())
+            self[f"bad_losses:{task}"].add_(~task_metrics["loss"].isfinite())
 
     def __getitem__(self, key: str) -> Tensor:
         if key not in self._values:
             self._values[key] = torch.zeros((), dtype=torch.float64, device=self.device)
         return self._values[key]
 
-    def read(self) -> dict[str, float]:
+    def state_dict(self) -> dict[str, float]:
+        """A host sync."""
         values = torch.stack(list(self._values.values())).tolist() if self._values else []
         return dict(zip(self._values, values, strict=True))
 
+    def load_state_dict(self, saved: Mapping[str, float]) -> None:
+        for key, value in saved.items():
+            self[key].fill_(value)
+
     def pop_means(self) -> dict[str, float]:
-        values = self.read()
-        if since_row := [each for key, each in self._values.items() if key.startswith(("sum:", "count:"))]:
+        values = self.state_dict()
+        if since_row := [tensor for key, tensor in self._values.items() if key.startswith(("sum:", "count:"))]:
             torch._foreach_zero_(since_row)  # in place, since a CUDA graph adds to these very tensors
         counts = {key.removeprefix("count:"): count for key, count in values.items() if key.startswith("count:")}
         means = {name: values[f"sum:{name}"] / count for name, count in counts.items() if count}
-        return {name: mean for name, mean in means.items() if math.isfinite(mean)} | {
-            "train/skipped": int(values["skipped"])
-        }
+        finite_means = {name: mean for name, mean in means.items() if math.isfinite(mean)}
+        return finite_means | {"train/skipped": int(values["skipped"])}
 
-    def refuse_streak(self, limits: Mapping[str, int], step: int) -> None:
-        values = self.read()
+    def raise_if_diverged(self, limits: Mapping[str, int], step: int) -> None:
+        """`limits` are the longest streaks of skipped steps, by task."""
+        values = self.state_dict()
         failing = [task for task, limit in limits.items() if values.get(f"longest:{task}", 0) >= limit]
         if failing:
             bad_losses = [task for task in failing if values[f"bad_losses:{task}"]]

@@ -4,10 +4,12 @@ import contextlib
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
+
+from raytrain.data.prefetcher import Prefetcher
 
 _TRACED_STEPS = range(5, 8)
 
@@ -33,9 +35,9 @@ class PhaseTimer:
         finally:
             self._open.pop()
 
-    def pop_figures(self, steps: int) -> dict[str, float]:
+    def pop_metrics(self, steps: int) -> dict[str, float]:
         seconds, self._seconds = self._seconds, defaultdict(float)
-        return {f"speed/ms/{name}": round(1000 * each / steps, 3) for name, each in seconds.items()}
+        return {f"speed/ms/{name}": round(1000 * total / steps, 3) for name, total in seconds.items()}
 
     def _charge(self) -> None:
         if self._is_on:
@@ -45,6 +47,25 @@ class PhaseTimer:
             if self._open:
                 self._seconds[self._open[-1]] += now - self._since
             self._since = now
+
+
+class Throughput:
+    """Of the steps since the last logged row, without validation."""
+
+    def __init__(self, prefetchers: Sequence[Prefetcher], timer: PhaseTimer) -> None:
+        self.prefetchers, self.timer = prefetchers, timer
+        self.restart()
+
+    def restart(self) -> None:
+        self.started, self.samples, self.steps = time.perf_counter(), 0, 0
+        for prefetcher in self.prefetchers:
+            prefetcher.waited = 0.0
+
+    def metrics(self) -> dict[str, float]:
+        seconds = time.perf_counter() - self.started
+        waited = sum(prefetcher.waited for prefetcher in self.prefetchers)
+        metrics = {"speed/samples_per_second": self.samples / seconds, "speed/data_wait": waited / seconds}
+        return metrics | {"speed/step_ms": 1000 * seconds / self.steps} | self.timer.pop_metrics(self.steps)
 
 
 class Tracer:

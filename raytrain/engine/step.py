@@ -1,133 +1,142 @@
-"""One update of the model."""
+"""One training step: select tasks, take a batch per input, augment, forward, backward, all-reduce, balance, update."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from raytrain.checkpoint.stateful import Stateful, joint_state_dict, load_joint_state_dict
 from raytrain.data.batch import Batch
 from raytrain.devices import is_exact
 from raytrain.distributed.context import DistributedContext
-from raytrain.distributed.reducer import GradientReducer
-from raytrain.engine.backward import Backpropagation, Shares
+from raytrain.distributed.reducer import BucketedAllReduce, GradientReducer
+from raytrain.engine.backward import ForwardBackward
 from raytrain.engine.cuda_graphs import Batches, CudaGraphRunner, StepRNG
 from raytrain.engine.job import Job
+from raytrain.engine.losses import is_graph_safe
 from raytrain.engine.meters import Meters
 from raytrain.engine.mining import Miner
 from raytrain.engine.profiler import PhaseTimer
-from raytrain.engine.streams import Stream
-from raytrain.inputs.preprocessing import Inputs
-from raytrain.models.multitask import Model
-from raytrain.optim.balancer import Balancer, holds_gradients_apart
+from raytrain.engine.streams import SampleStream
+from raytrain.engine.transform import TrainTransform
+from raytrain.models.multitask import MultiTaskModel
+from raytrain.optim.balancer import Balancer, needs_task_gradients
 from raytrain.optim.ema import ModelEMA
 from raytrain.optim.optimizer import Optimizer
 from raytrain.plan.schedules import value_at
 from raytrain.plan.selection import Selection
 from raytrain.recipe.schema import JOINT
 
-_ACCEPTED = "was accepted"
+_IS_FINITE = "is finite"
 
 
-class Step:
+class TrainStep:
     def __init__(
-        self, job: Job, model: Model, dist: DistributedContext, streams: Mapping[str, Stream], meters: Meters
+        self, job: Job, model: MultiTaskModel, dist: DistributedContext, streams: Mapping[str, SampleStream]
     ) -> None:
-        recipe = job.recipe
-        self.recipe, self.model, self.dist, self.meters = recipe, model, dist, meters
-        self.selection, self.chance = Selection(recipe), StepRNG(dist.device, recipe.seed)
-        self.clock = PhaseTimer(dist.device, recipe.profile)
-        self.exchange = GradientReducer(model, dist, is_exact(recipe, dist.device), holds_gradients_apart(recipe))
-        self.inputs = {name: Inputs(task, model) for name, task in job.tasks.items()}
-        self.miners = {
-            name: Miner(name, streams[name], model, self.inputs[name], self.clock, recipe.seed, job.steps)
-            for name in job.tasks
-        }
-        self.backpropagate = {name: Backpropagation(name, model, dist, self.chance, self.clock) for name in job.tasks}
-        self.balancer = Balancer(recipe, self.exchange)
+        recipe, device = job.recipe, dist.device
+        self.job, self.model, self.dist = job, model, dist
+        self.selection = Selection(recipe)
+        self.rng = StepRNG(device, recipe.seed)
+        self.timer = PhaseTimer(device, recipe.profile)
+        self.meters = Meters(device)
+        self.transforms = {name: TrainTransform(job, name, model) for name in streams}
+        self.miners = {name: Miner(job, streams[name], self.transforms[name], model, self.timer) for name in streams}
+        self.reducer: GradientReducer
+        self.reducer = BucketedAllReduce(model, dist, is_exact(recipe, device), needs_task_gradients(recipe))
+        self.balancer = Balancer(recipe, self.reducer, device)
         self.optimizer = Optimizer(recipe, model, job.steps)
-        self.average = ModelEMA(model, job.tasks, recipe.ema)
-        self.weights = {name: torch.ones((), dtype=torch.float64, device=dist.device) for name in job.tasks}
-        has_graphs = dist.device.type == "cuda" and recipe.gpu.graphs and not recipe.profile
-        self.replayer = CudaGraphRunner(self.chance, dist) if has_graphs and self.balancer.method.replayable else None
+        self.ema = ModelEMA(model, recipe.ema)
+        self.task_weights = {name: torch.ones((), dtype=torch.float64, device=device) for name in job.tasks}
+        has_graphs = device.type == "cuda" and recipe.gpu.graphs and not recipe.profile
+        self.graphs = CudaGraphRunner(self.rng, dist) if has_graphs and self.balancer.method.is_graph_safe else None
 
     def __call__(self, step: int) -> list[str]:
-        """Make the update that follows `step` finished ones, and return its tasks. Nothing here waits for a GPU."""
+        """Make the update that follows `step` finished ones, and return its tasks. Nothing here is a host sync."""
         tasks = self.selection.at(step)
-        objective = self.selection.objective(tasks)
-        batches = {name: self.miners[name].next_batch(step) for name in tasks}
+        tasks_by_input = self.job.tasks_by_input(tasks)
+        batches = {name: self.miners[name].next_batch(step) for name in tasks_by_input}
+        constants = self._set_hyperparameters(step, tasks)
 
-        self.chance.begin(step)
-        decay = self.optimizer.begin(objective, step)
-        for name in tasks:
-            in_joint = self.recipe.selection.joint_weights.get(name, 1.0) if objective == JOINT else 1.0
-            self.weights[name].fill_(in_joint * value_at(self.recipe.tasks[name].weight, step))
-
-        if self.replayer and all(self.model.tasks[name].is_replayable() for name in tasks):
-            resolutions = [value_at(self.recipe.tasks[name].resolution, step) for name in tasks]
-            outcome = self.replayer((decay, *resolutions), functools.partial(self._update, step, False), batches)
+        update = functools.partial(self._update, step, tasks)
+        if self.graphs and all(is_graph_safe(self.model.tasks[name]) for name in tasks):
+            outcome = self.graphs(constants, functools.partial(update, overlap=False), batches)
         else:
-            outcome = self._update(step, True, batches)
+            outcome = update(batches, overlap=True)
 
-        with self.clock("update"):
-            for name in tasks:
-                self.miners[name].remember(outcome[name], outcome[_ACCEPTED])
-                self.meters.add(_of_task(name, self.miners[name].figures), outcome[_ACCEPTED])
-            self.average.update(tasks, step)
+        with self.timer("update"):
+            for name, heads in tasks_by_input.items():
+                self.miners[name].record_losses([outcome[head] for head in heads], outcome[_IS_FINITE])
+                self.meters.add(self.miners[name].metrics, outcome[_IS_FINITE])
+            self.ema.update(tasks, step)
         return tasks
 
-    def _update(self, step: int, overlaps: bool, batches: Batches) -> Batch:
-        """The device's part. It returns each task's losses by slot, and whether the step was accepted.
+    def _update(self, step: int, tasks: list[str], batches: Batches, overlap: bool) -> Batch:
+        """The device's part, which a CUDA graph can stand for. Returns each task's loss per sample."""
+        parts, passes = self.model.parts_of(tasks), self._encoder_passes(tasks)
+        with self.timer("update"):
+            self.reducer.zero_grad(parts)
 
-        With `overlaps` the all-reduce begins during the backward pass, which a CUDA graph cannot be cut in.
-        """
-        tasks = list(batches)
-        parts = self.model.parts_of(tasks)
-        with self.clock("update"):
-            self.exchange.clear(parts)
+        task_gradients = []
+        for encoder_pass in passes:
+            encoder_pass.augment(batches[encoder_pass.input], self.transforms[encoder_pass.input], step)
+            loss_weights = {name: self._loss_weight(name) for name in encoder_pass.tasks}
+            is_last = encoder_pass is passes[-1]
+            encoder_pass.run(loss_weights, self.reducer.overlap_with_backward if overlap and is_last else None)
+            task_gradients += self.balancer.take_encoder_gradient(encoder_pass.tasks)
 
-        groups, shares, apart = {}, {}, []
-        for name, batch in batches.items():
-            with self.clock("augmentation", name):
-                pieces = self.backpropagate[name].split(batch)
-                groups[name] = [self.inputs[name].augmented(each, step) for each in pieces]
-            factor = self.weights[name].float() * self.balancer.weight(name) * self.optimizer.loss_scale
-            before_last = self.exchange.send_as_ready if overlaps and name == tasks[-1] else None
-            shares[name] = self.backpropagate[name](groups[name], factor, before_last)
-            apart += self.balancer.set_aside(name)
+        with self.timer("exchange"):
+            self.reducer.end_overlap()
+            sums = [tensor for encoder_pass in passes for tensor in encoder_pass.local_sums()]
+            self.reducer.all_reduce(sums, task_gradients)
 
-        with self.clock("exchange"):
-            self.exchange.send_rest()
-            for name in tasks:
-                self.backpropagate[name].align(shares[name])
-            figures = [tensor for each in shares.values() for tensor in each.tensors()]
-            self.exchange.all_reduce(figures, apart)
+        with self.timer("update"):
+            losses = {name: loss for encoder_pass in passes for name, loss in encoder_pass.losses.items()}
+            totals = {name: self.task_weights[name] * loss.total() for name, loss in losses.items()}
+            balance_metrics = self.balancer.combine(step, totals, self.optimizer.loss_scale)
+            is_finite, optimizer_metrics = self.optimizer.step(self.reducer.gradients(parts), sums)
+            self.balancer.update(totals, is_finite, lambda: self._recompute_losses(passes))
+            for encoder_pass in passes:
+                encoder_pass.update_norm_stats(is_finite)
+            self.meters.add_step(balance_metrics | optimizer_metrics, losses, is_finite)
+        return {name: loss.per_sample for name, loss in losses.items()} | {_IS_FINITE: is_finite}
 
-        with self.clock("update"):
-            losses = {name: self.weights[name] * shares[name].total() for name in tasks}
-            balance = self.balancer.combine(step, losses, self.optimizer.loss_scale)
-            verdict = self.optimizer.update(self.exchange.gradients(parts), figures)
-            self.balancer.learn(losses, verdict.accepted, lambda: self._losses_again(groups))
-            for name, own in shares.items():
-                for (statistics, owner), seen in zip(self.model.statistics_of(name), own.statistics, strict=True):
-                    statistics.update(owner, seen, verdict.accepted)
-            self._measure(shares, balance | verdict.figures, verdict.accepted)
-        return {name: each.by_slot for name, each in shares.items()} | {_ACCEPTED: verdict.accepted}
+    def _set_hyperparameters(self, step: int, tasks: list[str]) -> tuple[object, ...]:
+        """Learning rates and task weights go into tensors. Returns the rest, which a CUDA graph holds as constants."""
+        recipe, objective = self.job.recipe, self.selection.objective(tasks)
+        self.rng.set_step(step)
+        weight_decay = self.optimizer.set_step(objective, step)
+        for name in tasks:
+            joint_weight = recipe.selection.joint_weights.get(name, 1.0) if objective == JOINT else 1.0
+            self.task_weights[name].fill_(joint_weight * value_at(recipe.tasks[name].weight, step))
+        return weight_decay, *((name, value_at(recipe.tasks[name].resolution, step)) for name in tasks)
 
-    @torch.no_grad()
-    def _losses_again(self, groups: Mapping[str, list[Batch]]) -> dict[str, Tensor]:
-        losses = {name: self.weights[name] * self.backpropagate[name](own, 0.0).total() for name, own in groups.items()}
-        self.dist.all_reduce(list(losses.values()))
-        return losses
+    def _encoder_passes(self, tasks: list[str]) -> list[ForwardBackward]:
+        """One per input, unless the balancer needs each task's gradient by itself."""
+        return [
+            ForwardBackward(name, group, self.model, self.dist, self.rng, self.timer)
+            for name, heads in self.job.tasks_by_input(tasks).items()
+            for group in ([[head] for head in heads] if self.balancer.separates_tasks else [heads])
+        ]
 
-    def _measure(self, shares: Mapping[str, Shares], figures: dict[str, Tensor], accepted: Tensor) -> None:
-        totals = {name: each.total() for name, each in shares.items()}
-        for name, each in shares.items():
-            terms = {f"{term}_loss": loss for term, loss in each.losses.items()} if len(each.losses) > 1 else {}
-            figures |= _of_task(name, {"loss": totals[name], **terms, **each.readings})
-        self.meters.add(figures, accepted)
-        self.meters.count_skips(totals, accepted)
+    def _loss_weight(self, task: str) -> Tensor:
+        return self.task_weights[task].float() * self.balancer.loss_weight(task) * self.optimizer.loss_scale
 
+    def _recompute_losses(self, passes: Sequence[ForwardBackward]) -> dict[str, Tensor]:
+        losses = {name: loss for encoder_pass in passes for name, loss in encoder_pass.run_forward().items()}
+        totals = {name: self.task_weights[name] * loss.total() for name, loss in losses.items()}
+        self.dist.all_reduce(list(totals.values()))
+        return totals
 
-def _of_task(task: str, figures: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {f"train/{task}/{name}": value for name, value in figures.items()}
+    def state_dict(self) -> dict[str, Tensor]:
+        """What a resume needs beside the delivered weights, which are the EMA's."""
+        return joint_state_dict(self._stateful_parts())
+
+    def load_state_dict(self, saved: dict[str, Tensor]) -> None:
+        load_joint_state_dict(self._stateful_parts(), saved)
+
+    def _stateful_parts(self) -> dict[str, Stateful]:
+        parts: dict[str, Stateful] = {"optimizer": self.optimizer, "balance": self.balancer}
+        parts |= {f"mining.{name}": miner.skipper for name, miner in self.miners.items() if miner.skipper}
+        return parts | {"live": self.model} if self.ema.decay else parts

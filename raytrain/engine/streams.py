@@ -1,4 +1,4 @@
-"""A worker's share of one task's endless stream of samples."""
+"""This rank's shard of one input's endless stream of samples."""
 
 from collections.abc import Callable
 
@@ -8,39 +8,44 @@ from raytrain.data.augment import DRAWS
 from raytrain.data.prefetcher import Prefetcher
 from raytrain.data.reader import Block, Source
 from raytrain.distributed.context import DistributedContext
-from raytrain.engine.job import TaskData
 from raytrain.plan.samplers import Sampler, described
 from raytrain.plan.seeds import Indices, key_of, mix, uniform
-from raytrain.plan.sharding import owned
+from raytrain.plan.sharding import positions_of_rank
+from raytrain.splits.task_data import TaskData
 
 _ENDLESS = 1 << 62
+_READ_AHEAD_IF_MINING = 8  # it takes an unknown number of samples per step
 
 
-class Stream:
+class SampleStream:
+    """Its whole state is `position`, so a resume is a seek."""
+
     def __init__(
         self, name: str, data: TaskData, seed: int, dist: DistributedContext, source: Source, start: int, steps: int
     ) -> None:
         """Starts reading at position `start`. It reads no further ahead than `steps` batches until it must."""
-        self.position, self.dist = start, dist
-        self.order, describe = describer(name, data, seed)
-        share = data.task.spec.batch // dist.world_size
-        positions = owned(start, _ENDLESS, dist.rank, dist.world_size)
-        mines = data.task.spec.mining.is_on  # and so takes an unknown number of samples per step
-        self.feed = Prefetcher(data.train, source, positions, describe, share, steps * share * (8 if mines else 1))
+        self.name, self.position, self.dist = name, start, dist
+        self.sampler, describe = describer(name, data, seed)
+        spec = data.task.input.spec
+        local_batch = spec.batch // dist.world_size
+        expected = steps * local_batch * (_READ_AHEAD_IF_MINING if spec.mining.is_on else 1)
+        positions = positions_of_rank(start, _ENDLESS, dist.rank, dist.world_size)
+        self.prefetcher = Prefetcher(data.train, source, positions, describe, local_batch, expected)
 
     def take(self, count: int) -> Block:
-        """This worker's samples among the next `count` positions."""
-        own = owned(self.position, self.position + count, self.dist.rank, self.dist.world_size)
+        """This rank's samples among the next `count` positions."""
+        positions = positions_of_rank(self.position, self.position + count, self.dist.rank, self.dist.world_size)
         self.position += count
-        return self.feed.take(len(own))
+        return self.prefetcher.take(len(positions))
 
 
 def describer(name: str, data: TaskData, seed: int) -> tuple[Sampler, Callable[[Indices], Block]]:
-    """A task's order, and the function from positions to their rows and the draws that augment them."""
-    order, key = data.task.order(data.train.table, key_of(seed, name, "order")), key_of(seed, name, "augment")
+    """An input's sampler, and the function from positions to their rows and the random draws that augment them."""
+    sampler = data.task.input.sampler(data.train.table, key_of(seed, name, "order"))
+    augment_key = key_of(seed, name, "augment")
 
     def describe(positions: Indices) -> Block:
-        draws = uniform(mix(key, positions)[:, None], np.arange(DRAWS)).astype(np.float32)
-        return described(order, positions) | {"draws": draws}
+        draws = uniform(mix(augment_key, positions)[:, None], np.arange(DRAWS)).astype(np.float32)
+        return described(sampler, positions) | {"draws": draws}
 
-    return order, describe
+    return sampler, describe

@@ -8,6 +8,13 @@ from raytrain.tasks.base import Direction, Task
 
 SCORE = "val/score"
 _STANDARD_ERRORS = 2
+_USUALLY_RISING = ("accuracy", "auc", "dice", "f1", "iou", "map", "miou", "precision", "psnr", "r2", "recall", "ssim")
+
+
+def direction_of(task: Task, metric: str) -> Direction | None:
+    if metric in task.directions:
+        return task.directions[metric]
+    return "max" if metric in _USUALLY_RISING else "min" if metric.endswith(("loss", "error", "fpr95")) else None
 
 
 def headlines(tasks: Mapping[str, Task]) -> dict[str, str]:
@@ -17,7 +24,9 @@ def headlines(tasks: Mapping[str, Task]) -> dict[str, str]:
 def directions(tasks: Mapping[str, Task]) -> dict[str, Direction | None]:
     """Of every validated metric. None where neither way is better, or the task does not say."""
     of_tasks = {
-        f"val/{name}/{metric}": task.direction(metric) for name, task in tasks.items() for metric in task.metric_names
+        f"val/{name}/{metric}": direction_of(task, metric)
+        for name, task in tasks.items()
+        for metric in task.metric_names
     }
     return {SCORE: "max", **of_tasks}
 
@@ -36,7 +45,7 @@ def deciding_direction(metric: str, mode: Direction | None, tasks: Mapping[str, 
 
 def refuse_undirected_headlines(tasks: Mapping[str, Task]) -> None:
     for name, task in tasks.items():
-        if task.metric_names and not task.direction(headline := task.metric_names[0]):
+        if task.metric_names and not direction_of(task, headline := task.metric_names[0]):
             raise InputError(
                 f"tasks.{name}: {type(task).__name__} does not say which way its first metric is better. "
                 f'Give the class `directions = {{"{headline}": "min"}}`, or "max"'
@@ -53,7 +62,7 @@ def noise_of(metric: str, metrics: Mapping[str, float], tasks: Mapping[str, Task
 def _standard_error(metric: str, metrics: Mapping[str, float], tasks: Mapping[str, Task]) -> float:
     _, task, name = metric.split("/", 2)
     value, count = metrics[metric], max(1, metrics.get(f"val/{task}/queries") or metrics[f"val/{task}/samples"])
-    if tasks[task].direction(name) == "max" and 0 <= value <= 1:
+    if direction_of(tasks[task], name) == "max" and 0 <= value <= 1:
         # As a share of successes, which bounds any mean of values from 0 to 1 (Agresti and Coull, 1998).
         share = (value * count + 2) / (count + 4)
         return math.sqrt(share * (1 - share) / (count + 4))

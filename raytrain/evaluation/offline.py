@@ -8,70 +8,71 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from raytrain.checkpoint.store import Tensors
 from raytrain.data.prefetcher import read_here
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
-from raytrain.devices import chosen_precision, tuned
+from raytrain.devices import chosen_precision
 from raytrain.errors import InputError
-from raytrain.evaluation.evaluator import Share, Validator
-from raytrain.models.multitask import Model
+from raytrain.evaluation.evaluator import Evaluator
+from raytrain.models.multitask import MultiTaskModel
 from raytrain.recipe.schema import Recipe
 from raytrain.splits import datasets
 from raytrain.splits.holdout import split_together
 from raytrain.splits.remembered import recalled_sides
 from raytrain.tasks.base import Task
 
-_OWN_SPLITS = ("val", "train", "all")
+_BUILT_IN_SPLITS = ("val", "train", "all")
 
 
 @dataclass(frozen=True)
-class Exam:
+class EvalData:
     recipe: Recipe
     tasks: Mapping[str, Task]
     splits: Mapping[str, Split]
 
 
-def prepare_exam(
+def load_eval_data(
     recipe: Recipe,
     tasks: Mapping[str, Task],
     stored: Mapping[str, Mapping[str, Any]],
     overridden: Collection[str],
     split: str,
     say: datasets.Say,
-) -> Exam:
+) -> EvalData:
     """`split` is `val`, `train`, `all`, or the name of another folder or list. `stored` is a checkpoint's record of the
     tasks, and those `overridden` may have other data."""
     chosen = {}
     for name, task in tasks.items():
         with datasets.naming(name):
             data = task.spec.data
-            if split not in _OWN_SPLITS and "val" not in type(data).model_fields:
-                raise InputError(f"the format {data.format} has only the splits {', '.join(_OWN_SPLITS)}")
-            found = data.read() if split in _OWN_SPLITS else data.model_copy(update={"val": split}).read()
-            found = datasets.usable(task, found, recipe.cache_gb, say)
-            if split not in _OWN_SPLITS and not found.val:
+            if split not in _BUILT_IN_SPLITS and "val" not in type(data).model_fields:
+                raise InputError(f"the format {data.format} has only the splits {', '.join(_BUILT_IN_SPLITS)}")
+            dataset = data.read() if split in _BUILT_IN_SPLITS else data.model_copy(update={"val": split}).read()
+            dataset = datasets.usable(task, dataset, recipe.cache_gb, say)
+            if split not in _BUILT_IN_SPLITS and not dataset.val:
                 raise InputError(f"the data has no split '{split}'")
             if split in ("train", "val"):
                 sides = recalled_sides(
-                    task, found, stored[name], name not in overridden, functools.partial(_of, name, say)
+                    task, dataset, stored[name], name not in overridden, functools.partial(_say_of, name, say)
                 )
                 samples = getattr(sides, split)
             elif split == "all":
-                samples = _everything(found)
+                samples = _everything(dataset)
             else:  # a run of format 1 is scored as it was
                 is_checked = name not in overridden and stored[name].get("splits_together")
-                samples = split_together({name: task}, {name: found}, say)[name].val if is_checked else found.val
-            chosen[name] = found, task.table(found, samples, training=False)
-    share = datasets.cached_share(recipe, [(tasks[name], found, len(table)) for name, (found, table) in chosen.items()])
+                samples = split_together({name: task}, {name: dataset}, say)[name].val if is_checked else dataset.val
+            chosen[name] = dataset, task.table(dataset, samples, training=False)
+    share = datasets.cached_share(
+        recipe, [(tasks[name], dataset, len(table)) for name, (dataset, table) in chosen.items()]
+    )
     splits = {}
-    for name, (found, table) in chosen.items():
+    for name, (dataset, table) in chosen.items():
         with datasets.naming(name):
-            splits[name] = datasets.open_split(tasks[name], found, table, share, recipe.cache_gb, scored=True)
-    return Exam(recipe, tasks, splits)
+            splits[name] = datasets.open_split(tasks[name], dataset, table, share, recipe.cache_gb, scored=True)
+    return EvalData(recipe, tasks, splits)
 
 
-def _of(task: str, say: datasets.Say, message: str) -> None:
+def _say_of(task: str, say: datasets.Say, message: str) -> None:
     say(f"{task}: {message}")
 
 
@@ -81,18 +82,8 @@ def _everything(dataset: Dataset) -> pa.Table:
     return pa.concat_tables([dataset.train, *([dataset.val] if dataset.val else [])])
 
 
-class Examiner:
-    """Holds the model between checkpoints. Each worker has one."""
-
-    def __init__(self, exam: Exam, device: torch.device, threads: int | None = None) -> None:
-        self.device, self.threads = device, threads
-        with torch.random.fork_rng([]):
-            self.model = Model(exam.recipe, exam.tasks, device, chosen_precision(exam.recipe.precision, device))
-        self.validator = Validator(exam.splits, self.model, read_here)
-
-    def share(self, weights: Tensors | None, rank: int, workers: int) -> dict[str, Share]:
-        """With no `weights`, the model keeps those that it has."""
-        if weights:
-            self.model.fill(weights)
-        with tuned(self.device, self.threads):
-            return self.validator.share(rank, workers)
+def build_evaluator(data: EvalData, device: torch.device) -> Evaluator:
+    """Its model has no weights yet. It serves any number of one run's checkpoints."""
+    with torch.random.fork_rng([]):
+        model = MultiTaskModel(data.recipe, data.tasks).place(device, chosen_precision(data.recipe.precision, device))
+    return Evaluator(data.splits, model, read_here)

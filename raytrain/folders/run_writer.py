@@ -1,4 +1,4 @@
-"""The leading worker's writes to the run folder: rows, previews and checkpoints, in order, on one background thread."""
+"""Rank 0's writes to the run folder: rows, previews and checkpoints, in order, on one background thread."""
 
 import contextlib
 from collections import deque
@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from raytrain.background import repeating, throttled
 from raytrain.checkpoint.store import Checkpoint, Snapshot
 from raytrain.errors import TrainingError
-from raytrain.evaluation.previews import View
+from raytrain.evaluation.previews import Preview
 from raytrain.folders.control import Control
 from raytrain.folders.metrics_file import MetricsWriter
 from raytrain.folders.run import RunFolder, write_json
@@ -22,13 +22,13 @@ _POLL_SECONDS = 0.1
 
 class RunWriter:
     def __init__(self, run: RunFolder, attempt_id: str, recipe: Recipe, is_recalled: Callable[[], bool] = bool) -> None:
-        """`is_recalled` is a quicker way than the folder by which the driver can ask this team to return."""
+        """`is_recalled` is a quicker way than the folder by which the driver can ask these workers to return."""
         self.run, self.attempt_id, self.recipe, self.control = run, attempt_id, recipe, Control(run)
         self._is_recalled = is_recalled
         self._folder_says_return = throttled(lambda: self.control.should_return(attempt_id), run.place.poll_seconds(0))
         self._is_upload_due = throttled(lambda: True, run.place.poll_seconds(0))
         self.stop_requested = False
-        self._writer = ThreadPoolExecutor(1, "journal")
+        self._writer = ThreadPoolExecutor(1, "run writer")
         self._pending: deque[Future[None]] = deque()
         self._saving: Future[None] | None = None
         self._failed = False
@@ -52,27 +52,27 @@ class RunWriter:
         self._metrics = MetricsWriter(self.run.metrics_file, step)
         return checkpoint
 
-    def log(self, row: Mapping[str, float], views: Mapping[str, View], is_peak: bool = False) -> None:
+    def log(self, row: Mapping[str, float], previews: Mapping[str, Preview], is_peak: bool = False) -> None:
         def write() -> None:
-            for task, view in views.items():
-                if view.preview:
-                    self.run.preview(task, int(row["step"])).write(png(view.preview))
+            for task, preview in previews.items():
+                if preview.typical:
+                    self.run.preview(task, int(row["step"])).write(png(preview.typical))
                 for of_peak in {False, is_peak}:
-                    if view.worst:
-                        self.run.worst_file(task, of_peak).write(png(view.worst))
-                    write_json(self.run.details_file(task, of_peak), {"step": row["step"], **view.details})
+                    if preview.worst:
+                        self.run.worst_file(task, of_peak).write(png(preview.worst))
+                    write_json(self.run.details_file(task, of_peak), {"step": row["step"], **preview.details})
             self._metrics.append(row)
             if not self.run.place.is_local and self._is_upload_due():
                 with best_effort():  # the rows stay in memory, and the next checkpoint waits for them
                     self._refuse_if_replaced()
                     self._metrics.make_durable()
 
-        self._submit(write, writes_at_once=self.run.place.is_local or bool(views))
+        self._submit(write, writes_at_once=self.run.place.is_local or bool(previews))
 
-    def save(self, take: Callable[[], Snapshot]) -> None:
+    def save(self, take_snapshot: Callable[[], Snapshot]) -> None:
         if self._saving:  # storage slower than the cadence slows training, instead of filling the memory
             self._saving.result()
-        snapshot = take()
+        snapshot = take_snapshot()
 
         def write() -> None:
             self._metrics.make_durable()
@@ -82,7 +82,7 @@ class RunWriter:
 
         self._saving = self._submit(write)
 
-    def keep_trace(self, content: bytes) -> None:
+    def write_trace(self, content: bytes) -> None:
         self._submit(lambda: self.run.trace_file.write(content))
 
     def flush(self) -> None:

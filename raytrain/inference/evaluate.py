@@ -7,8 +7,9 @@ from collections.abc import Collection
 from raytrain.checkpoint.store import Damaged
 from raytrain.cluster import inference
 from raytrain.cluster.worker import own_device
+from raytrain.devices import tuned
 from raytrain.errors import InputError
-from raytrain.evaluation.offline import Examiner, prepare_exam
+from raytrain.evaluation.offline import build_evaluator, load_eval_data
 from raytrain.folders.run import RunFolder
 from raytrain.folders.stages import own_run
 from raytrain.formats.names import refusing_undecodable_names
@@ -52,7 +53,7 @@ def evaluate(
         if outputs:
             outputs.claim(trained.tasks)
             outputs.begin()
-        return Evaluator(trained, split, workers, address, Display(quiet), stack)(trained, outputs)
+        return CheckpointScorer(trained, split, workers, address, Display(quiet), stack)(trained, outputs)
 
 
 @refusing_undecodable_names()
@@ -69,7 +70,7 @@ def evaluate_last(
     quiet: bool = False,
 ) -> list[Row]:
     """Score the last `count` checkpoints that a run folder keeps, oldest first."""
-    folder, display, rows, evaluator = RunFolder.existing(own_run(StoragePath.parse(run)).uri), Display(quiet), [], None
+    folder, display, rows, scorer = RunFolder.existing(own_run(StoragePath.parse(run)).uri), Display(quiet), [], None
     if not (steps := folder.checkpoints.steps()[-count:]):
         raise InputError(f"{folder} has no checkpoint yet")
     with Signals().caught(), contextlib.ExitStack() as stack:
@@ -79,12 +80,12 @@ def evaluate_last(
             except Damaged as error:
                 raise InputError(str(error)) from None
             refuse_ignored(overrides, trained.recipe, tasks, "eval", has_workers=workers > 0)
-            evaluator = evaluator or Evaluator(trained, split, workers, address, display, stack)
-            rows.append(evaluator(trained))
+            scorer = scorer or CheckpointScorer(trained, split, workers, address, display, stack)
+            rows.append(scorer(trained))
     return rows
 
 
-class Evaluator:
+class CheckpointScorer:
     """Reads the data and starts the workers once, for any number of one run's checkpoints."""
 
     def __init__(
@@ -97,28 +98,30 @@ class Evaluator:
         stack: contextlib.ExitStack,
     ) -> None:
         self.display = display
-        self.exam = prepare_exam(first.recipe, first.tasks, first.stored_tasks, first.overridden, split, display.warn)
-        self.own = Examiner(self.exam, own_device(0 if workers else None))
-        first.fill(self.own.model.weights())
-        self._remote = None
+        data = load_eval_data(first.recipe, first.tasks, first.stored_tasks, first.overridden, split, display.warn)
+        self.evaluator = build_evaluator(data, own_device(0 if workers else None))
+        first.load_into(self.evaluator.model)  # weights that do not fit are refused before Ray starts
+        self._run_on_workers = None
         if workers:
             request = stack.enter_context(inference.connected(first.recipe, workers, address))
-            self._remote = stack.enter_context(inference.examiners(self.exam, request))
+            self._run_on_workers = stack.enter_context(inference.eval_workers(data, request))
 
     def __call__(self, trained: Trained, out: OutputFolder | None = None) -> Row:
-        trained.fill(self.own.model.weights())
-        shares = self._remote(trained.weights) if self._remote else [self.own.share(None, 0, 1)]
-        scores = self.own.validator.scores(shares, drawing=bool(out))
+        trained.load_into(self.evaluator.model)
+        if self._run_on_workers:
+            by_rank = self._run_on_workers(trained.weights)
+        else:
+            with tuned(self.evaluator.model.device):
+                by_rank = [self.evaluator.run_shard(0, 1)]
+        result = self.evaluator.summarize(by_rank, drawing=bool(out))
         self.display.say(f"Step {trained.step}")
-        self.display.table(
-            ["metric", "value"], [[name, number(each)] for name, each in (scores.metrics | scores.speeds).items()]
-        )
+        rows = [[name, number(value)] for name, value in (result.metrics | result.speeds).items()]
+        self.display.table(["metric", "value"], rows)
         if out:
-            for name in self.exam.splits:
-                pictures = {"preview.png": scores.views[name].preview, "worst.png": scores.views[name].worst}
-                previews = [(file, png(picture)) for file, picture in pictures.items() if picture]
-                files = itertools.chain(previews, self.own.validator.files(name, shares))
-                for batch in batched(files, _FILES_PER_WRITE):
+            for name, preview in result.previews.items():
+                pictures = {"preview.png": preview.typical, "worst.png": preview.worst}
+                encoded = [(file, png(picture)) for file, picture in pictures.items() if picture]
+                for batch in batched(itertools.chain(encoded, self.evaluator.files(name, by_rank)), _FILES_PER_WRITE):
                     out.write({f"{name}/{file}": content for file, content in batch})
             out.merge_records()
-        return {"step": trained.step, **scores.metrics}
+        return {"step": trained.step, **result.metrics}

@@ -90,7 +90,7 @@ def predict(
             raise InputError(
                 f"{outputs.place} holds earlier predictions; add --overwrite to replace them, or choose another --out"
             )
-        only_videos = all(len(task.input_shape) > 3 for task in trained.tasks.values())
+        only_videos = all(task.input.kind == "clips" for task in trained.tasks.values())
         found = find_inputs([inputs] if isinstance(inputs, str | os.PathLike) else inputs, outputs, only_videos)
         if found.earlier_predictions:
             display.say(f"Leaving out {found.earlier_predictions:,} files that are earlier predictions.")

@@ -8,7 +8,7 @@ from typing import Any
 from raytrain.background import repeating
 from raytrain.checkpoint.scoreboard import BEAT_SECONDS, Scores
 from raytrain.checkpoint.store import Damaged
-from raytrain.checkpoint.train_state import State
+from raytrain.checkpoint.train_state import TrainState
 from raytrain.errors import InputError, redact
 from raytrain.folders.control import Control
 from raytrain.folders.lock import locked
@@ -45,7 +45,7 @@ def watch(
 
     The scores go to `checkpoints/scores.json`, and to the run in MLflow as `eval/...` at each checkpoint's step.
     """
-    folder, display, rows, evaluator = RunFolder(StoragePath.parse(run)), Display(quiet), [], None
+    folder, display, rows, scorer = RunFolder(StoragePath.parse(run)), Display(quiet), [], None
     board = folder.checkpoints.scoreboard
     with Signals().caught(), contextlib.ExitStack() as stack:
         _await_run(folder, display)
@@ -56,7 +56,8 @@ def watch(
         refuse_ignored(overrides, recipe, tasks, "eval", has_workers=workers > 0)
         scores = _continued(folder, f"{split} {sorted(tasks)} {dict(parse_overrides(overrides))}")
         stack.enter_context(following(ScoresMirror(folder), folder.place, recipe, display.warn))
-        from raytrain.inference.evaluate import Evaluator  # only now: until the first beat, checkpoints may be pruned
+        # Only now: until the first beat, checkpoints may be pruned.
+        from raytrain.inference.evaluate import CheckpointScorer
         from raytrain.inference.locating import open_step
 
         for step in _unscored(folder, scores.steps):
@@ -65,8 +66,8 @@ def watch(
             except Damaged as error:
                 display.warn(f"The checkpoint of step {step} was pruned or cannot be read; passing over it. {error}")
                 continue
-            evaluator = evaluator or Evaluator(trained, split, workers, address, display, stack)
-            rows.append(evaluator(trained))
+            scorer = scorer or CheckpointScorer(trained, split, workers, address, display, stack)
+            rows.append(scorer(trained))
             scores.rows.append(rows[-1])
             if recipe.validation.watcher and split == "val" and not (tasks or overrides):
                 _judge(scores, recipe.validation, trained.tasks)
@@ -124,7 +125,7 @@ def _judge(scores: Scores, spec: Validation, tasks: Mapping[str, Any]) -> None:
     """As training would have."""
     from raytrain.evaluation.metrics import noise_of
 
-    state = State()
+    state = TrainState()
     for row in scores.rows:
         state.step = int(row["step"])
         state.record(row, spec, noise_of(spec.metric, row, tasks))

@@ -1,161 +1,205 @@
-"""One encoder and a head per task. Its parts are named `encoder` and `heads.<task>`."""
+"""The model that training, evaluation and serving share: one encoder, and a head per task."""
 
 import dataclasses
 import fnmatch
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from raytrain.checkpoint.stateful import copy_state
 from raytrain.data.batch import Batch
-from raytrain.devices import seed_device
-from raytrain.encoders.base import NO_ENCODER, Encoder, Maps
+from raytrain.devices import CPU, seed_device
+from raytrain.encoders.base import NO_ENCODER, Maps
 from raytrain.encoders.catalogue import build_encoder
 from raytrain.encoders.narrow_conv import use_narrow_convolutions
 from raytrain.encoders.quick_elu import use_quick_elus
 from raytrain.errors import InputError, suggest
-from raytrain.models.norm_stats import NormStats
+from raytrain.models.norm_stats import NormStats, tracking_layers
 from raytrain.plan.seeds import key_of
 from raytrain.recipe.schema import Recipe
 from raytrain.tasks.base import Outputs, Task
 
-CPU = torch.device("cpu")
-FEATURES = "stored features"
+CACHED_FEATURES = "cached features"
 
 
-class Model:
-    def __init__(
-        self,
-        recipe: Recipe,
-        tasks: Mapping[str, Task],
-        device: torch.device = CPU,
-        precision: str = "float32",
-        pretrained: bool = False,
-    ) -> None:
-        self.tasks, self.device, self.dtype = tasks, device, getattr(torch, precision)
+class MultiTaskModel(nn.Module):
+    """Recipes and checkpoints name its `parts`: `encoder` and `heads.<task>`."""
+
+    def __init__(self, recipe: Recipe, tasks: Mapping[str, Task], pretrained: bool = False) -> None:
+        super().__init__()
+        self.tasks, self.device, self.autocast_dtype = tasks, CPU, torch.float32
         seed_device(CPU, key_of(recipe.seed, "encoder"))
-        self.encoder = encoder_for(recipe, tasks.values(), pretrained)
-        self.parts = {"encoder": self.encoder.network}
-        self.features = {name: self.encoder.features.until(task.spec.tap) for name, task in tasks.items()}
+        has_encoder = any(task.input.uses_encoder for task in tasks.values())
+        self.backbone = build_encoder(recipe.encoder, recipe.input_sizes(), pretrained) if has_encoder else NO_ENCODER
+        self.features = {name: self.backbone.features.until(task.spec.tap) for name, task in tasks.items()}
+        self.encoder, self.heads = self.backbone.network, nn.ModuleDict()
+        self.parts = {"encoder": self.encoder}
         for name, task in tasks.items():
             seed_device(CPU, key_of(recipe.seed, "head", name))  # a head starts the same whatever stands beside it
-            self.parts[f"heads.{name}"] = task.head(self.features[name])
-        for part in self.parts.values():
-            speed_up(part.to(device), device)
-        self._frozen = self._freeze(
-            [*recipe.freeze, *(f"heads.{name}.{each}" for name in tasks for each in tasks[name].frozen())]
-        )
-        self._owner = {name: spec.statistics or name for name, spec in recipe.tasks.items()}
-        self._statistics = {
-            name: NormStats(part, self._owner.values() if name == "encoder" else [name], self._frozen, device)
-            for name, part in self.parts.items()
+            key = f"{name}_head+" if hasattr(self.heads, name) else name  # a task may be called `type` or `train`
+            self.heads[key] = self.parts[f"heads.{name}"] = task.head(self.features[name])
+        self._add_norm_stats({name: spec.statistics or name for name, spec in recipe.tasks.items()})
+        self._frozen: set[nn.Module] = set()
+        self._backbone_in_training = self.backbone
+        super().train()
+
+    def _add_norm_stats(self, set_names: Mapping[str, str]) -> None:
+        """`encoder.*` is a whole state for the network, with the first set. Several are also `statistics.<set>.*`."""
+        self.norm_set_names = list(dict.fromkeys(set_names.values()))
+        in_encoder = {}
+        for name in self.norm_set_names:
+            prefixes = ["encoder"] if name == self.norm_set_names[0] else []
+            prefixes += [f"statistics.{name}"] if len(self.norm_set_names) > 1 else []
+            in_encoder[name] = NormStats(self.encoder, prefixes)
+        in_heads = {name: NormStats(self.head(name), [f"heads.{name}"]) for name in self.tasks}
+        self.norm_stats: Any = nn.ModuleList([*in_encoder.values(), *in_heads.values()])
+        self._norm_stats_of = {
+            name: [in_encoder[set_names[name]], in_heads[name]] if task.input.uses_encoder else [in_heads[name]]
+            for name, task in self.tasks.items()
         }
-        self.trainable = {
-            name: {key: value for key, value in part.named_parameters(name) if value.requires_grad}
-            for name, part in self.parts.items()
-        }
-        self._training: bool | None = None
-        self._encoder_in_training = self.encoder
+        for layer in tracking_layers(self).values():
+            layer.momentum, layer.num_batches_tracked = 1.0, None
+
+    # Running it
+
+    def forward(self, batch: Batch, tasks: Sequence[str]) -> dict[str, Outputs]:
+        """One encoder pass over an input's batch, and the outputs of these heads. Call `use_norm_stats` first."""
+        outputs = {}
+        with self.autocast():
+            if CACHED_FEATURES in batch:
+                maps = Maps.of_pooled(batch[CACHED_FEATURES])
+            else:
+                maps = self.encode(batch["image"], tasks)
+            for name in tasks:
+                outputs[name] = self.tasks[name].outputs(self.head(name), maps.first(self.depth(name)), batch)
+        return _in_float32(outputs)
+
+    def serve(self, images: Tensor, tasks: Sequence[str]) -> dict[str, Outputs]:
+        """As `forward`, but without targets, and with the outputs of predictions and exports."""
+        maps = self.encode(images, tasks)
+        served = {name: self.tasks[name].served(self.head(name), maps.first(self.depth(name))) for name in tasks}
+        return _in_float32(served)
+
+    def encode(self, images: Tensor, tasks: Sequence[str]) -> Maps:
+        if not self.tasks[tasks[0]].input.uses_encoder:
+            return NO_ENCODER(images)
+        backbone = self._backbone_in_training if self.training else self.backbone
+        return backbone(images, max(map(self.depth, tasks)))
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.autocast_dtype, enabled=self.autocast_dtype != torch.float32)
+
+    def use_norm_stats(self, tasks: Collection[str]) -> Self:
+        """Give the batch norms the running statistics of these tasks, which share an input."""
+        for stats in self.norm_stats_of(tasks):
+            stats.copy_to_layers()
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        if mode != self.training:  # each step asks, and the walk over all modules would show
+            super().train(mode)
+            for module in self._frozen:
+                module.training = False
+        return self
+
+    # Setting it up
+
+    def place(self, device: torch.device, precision: str = "float32") -> Self:
+        """Move to `device`, with the memory format and kernels that are fastest there."""
+        self.device, self.autocast_dtype = device, getattr(torch, precision)
+        self.to(device)
+        if device == CPU:
+            use_narrow_convolutions(self)
+            use_quick_elus(self)
+        for parameter in self.parameters():
+            if parameter.ndim == 4:
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        return self
+
+    def freeze(self, patterns: Sequence[str]) -> Self:
+        """Also freezes what the task types do not train. Frozen modules stay in eval mode."""
+        of_heads = [f"heads.{name}.{key}" for name, task in self.tasks.items() for key in task.spec.frozen_modules]
+        names = {name for pattern in (*patterns, *of_heads) for name in self.matching(pattern, "freeze")}
+        for prefix, part in self.parts.items():
+            self._frozen |= {module for name, module in part.named_modules(prefix=prefix) if name in names}
+            for name, parameter in part.named_parameters(prefix):
+                parameter.requires_grad &= name not in names
+        for stats in self.norm_stats:
+            stats.freeze(self._frozen)
+        return self.eval().train()
 
     def compile_encoder(self, **options: Any) -> None:
         """For training alone: other passes come in many shapes, and each would be compiled anew."""
-        compiled: Any = torch.compile(self.encoder.network, dynamic=False, **options)
-        self._encoder_in_training = dataclasses.replace(self.encoder, network=compiled)
+        compiled: Any = torch.compile(self.encoder, dynamic=False, **options)
+        self._backbone_in_training = dataclasses.replace(self.backbone, network=compiled)
 
-    def begin(self, task: str, training: bool) -> None:
-        """Get ready for forward passes of one task."""
-        if training != self._training:
-            self._training = training
-            for part in self.parts.values():
-                part.train(training)
-            for module in self._frozen:
-                module.training = False
-        for statistics, owner in self.statistics_of(task):
-            statistics.use(owner)
+    def for_inference(self) -> Self:
+        """For tasks that share an input: leave their statistics in the layers for good, as in any plain module."""
+        self.use_norm_stats(self.tasks)
+        self.norm_stats, self._norm_stats_of = nn.ModuleList(), {name: [] for name in self.tasks}
+        return self.eval().requires_grad_(False)
 
-    def __call__(self, task: str, batch: Batch) -> Outputs:
-        with self.autocast():
-            is_stored = FEATURES in batch
-            maps = Maps([batch[FEATURES][:, :, None, None]], (1, 1)) if is_stored else self.maps(task, batch["image"])
-            outputs = self.tasks[task].outputs(self.parts[f"heads.{task}"], maps, batch)
-        return {name: value.float() if value.is_floating_point() else value for name, value in outputs.items()}
+    # Its parts
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+    def head(self, task: str) -> nn.Module:
+        return self.parts[f"heads.{task}"]
 
-    def maps(self, task: str, images: Tensor) -> Maps:
-        encoder = self._encoder_in_training if self._training else self.encoder
-        return (encoder if self.tasks[task].uses_encoder else NO_ENCODER)(images, len(self.features[task].channels))
+    def depth(self, task: str) -> int:
+        """How many of the encoder's maps a head is given."""
+        return len(self.features[task].channels)
 
     def parts_of(self, tasks: Collection[str]) -> list[str]:
-        uses_encoder = any(self.tasks[task].uses_encoder for task in tasks)
-        return ["encoder"] * uses_encoder + [f"heads.{task}" for task in tasks]
+        heads = [f"heads.{task}" for task in tasks]
+        return ["encoder", *heads] if any(self.tasks[task].input.uses_encoder for task in tasks) else heads
 
-    @property
-    def statistics_owners(self) -> list[str]:
-        """The first one's statistics are the encoder's own tensors."""
-        return list(self._statistics["encoder"].kept)
+    def trainable_parameters(self, parts: Iterable[str]) -> dict[str, nn.Parameter]:
+        named = (pair for part in parts for pair in self.parts[part].named_parameters(part))
+        return {name: parameter for name, parameter in named if parameter.requires_grad}
 
-    def statistics_of(self, task: str) -> list[tuple[NormStats, str]]:
-        """The batch-norm statistics that a task's forward pass uses, each with the owner it is kept under."""
-        return [
-            (self._statistics[part], self._owner[task] if part == "encoder" else part) for part in self.parts_of([task])
-        ]
+    def no_weight_decay(self) -> set[str]:
+        """The names of biases, of norms' gains, and of whatever else the encoder exempts."""
+        vectors = {name for name, parameter in self.trainable_parameters(self.parts).items() if parameter.ndim <= 1}
+        return vectors | {f"encoder.{name}" for name in self.backbone.no_weight_decay}
+
+    def norm_stats_of(self, tasks: Collection[str]) -> list[NormStats]:
+        return list(dict.fromkeys(stats for task in tasks for stats in self._norm_stats_of[task]))
 
     def trains_batch_norm(self, task: str) -> bool:
-        """Whether a sample's outputs depend on the others in its forward pass."""
+        """Whether a sample's outputs depend on the others in its micro-batch."""
         layers = (layer for part in self.parts_of([task]) for layer in self.parts[part].modules())
         return any(isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer not in self._frozen for layer in layers)
 
-    def changing(self, tasks: Collection[str]) -> list[Tensor]:
-        """Every tensor that a step of these tasks may change, once."""
-        kept = dict.fromkeys(pair for task in tasks for pair in self.statistics_of(task))
-        parameters = [value.detach() for part in self.parts_of(tasks) for value in self.trainable[part].values()]
-        return parameters + [statistics.kept[owner] for statistics, owner in kept]
-
-    def weights(self) -> dict[str, Tensor]:
-        """Views of the whole model, by name.
-
-        `encoder.*` is a complete state for the timm network, with the first task's statistics. Where tasks keep
-        several sets, each is also under `statistics.<owner>.*`.
-        """
-        named: dict[str, Tensor] = {}
-        for name, part in self.parts.items():
-            statistics = self._statistics[name]
-            state = part.state_dict() | statistics.named(next(iter(statistics.kept)))
-            named |= {f"{name}.{key}": value for key, value in state.items()}
-        shared = self._statistics["encoder"]
-        for owner in shared.kept if len(shared.kept) > 1 else ():
-            named |= {f"statistics.{owner}.{key}": value for key, value in shared.named(owner).items()}
-        return named
-
-    def fill(self, weights: Mapping[str, Tensor]) -> None:
-        for name, target in self.weights().items():
-            target.copy_(weights[name])
-
     def matching(self, pattern: str, key: str) -> list[str]:
-        """The modules and tensors that a name in the recipe stands for. `key` is where it was written."""
+        """The modules and parameters that a name in the recipe stands for. `key` is where it was written."""
         modules = [name for prefix, part in self.parts.items() for name, _ in part.named_modules(prefix=prefix)]
-        tensors = [name for prefix, part in self.parts.items() for name, _ in part.named_parameters(prefix)]
-        if found := [name for name in modules + tensors if is_within(name, [pattern])]:
-            return found
+        parameters = [name for prefix, part in self.parts.items() for name, _ in part.named_parameters(prefix)]
+        if matches := [name for name in modules + parameters if is_within(name, [pattern])]:
+            return matches
         raise InputError(f"{key}: the model has no module '{pattern}'; {suggest(pattern, modules)}")
 
-    def _freeze(self, patterns: list[str]) -> set[nn.Module]:
-        names = {name for pattern in patterns for name in self.matching(pattern, "freeze")}
-        modules = set()
+    # Its state
+
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        state = {} if destination is None else destination
+        for name, tensor in self.state_dict_with({}).items():
+            state[prefix + name] = tensor if keep_vars else tensor.detach()
+        return state
+
+    def state_dict_with(self, replacements: Mapping[Tensor, Tensor]) -> dict[str, Tensor]:
+        """With other tensors, such as moving averages, in place of some parameters and running statistics."""
+        state = {}
         for prefix, part in self.parts.items():
-            modules |= {module for name, module in part.named_modules(prefix=prefix) if name in names}
-            for name, parameter in part.named_parameters(prefix):
-                parameter.requires_grad &= name not in names
-        return modules
+            for name, tensor in part.state_dict(prefix=f"{prefix}.", keep_vars=True).items():
+                state[name] = replacements.get(tensor, tensor)
+        for stats in self.norm_stats:
+            state |= stats.named_views(replacements.get(stats.running, stats.running))
+        return state
 
-
-def encoder_for(recipe: Recipe, tasks: Iterable[Task], pretrained: bool) -> Encoder:
-    if not any(task.uses_encoder for task in tasks):
-        return NO_ENCODER
-    return build_encoder(recipe.encoder, recipe.input_sizes(), pretrained)
+    def load_state_dict(self, saved: dict[str, Tensor], /) -> None:  # type: ignore[override]
+        """Raises `StateMismatch`. The tensors of other heads are passed over."""
+        copy_state(self.state_dict(), saved)
 
 
 def is_within(name: str, patterns: Iterable[str]) -> bool:
@@ -163,10 +207,8 @@ def is_within(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatch.fnmatchcase(f"{name}.", f"{pattern}.*") for pattern in patterns)
 
 
-def speed_up(part: nn.Module, device: torch.device) -> None:
-    if device == CPU:
-        use_narrow_convolutions(part)
-        use_quick_elus(part)
-    for parameter in part.parameters():
-        if parameter.ndim == 4:
-            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+def _in_float32(by_task: Mapping[str, Outputs]) -> dict[str, Outputs]:
+    return {
+        task: {name: output.float() if output.is_floating_point() else output for name, output in outputs.items()}
+        for task, outputs in by_task.items()
+    }

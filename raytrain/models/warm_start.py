@@ -14,7 +14,7 @@ import torch
 from raytrain.checkpoint.store import MANIFEST, WEIGHTS, Checkpoint, Checkpoints, Damaged, Tensors, description_of
 from raytrain.errors import InputError, some
 from raytrain.models.class_rows import ClassRows
-from raytrain.models.multitask import Model, is_within
+from raytrain.models.multitask import MultiTaskModel, is_within
 from raytrain.recipe.schema import WarmStart
 from raytrain.storage import StoragePath
 
@@ -46,7 +46,7 @@ class Report:
         return "\n".join([f"{len(self.loaded)} tensors loaded", *lines])
 
 
-def warm_start(model: Model, spec: WarmStart) -> Report:
+def warm_start(model: MultiTaskModel, spec: WarmStart) -> Report:
     for key, patterns in (("modules", spec.modules), ("exclude", spec.exclude)):
         for pattern in patterns:
             model.matching(pattern, f"warm_start.{key}")
@@ -54,7 +54,7 @@ def warm_start(model: Model, spec: WarmStart) -> Report:
     def is_wanted(name: str) -> bool:
         return is_within(_in_encoder(name), spec.modules or ["*"]) and not is_within(_in_encoder(name), spec.exclude)
 
-    source, targets, report = _read(StoragePath.parse(spec.source)), model.weights(), Report()
+    source, targets, report = _read(StoragePath.parse(spec.source)), model.state_dict(), Report()
     stored = _named_as(targets, source.tensors)
     rows_by_head = {
         f"heads.{name}.": ClassRows(task, model.features[name], classes)
@@ -64,7 +64,7 @@ def warm_start(model: Model, spec: WarmStart) -> Report:
     for name, target in targets.items():
         if not is_wanted(name):
             continue
-        found = next((stored[each] for each in _sources_of(name, model) if each in stored), None)
+        found = next((stored[key] for key in _sources_of(name, model) if key in stored), None)
         for head, rows in rows_by_head.items():
             if found is not None and name.startswith(head):
                 found = rows.carried(name.removeprefix(head), found, target)
@@ -73,7 +73,7 @@ def warm_start(model: Model, spec: WarmStart) -> Report:
         elif found.shape != target.shape:
             report.misshaped.append(f"{name} is {list(found.shape)}, not {list(target.shape)}")
         else:
-            target.copy_(found)
+            targets[name] = found
             report.loaded.append(name)
     report.unexpected = [name for name in sorted(stored) if _in_encoder(name) not in targets and is_wanted(name)]
     report.classes = {head.rstrip("."): (len(rows.pairs), rows.count) for head, rows in rows_by_head.items()}
@@ -85,6 +85,7 @@ def warm_start(model: Model, spec: WarmStart) -> Report:
             f"warm_start: only {loaded} of the encoder's {wanted} tensors fit {spec.source}, so it seems to hold "
             f"another network. Change encoder, or say what to take with warm_start.modules or exclude: {report}"
         )
+    model.load_state_dict(targets)
     return report
 
 
@@ -96,10 +97,10 @@ def _in_encoder(name: str) -> str:
     return re.sub(r"^statistics\.[^.]+\.", "encoder.", name)
 
 
-def _sources_of(name: str, model: Model) -> list[str]:
+def _sources_of(name: str, model: MultiTaskModel) -> list[str]:
     """A task takes its own batch-norm statistics if the source has them, and else those stored with the encoder."""
-    first_owner = model.statistics_owners[0]
-    return [re.sub(r"^encoder\.", f"statistics.{first_owner}.", name), _in_encoder(name)]
+    first_set = model.norm_set_names[0]
+    return [re.sub(r"^encoder\.", f"statistics.{first_set}.", name), _in_encoder(name)]
 
 
 def _named_as(targets: Tensors, tensors: Tensors) -> Tensors:
@@ -157,7 +158,9 @@ def _read_file(place: StoragePath) -> Tensors:
 
 def _as_ours(tensors: Tensors) -> Tensors:
     """A file of a plain timm or torchvision network holds the encoder."""
-    named = {name.removeprefix("module."): each for name, each in tensors.items() if "num_batches_tracked" not in name}
+    named = {
+        name.removeprefix("module."): value for name, value in tensors.items() if "num_batches_tracked" not in name
+    }
     if all(is_within(name, _OUR_PARTS) for name in named):
         return named
     return {f"encoder.{name}": value for name, value in named.items()}

@@ -1,4 +1,4 @@
-"""The mathematics of balancing, on one number per task or pair of tasks. Nothing here waits for the device."""
+"""The mathematics of balancing, on one number per task or pair of tasks. Nothing here needs a host sync."""
 
 import itertools
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ State = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Evidence:
-    """Global figures, in float64. For a task that the step left out they are those of its latest step."""
+    """All-reduced values, in float64. For a task that the step left out they are those of its latest step."""
 
     step: int
     selected: Tensor
@@ -30,10 +30,10 @@ class Evidence:
 
 class Equal:
     needs_gradients: ClassVar[bool] = False
-    """Otherwise the weights are known before the step, and the tasks' gradients are never held apart."""
-    looks_again: ClassVar[bool] = False
+    """Otherwise the weights are known before the step, and the tasks' gradients are summed at once."""
+    needs_later_losses: ClassVar[bool] = False
     """Whether it learns from the losses of the same batches after the update."""
-    replayable: ClassVar[bool] = True
+    is_graph_safe: ClassVar[bool] = True
     """Whether every step launches the same kernels, and so can be a CUDA graph."""
     state_names: ClassVar[tuple[str, ...]] = ()
 
@@ -123,12 +123,12 @@ class GradNorm(_Learning):
 class Famo(_Learning):
     """Liu et al., 2023: weights under which all losses fall at the same relative rate."""
 
-    needs_gradients = looks_again = True
+    needs_gradients = needs_later_losses = True
     _DECAY = 1e-3
 
     def factors(self, evidence: Evidence) -> tuple[Tensor, Tensor]:
-        pulls = evidence.seen * self.state["logits"].softmax(0) / evidence.losses
-        weights = evidence.seen.sum() * pulls / pulls.sum()
+        weighted = evidence.seen * self.state["logits"].softmax(0) / evidence.losses
+        weights = evidence.seen.sum() * weighted / weighted.sum()
         return evidence.selected * weights, weights
 
     def learned(self, evidence: Evidence, later_losses: Tensor) -> State:
@@ -139,7 +139,7 @@ class Famo(_Learning):
 class PcGrad(Equal):
     """Yu et al., 2020: each gradient loses its part against each of the others, taken in a random order."""
 
-    needs_gradients, replayable = True, False
+    needs_gradients, is_graph_safe = True, False
 
     def factors(self, evidence: Evidence) -> tuple[Tensor, Tensor]:
         products, mixtures = evidence.products, self.ones.diag()

@@ -1,4 +1,4 @@
-"""Which sample stands at each position of a task's endless stream."""
+"""Which sample stands at each position of an input's endless stream."""
 
 from typing import Protocol
 
@@ -8,38 +8,47 @@ from numpy.typing import ArrayLike
 from raytrain.errors import InputError
 from raytrain.plan.seeds import Indices, mix, permute
 
+TABLE_ROWS = "table rows"
+"""In a batch: what `Sampler.rows` gave."""
+
 
 class Sampler(Protocol):
     unit: int
     """How many consecutive positions belong together."""
-    kind_count: int
+    item_count: int
     """How many equally likely things the units are drawn from: samples, or identities."""
 
     def rows(self, positions: Indices) -> Indices:
-        """A row for each position or, for samples of several rows, positions x members."""
+        """A row for each position or, for samples of several rows, positions x rows."""
 
-    def kinds(self, positions: Indices) -> Indices: ...
+    def items(self, positions: Indices) -> Indices:
+        """Which of those stands at each position."""
 
 
-def described(order: Sampler, positions: Indices) -> dict[str, np.ndarray]:
-    """An order may also have `targets`: those that belong to a position and not to a row."""
-    rows, targets = order.rows(positions), order.targets(positions) if hasattr(order, "targets") else {}
-    return {**targets, "row": rows} if rows.ndim == 1 else {**targets, "row": rows[:, 0], "members": rows}
+def samples_of(rows: Indices) -> dict[str, np.ndarray]:
+    """A sample goes by its first row."""
+    return {"row": rows if rows.ndim == 1 else rows[:, 0], TABLE_ROWS: rows}
+
+
+def described(sampler: Sampler, positions: Indices) -> dict[str, np.ndarray]:
+    """A sampler may also have `targets`: those that belong to a position and not to a row."""
+    targets = sampler.targets(positions) if hasattr(sampler, "targets") else {}
+    return targets | samples_of(sampler.rows(positions))
 
 
 class RandomSampler:
-    """Every sample once per pass, in a new order each pass."""
+    """Every sample once per epoch, in a new order each epoch."""
 
     unit = 1
 
     def __init__(self, samples: int, key: int) -> None:
-        self.kind_count, self.key = samples, key
+        self.item_count, self.key = samples, key
 
     def rows(self, positions: Indices) -> Indices:
-        passes, index = np.divmod(positions, self.kind_count)
-        return permute(index, self.kind_count, mix(self.key, passes))
+        epochs, index = np.divmod(positions, self.item_count)
+        return permute(index, self.item_count, mix(self.key, epochs))
 
-    kinds = rows
+    items = rows
 
 
 class Groups:
@@ -60,17 +69,17 @@ class ClassBalancedSampler:
     unit = 1
 
     def __init__(self, labels: Indices, key: int) -> None:
-        self.groups, self.kind_count, self.key = Groups(labels), len(labels), key
+        self.groups, self.item_count, self.key = Groups(labels), len(labels), key
 
     def rows(self, positions: Indices) -> Indices:
         classes = len(self.groups.counts)
         rounds, turn = np.divmod(positions, classes)
-        # In a new order each round, or else a worker or forward group could be dealt one class only.
+        # In a new order each round, or else a rank or micro-batch could be dealt one class only.
         labels = permute(turn, classes, mix(self.key, 2 * rounds))
-        passes, place = np.divmod(rounds, self.groups.counts[labels])
-        return self.groups.rows(labels, place, mix(self.key, 2 * (passes * classes + labels) + 1))
+        epochs, place = np.divmod(rounds, self.groups.counts[labels])
+        return self.groups.rows(labels, place, mix(self.key, 2 * (epochs * classes + labels) + 1))
 
-    kinds = rows
+    items = rows
 
 
 class IdentitySampler:
@@ -82,20 +91,20 @@ class IdentitySampler:
 
     def __init__(self, labels: Indices, batch: int, per_identity: int, false_alarms: int, key: int) -> None:
         self.batch, self.unit, self.key = batch, per_identity, key
-        self.kind_count = int(labels.max(initial=-1)) + 1
-        self.groups = Groups(np.where(labels < 0, self.kind_count, labels))
+        self.item_count = int(labels.max(initial=-1)) + 1
+        self.groups = Groups(np.where(labels < 0, self.item_count, labels))
         self.alarms = int((labels < 0).sum()) if false_alarms else 0
         self.drawn = (batch - false_alarms) // per_identity
-        self.shares = np.minimum(self.groups.counts[: self.kind_count], per_identity)
-        if self.kind_count < max(2, self.drawn) or self.shares.sum() + self.alarms < batch:
+        self.shares = np.minimum(self.groups.counts[: self.item_count], per_identity)
+        if self.item_count < max(2, self.drawn) or self.shares.sum() + self.alarms < batch:
             raise InputError(
                 f"a batch of {batch} with per_identity {per_identity} needs {max(2, self.drawn)} identities and "
                 f"{batch} images, counting at most {per_identity} of each, but the training split has "
-                f"{self.kind_count} and {self.shares.sum() + self.alarms}. Lower batch or raise per_identity. "
+                f"{self.item_count} and {self.shares.sum() + self.alarms}. Lower batch or raise per_identity. "
                 "An identity is one individual, not a kind of object"
             )
 
-    def kinds(self, positions: Indices) -> Indices:
+    def items(self, positions: Indices) -> Indices:
         batches, slots = np.divmod(positions, self.batch)
         return self._drawn(batches * self.drawn + slots // self.unit)
 
@@ -108,21 +117,21 @@ class IdentitySampler:
         labels[:, :taken] = drawn.repeat(self.unit, 1)
         labels[places >= self.shares[labels]] = -1
         self._fill(batches, drawn, labels, places)
-        labels, places = (each[which, positions % self.batch] for each in (labels, places))
+        labels, places = labels[which, positions % self.batch], places[which, positions % self.batch]
         return self.groups.rows(labels, places, mix(mix(self.key, 3 * batches[which] + 1), labels))
 
     def _drawn(self, visits: Indices) -> Indices:
-        rounds, turn = np.divmod(visits, self.kind_count // self.drawn * self.drawn)
-        return permute(turn, self.kind_count, mix(self.key, 3 * rounds))
+        rounds, turn = np.divmod(visits, self.item_count // self.drawn * self.drawn)
+        return permute(turn, self.item_count, mix(self.key, 3 * rounds))
 
     def _fill(self, batches: Indices, drawn: Indices, labels: Indices, places: Indices) -> None:
         free = (labels < 0).sum(1)
         short = np.flatnonzero(free)
-        enough = min(self.kind_count, self.drawn + int(free.max()))
+        enough = min(self.item_count, self.drawn + int(free.max()))
         keys = mix(self.key, 3 * batches[short] + 2).repeat(enough)
-        queues = permute(np.tile(np.arange(enough), len(short)), self.kind_count, keys).reshape(-1, enough)
+        queues = permute(np.tile(np.arange(enough), len(short)), self.item_count, keys).reshape(-1, enough)
         for index, queue in zip(short, queues.tolist(), strict=True):
-            fillers = [(self.kind_count, place) for place in range(min(self.alarms, free[index]))]
+            fillers = [(self.item_count, place) for place in range(min(self.alarms, free[index]))]
             used = set(drawn[index].tolist())
             for identity in queue:
                 if identity not in used and len(fillers) < free[index]:

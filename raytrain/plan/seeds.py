@@ -34,15 +34,15 @@ def permute(index: ArrayLike, size: ArrayLike, key: ArrayLike) -> Indices:
 
     A Feistel network shuffles the enclosing power of four; a result outside the range goes through it again.
     """
-    values, sizes, keys = (each.copy() for each in np.broadcast_arrays(*map(_unsigned, (index, size, key))))
+    values, sizes, keys = (array.copy() for array in np.broadcast_arrays(*map(_unsigned, (index, size, key))))
     halves = np.maximum(2, np.ceil(np.log2(sizes) / 2)).astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
-        half, own_key = halves[pending], keys[pending]
+        half, pending_keys = halves[pending], keys[pending]
         mask: Any = (np.uint64(1) << half) - np.uint64(1)
         left, right = values[pending] >> half, values[pending] & mask
         for turn in range(_FEISTEL_ROUNDS):
-            left, right = right, (left + mix(own_key, right * np.uint64(_FEISTEL_ROUNDS) + np.uint64(turn))) & mask
+            left, right = right, (left + mix(pending_keys, right * np.uint64(_FEISTEL_ROUNDS) + np.uint64(turn))) & mask
         values[pending] = (left << half) | right
         pending = pending[values[pending] >= sizes[pending]]
     return values.astype(np.int64)

@@ -1,6 +1,6 @@
-"""How a task's batch is cut into forward groups and shared among workers.
+"""How an input's batch is cut into micro-batches and sharded over the ranks.
 
-Slot j of a batch belongs to worker j mod W and to forward group j mod G. W divides G, so a group lies on one worker.
+Slot j of a batch belongs to rank j mod W and to micro-batch j mod G. W divides G, so a micro-batch lies on one rank.
 """
 
 from raytrain.errors import InputError, some
@@ -8,19 +8,19 @@ from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import TaskSpec
 
 
-def group_count(spec: TaskSpec, workers: int) -> int:
+def micro_batch_count(spec: TaskSpec, workers: int) -> int:
+    """Over all ranks."""
     return spec.batch // spec.micro_batch if spec.micro_batch else workers
 
 
-def owned(start: int, stop: int, rank: int, workers: int) -> range:
-    """The positions from `start` up to `stop` that belong to a worker."""
+def positions_of_rank(start: int, stop: int, rank: int, workers: int) -> range:
     return range(start + (rank - start) % workers, stop, workers)
 
 
 def whole_batches(count: int, size: int, rank: int, workers: int) -> range:
-    """A worker's part of `count` samples, cut between batches, so that those are the same on any number of workers."""
-    first, last = (-(-count // size) * each // workers * size for each in (rank, rank + 1))
-    return range(first, min(last, count))
+    """A rank's shard of `count` samples, cut between batches, so that those are the same on any number of workers."""
+    batches = -(-count // size)
+    return range(batches * rank // workers * size, min(batches * (rank + 1) // workers * size, count))
 
 
 def sharing_counts(recipe: Recipe) -> list[int]:

@@ -1,6 +1,7 @@
 """The recipe keys that every task has. A task type adds its own in a subclass of `TaskSpec`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -126,7 +127,21 @@ class Mining(Section):
         return self
 
 
+@dataclass(frozen=True)
+class Starter:
+    """What `init` writes for a task type: settings that train well on a laptop."""
+
+    pixels: int | None
+    batch: int
+    epochs: int
+    lr: float = 3e-3
+    weight: float = 1
+    """Beside other tasks."""
+    keys: dict[str, Any] = field(default_factory=dict)
+
+
 class TaskSpec(Section):
+    starter: ClassVar[Starter]
     default_augment: ClassVar[Augment] = Augment()
 
     type: str
@@ -163,6 +178,11 @@ class TaskSpec(Section):
     def uses_encoder(self) -> bool:
         """Otherwise the head is given the normalised input as its only map."""
         return True
+
+    @property
+    def frozen_modules(self) -> dict[str, bool]:
+        """The head's modules that are not to change, and for each whether training needs it to be trained already."""
+        return {}
 
     @field_validator("augment", mode="before")
     @classmethod

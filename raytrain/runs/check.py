@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from raytrain.data.samples import Dataset
     from raytrain.engine.dry_run import Estimate
 
-_MOST_CLASSES_SHOWN = 20
+_MOST_CLASSES_SHOWN, _SAMPLES_DRAWN = 20, 12
 
 
 @dataclass(frozen=True)
@@ -68,40 +68,40 @@ def check(
     for index, (name, stage) in enumerate(stages.items()):
         if name:
             display.say(f"\nStage {name}")
-        found = _check(stage, display, known, is_later_stage=index > 0)
-        _show(found, display)
-        for task, own in found.tasks.items():
-            if outputs and own.batch:
-                file = _write_picture(outputs, "-".join(filter(None, [loaded.name, name, task])), own.batch)
+        report = _check(stage, display, known, is_later_stage=index > 0)
+        _show(report, display)
+        for task, checked in report.tasks.items():
+            if outputs and checked.batch:
+                file = _write_picture(outputs, "-".join(filter(None, [loaded.name, name, task])), checked.batch)
                 display.say(f"An augmented batch of {task}: {file}")
-    return found
+    return report
 
 
 def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_later_stage: bool) -> Check:
     from raytrain.cluster.worker import own_device
     from raytrain.engine import dry_run, preflight
     from raytrain.splits import datasets
+    from raytrain.tasks.sketching import sketch
 
     data = datasets.prepare_data(recipe, display.say, known)
     job, model = preflight.prepare_job(recipe, data, display.say, resuming=is_later_stage)
     workers = usable_counts(recipe, *recipe.cluster.worker_range())[-1]
     preflight.refuse_unfit(job, model, workers)
     datasets.fill_caches(data, everything=True)
-    sketches, tasks = dry_run.sketches(job, model), {}
-    for name, each in data.items():
-        task = each.task
-        counts = {"train": task.census(each.train), "val": task.census(each.val)}
-        leaks = [*each.leaks.files, *each.leaks.groups]
+    tasks = {}
+    for name, task_data in data.items():
+        task, leaks = task_data.task, task_data.leaks
+        count_classes = task.Diagnostics(task).class_counts
         tasks[name] = TaskCheck(
-            each.epoch_length,
-            each.val.sample_count,
-            list(task.classes),
-            counts,
-            leaks,
-            len(each.leaks.files),
-            sketches.get(name),
+            train_samples=task_data.epoch_length,
+            val_samples=task_data.val.sample_count,
+            classes=list(task.classes),
+            counts={"train": count_classes(task_data.train), "val": count_classes(task_data.val)},
+            leaks=[*leaks.files, *leaks.groups],
+            unscored=len(leaks.files),
+            batch=sketch(task, dry_run.first_batch(job, model, name, _SAMPLES_DRAWN), model.backbone),
         )
-    parameters = sum(each.numel() for part in model.trainable.values() for each in part.values())
+    parameters = sum(parameter.numel() for parameter in model.trainable_parameters(model.parts).values())
     device = own_device(recipe.cluster.gpus_per_worker and None)  # the recipe may be meant for another machine
     return Check(job.recipe, job.steps, parameters, tasks, dry_run.estimate(job, model, workers, device))
 
@@ -116,39 +116,38 @@ def _write_picture(outputs: OutputFolder, stem: str, picture: "Image.Image") -> 
     return outputs.place / name
 
 
-def _show(found: Check, display: Display) -> None:
-    recipe, estimate, rows = found.recipe, found.estimate, []
-    for name, own in found.tasks.items():
+def _show(report: Check, display: Display) -> None:
+    recipe, estimate, rows = report.recipe, report.estimate, []
+    for name, checked in report.tasks.items():
         spec = recipe.tasks[name]
-        sizes = [own.train_samples, own.val_samples, len(own.classes), "{}x{}".format(*spec.size), spec.batch]
-        rows.append([name, spec.type, *sizes])
+        counts = checked.train_samples, checked.val_samples, len(checked.classes)
+        rows.append([name, spec.type, *counts, "{}x{}".format(*spec.size), spec.batch])
     display.table(["task", "type", "train", "val", "classes", "size", "batch"], rows)
-    for name, own in found.tasks.items():
-        _show_classes(name, own, display)
-    display.say(
-        f"\n{found.steps:,} steps; {recipe.encoder.model} and its heads have {found.parameters:,} parameters to train."
-    )
+    for name, checked in report.tasks.items():
+        _show_classes(name, checked, display)
+    model = f"{recipe.encoder.model} and its heads have {report.parameters:,} parameters to train"
+    display.say(f"\n{report.steps:,} steps; {model}.")
     where, memory = "GPU" if estimate.device == "cuda" else "CPU", f"{estimate.memory / 2**30:.1f} GB"
     if estimate.seconds is None:
         display.say(f"A step needs over {memory}, too much to try on this {where}. micro_batch lowers that.")
     else:
         display.say(f"On this {where}: about {duration(estimate.seconds)} for the steps, and {memory} per worker.")
     display.say(f"Worker counts that can share the batches: {some(sharing_counts(recipe), 12)}.")
-    for name, own in found.tasks.items():
+    for name, checked in report.tasks.items():
         outcomes = {
-            "these are not scored": own.leaks[: own.unscored],
-            "scores will be too high": own.leaks[own.unscored :],
+            "these are not scored": checked.leaks[: checked.unscored],
+            "scores will be too high": checked.leaks[checked.unscored :],
         }
         for outcome, leaks in outcomes.items():
             if leaks:
                 listed = some(leaks, 10, "\n  ")
                 display.warn(f"{name}: {outcome}, since training also has these {len(leaks)}:\n  {listed}")
-    if not any(own.leaks for own in found.tasks.values()):
+    if not any(checked.leaks for checked in report.tasks.values()):
         display.say("No mistakes found: every file is readable, and nothing leaks into validation.")
 
 
-def _show_classes(task: str, found: TaskCheck, display: Display) -> None:
-    train, val = found.counts["train"], found.counts["val"]
+def _show_classes(task: str, report: TaskCheck, display: Display) -> None:
+    train, val = report.counts["train"], report.counts["val"]
     rows: list[list[object]] = [[name, count, val.get(name, "-")] for name, count in train.items()]
     if len(rows) > _MOST_CLASSES_SHOWN:
         rows.sort(key=lambda row: -train[str(row[0])])

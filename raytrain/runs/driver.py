@@ -15,7 +15,7 @@ from raytrain.folders.lock import locked
 from raytrain.folders.metrics_file import read_rows
 from raytrain.folders.run import Result, RunFolder
 from raytrain.host import quick_imports
-from raytrain.models.multitask import Model
+from raytrain.models.multitask import MultiTaskModel
 from raytrain.object_store import best_effort
 from raytrain.plan.sharding import usable_counts
 from raytrain.recipe.changes import continuing
@@ -101,7 +101,7 @@ class Driver:
     def _get_workers(
         self,
         job: Job,
-        model: Model,
+        model: MultiTaskModel,
         request: resources.Request | None,
         defaults: list[int],
         stack: contextlib.ExitStack,

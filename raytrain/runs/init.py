@@ -8,7 +8,7 @@ import shlex
 import statistics
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from raytrain import registry
@@ -25,33 +25,6 @@ from raytrain.tracking.display import Display, command
 SCHEMA_FILE = "raytrain.schema.json"
 _ENCODER = "resnet18.a1_in1k"
 _FEWEST_STEPS, _MOST_STEPS, _SIDE_UNIT = 300, 30_000, 16
-
-
-@dataclass(frozen=True)
-class _Start:
-    """Settings that the laptop recipes train well with."""
-
-    pixels: int | None
-    batch: int
-    passes: int
-    lr: float = 3e-3
-    weight: float = 1
-    """Beside other tasks."""
-    keys: dict[str, Any] = field(default_factory=dict)
-
-
-_STARTS = {
-    "classification": _Start(160 * 160, 32, 10),
-    "segmentation": _Start(128 * 384, 8, 12, weight=8),
-    "detection": _Start(192 * 624, 4, 25),
-    "embedding": _Start(128 * 64, 64, 3, 1.2e-2),
-    "lanes": _Start(192 * 528, 4, 12, weight=10, keys={"width": 64}),
-    "local_features": _Start(
-        None, 128, 4, 1e-2, keys={"size": [64, 64], "descriptor": "l2net", "width": 16, "loss": "hardest"}
-    ),
-    "video": _Start(120 * 160, 12, 4, 1e-3, keys={"clip": 4, "stride": 8}),
-    "captioning": _Start(160 * 160, 32, 4, 1e-3, keys={"longest": 24}),
-}
 
 
 @dataclass(frozen=True)
@@ -73,8 +46,8 @@ def init(
     file, display, tasks = StoragePath.parse(out), Display(quiet), dict[str, _Task]()
     if file.is_file() or file.is_folder():
         raise InputError(f"{file} exists already; remove it, or name another file with --out")
-    if type and type not in _STARTS:
-        raise InputError(f"--type: '{type}' is none of {', '.join(_STARTS)}")
+    if type and type not in registry.TASK_TYPES:
+        raise InputError(f"--type: '{type}' is none of {', '.join(registry.TASK_TYPES)}")
     for folder in map(StoragePath.parse, [folders] if isinstance(folders, str | os.PathLike) else folders):
         name = re.sub(r"[^A-Za-z0-9_-]+", "_", folder.name).strip("_")[:60] or "task"
         name = f"{name}_{len(tasks) + 1}" if name in (*tasks, "joint") else name
@@ -88,14 +61,15 @@ def init(
         (file.parent / SCHEMA_FILE).write(json.dumps(recipe_schema()).encode())
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror or error}") from None
-    steps = (f"  {command('raytrain')} {each} {shlex.quote(os.fspath(out))}" for each in ("check", "train"))
+    steps = (f"  {command('raytrain')} {verb} {shlex.quote(os.fspath(out))}" for verb in ("check", "train"))
     display.say("\n".join([f"\nWrote {file}. Next:", *steps]))
     return str(file)
 
 
 def _task(folder: StoragePath, beside: StoragePath, given_type: str | None) -> _Task:
     format, kind = recognised(folder)
-    kind, start = given_type or kind, _STARTS[given_type or kind]
+    kind = given_type or kind
+    start = registry.task_spec_class(kind).starter
     try:
         dataset: Dataset = registry.format_class(format)(format=format, root=folder.uri, skip_unreadable=True).read()
     except (InputError, OSError) as error:
@@ -117,13 +91,13 @@ def _task(folder: StoragePath, beside: StoragePath, given_type: str | None) -> _
     remark = f"{samples:,} samples, {held_out}."
     if kind == "classification":
         remark += " If the labels are individuals to recognise again, use the type embedding."
-    return _Task(keys | start.keys | {"batch": batch}, start.passes * captions // batch, remark, size_remark)
+    return _Task(keys | start.keys | {"batch": batch}, start.epochs * captions // batch, remark, size_remark)
 
 
 def _text(tasks: dict[str, _Task]) -> str:
-    starts = [_STARTS[task.keys["type"]] for task in tasks.values()]
+    starts = [registry.task_spec_class(task.keys["type"]).starter for task in tasks.values()]
     steps = min(_MOST_STEPS, max(_FEWEST_STEPS, *(round(task.steps, -2) for task in tasks.values())))
-    lr = float(f"{statistics.geometric_mean(each.lr for each in starts):.1g}")
+    lr = float(f"{statistics.geometric_mean(start.lr for start in starts):.1g}")
     lines = [
         f"# yaml-language-server: $schema={SCHEMA_FILE}",
         f"steps: {steps}  # a quick first model; more will score higher",

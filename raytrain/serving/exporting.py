@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from raytrain.devices import CPU
 from raytrain.errors import InputError, TrainingError, refuse_without_onnx
-from raytrain.models.multitask import CPU, Model
-from raytrain.serving.network import Network
+from raytrain.models.multitask import MultiTaskModel
+from raytrain.serving.network import ExportedModel
 from raytrain.serving.outputs import refusing_unwritable
 from raytrain.serving.trained import Trained
 from raytrain.storage import StoragePath
@@ -29,13 +30,13 @@ Run = Callable[[Sequence[Tensor]], Outputs]
 
 def export(trained: Trained, kind: str, out: StoragePath, bgr: bool) -> tuple[dict[str, str], float]:
     """Returns the file's metadata, and the largest difference of its outputs. A file that differs is not written."""
-    network = Network(trained, bgr)
+    network = ExportedModel(trained, bgr)
     metadata = describe(trained, network)
     with tempfile.TemporaryDirectory() as folder, _hushed():
         file = Path(folder, f"model.{kind}")
         with refusing_unwritable(StoragePath.parse(tempfile.gettempdir())):
             run = FORMATS[kind](trained, network, metadata, file)
-        model, difference = trained.model(CPU, "float32"), 0.0
+        model, difference = trained.model().place(CPU), 0.0
         for images in map(network.examples, _CHECKED_BATCHES):
             found = run(images)
             for name, expected in _live_outputs(model, network, images).items():
@@ -49,39 +50,37 @@ def export(trained: Trained, kind: str, out: StoragePath, bgr: bool) -> tuple[di
     return metadata, difference
 
 
-def describe(trained: Trained, network: Network) -> dict[str, str]:
+def describe(trained: Trained, network: ExportedModel) -> dict[str, str]:
     """Each value is JSON."""
     with torch.no_grad():
         outputs = network(*network.examples(1))
     described = {
         "inputs": {name: ["batch", *shape] for name, shape in network.inputs.items()},
         "channels": "BGR" if network.bgr else "RGB",
-        "outputs": {name: ["batch", *each.shape[1:]] for name, each in outputs.items()},
+        "outputs": {name: ["batch", *output.shape[1:]] for name, output in outputs.items()},
         "classes": {name: list(task.classes) for name, task in trained.tasks.items()},
         "step": trained.step,
-        "metrics": {name: each for name, each in trained.metrics.items() if name.split("/")[1] in trained.tasks},
+        "metrics": {name: value for name, value in trained.metrics.items() if name.split("/")[1] in trained.tasks},
     }
     return {key: json.dumps(value) for key, value in described.items()}
 
 
 @torch.no_grad()
-def _live_outputs(model: Model, network: Network, images: Sequence[Tensor]) -> Outputs:
-    by_shape, served = dict(zip(network.inputs.values(), images, strict=True)), {}
+def _live_outputs(model: MultiTaskModel, network: ExportedModel, images: Sequence[Tensor]) -> Outputs:
+    by_shape, served = network.rgb_by_shape(images), dict[str, Outputs]()
     for name, task in model.tasks.items():
-        model.begin(name, training=False)
-        own = by_shape[task.input_shape]
-        maps = model.maps(name, task.normalizer(model.encoder)(own.flip(-1) if network.bgr else own))
-        served[name] = task.served(model.parts[f"heads.{name}"], maps)
+        normalized = task.input.normalizer(model.backbone)(by_shape[task.input.shape])
+        served |= model.eval().use_norm_stats([name]).serve(normalized, [name])
     return network.named(served)
 
 
-def _traced(network: Network) -> torch.export.ExportedProgram:
+def _traced(network: ExportedModel) -> torch.export.ExportedProgram:
     batch = torch.export.Dim.DYNAMIC
     shapes = (tuple({0: batch} for _ in network.inputs),)
     return torch.export.export(network, network.examples(_TRACED_BATCH), dynamic_shapes=shapes)
 
 
-def _onnx(trained: Trained, network: Network, metadata: dict[str, str], file: Path) -> Run:
+def _onnx(trained: Trained, network: ExportedModel, metadata: dict[str, str], file: Path) -> Run:
     refuse_without_onnx("onnxruntime", "onnxscript")
     import onnxruntime
 
@@ -90,8 +89,8 @@ def _onnx(trained: Trained, network: Network, metadata: dict[str, str], file: Pa
     program = torch.onnx.export(_traced(network), **names, opset_version=ONNX_OPSET, verbose=False)  # type: ignore[arg-type]
     assert program is not None
     graph = program.model.graph
-    for index, each in enumerate(graph.inputs):
-        program.rename_axes({each.shape[0]: f"batch{index or ''}"})  # type: ignore[index, dict-item]
+    for index, input in enumerate(graph.inputs):
+        program.rename_axes({input.shape[0]: f"batch{index or ''}"})  # type: ignore[index, dict-item]
     parts: list[Any] = [graph, *graph.all_nodes(), *graph.initializers.values()]
     for part in parts:
         part.metadata_props.clear()  # these hold stack traces, with this machine's paths
@@ -102,13 +101,13 @@ def _onnx(trained: Trained, network: Network, metadata: dict[str, str], file: Pa
     session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
 
     def run(images: Sequence[Tensor]) -> Outputs:
-        found = session.run(outputs, {name: each.numpy() for name, each in zip(network.inputs, images, strict=True)})
+        found = session.run(outputs, {name: batch.numpy() for name, batch in zip(network.inputs, images, strict=True)})
         return dict(zip(outputs, map(torch.from_numpy, found), strict=True))
 
     return run
 
 
-def _pt2(trained: Trained, network: Network, metadata: dict[str, str], file: Path) -> Run:
+def _pt2(trained: Trained, network: ExportedModel, metadata: dict[str, str], file: Path) -> Run:
     program = _traced(network)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
@@ -118,11 +117,11 @@ def _pt2(trained: Trained, network: Network, metadata: dict[str, str], file: Pat
     return lambda images: module(*images)
 
 
-def _safetensors(trained: Trained, network: Network, metadata: dict[str, str], file: Path) -> Run:
+def _safetensors(trained: Trained, network: ExportedModel, metadata: dict[str, str], file: Path) -> Run:
     if network.bgr:
         raise InputError("--bgr is for onnx and pt2; raytrain.load, which reads safetensors, takes RGB")
     file.write_bytes(trained.as_safetensors(metadata))
-    again = Network(Trained.of_file(StoragePath.parse(file)))
+    again = ExportedModel(Trained.of_file(StoragePath.parse(file)))
     return lambda images: again(*images)
 
 
@@ -131,7 +130,7 @@ FORMATS = {"onnx": _onnx, "pt2": _pt2, "safetensors": _safetensors}
 
 @contextlib.contextmanager
 def _hushed() -> Iterator[None]:
-    """The exporters warn of their own insides."""
+    """The exporters warn of their internals."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):

@@ -15,8 +15,8 @@ from raytrain.data.media.video import VIDEO_SUFFIXES
 from raytrain.devices import chosen_precision, inference_batch
 from raytrain.encoders.folding import cast_convolutions, fold_batch_norms
 from raytrain.errors import InputError
-from raytrain.models.multitask import speed_up
-from raytrain.serving.network import Pass, passes_of
+from raytrain.inputs.clips.input import ClipInput
+from raytrain.serving.network import EncoderPass, encoder_passes
 from raytrain.serving.pictures import Frames, Given, Picture
 from raytrain.serving.trained import Trained
 from raytrain.tasks.reporting import Prediction
@@ -33,31 +33,29 @@ class Predictor:
     def __init__(self, trained: Trained, device: torch.device) -> None:
         self.device, self.step, self.metrics = device, trained.step, trained.metrics
         self.classes = {name: list(task.classes) for name, task in trained.tasks.items()}
-        self.rendering = next(iter(trained.tasks.values())).rendering
+        self.rendering = next(iter(trained.tasks.values())).input.rendering
         self.reporters = {name: task.Reporter(task) for name, task in trained.tasks.items()}
-        for name in (name for name, task in trained.tasks.items() if len(task.image_columns) > 1):
-            raise InputError(
-                f"{name} has several streams, and a file is only one. Use eval --out for its logits, or export"
-            )
-        self._dtype = getattr(torch, chosen_precision(trained.recipe.precision, device))
-        self._whole: dict[str, nn.Module] = {}
-        self._of_images: list[Pass] = []
-        self._of_clips: list[Pass] = []
-        for each in passes_of(trained):
-            if all(self.reporters[name].sees_whole_images for name in each.tasks):
-                self._whole |= dict(zip(each.tasks, each.to(device).heads, strict=True))
+        for name, task in trained.tasks.items():
+            if len(task.input.image_columns) > 1:
+                raise InputError(
+                    f"{name} has several streams, and a file is only one. Use eval --out for its logits, or export"
+                )
+        self._whole_image_heads: dict[str, nn.Module] = {}
+        self._passes: dict[EncoderPass, tuple[int, ...]] = {}
+        """With the shapes of their inputs."""
+        for encoder_pass in encoder_passes(trained):
+            if all(self.reporters[name].sees_whole_images for name in encoder_pass.tasks):
+                self._whole_image_heads |= {
+                    name: encoder_pass.model.head(name).to(device) for name in encoder_pass.tasks
+                }
             else:
-                (self._of_clips if len(each.shape) > 3 else self._of_images).append(self._tuned(each))
-        self.clip_tasks = [name for each in self._of_clips for name in each.tasks]
+                self._passes[encoder_pass] = encoder_pass.input.shape
+                _speed_up(encoder_pass, device, chosen_precision(trained.recipe.precision, device))
+        self.clip_tasks = [name for name, task in trained.tasks.items() if task.input.kind == "clips"]
         self.image_tasks = [name for name in trained.tasks if name not in self.clip_tasks]
-        self.sizes = list(dict.fromkeys((each.shape[0], each.shape[1]) for each in self._of_images))
+        self._image_passes = [encoder_pass for encoder_pass in self._passes if encoder_pass.input.kind != "clips"]
+        self.sizes = list(dict.fromkeys(encoder_pass.input.spec.size for encoder_pass in self._image_passes))
         self.batch = inference_batch(max(map(math.prod, self.sizes)), device) if self.sizes else 1
-
-    def _tuned(self, network: Pass) -> Pass:
-        fold_batch_norms(network, torch.zeros(1, *network.shape, dtype=torch.uint8))
-        speed_up(network.to(self.device), self.device)
-        cast_convolutions(network.network, self._dtype)
-        return network
 
     def __call__(self, images: Given | Iterable[Given]) -> Any:
         """`Predictions` for one image, and a list of them for several."""
@@ -68,23 +66,22 @@ class Predictor:
             return self([images])[0]  # type: ignore[list-item]
         if not self.image_tasks:
             raise InputError("this model takes clips: call its method video with a video's path or its frames")
-        pictures = (Picture.of(each, self.sizes, self.rendering) for each in images)  # type: ignore[union-attr]
-        return [each for batch in batched(pictures, self.batch) for each in self.predictions(batch)]
+        pictures = (Picture.of(image, self.sizes, self.rendering) for image in images)  # type: ignore[union-attr]
+        return [result for batch in batched(pictures, self.batch) for result in self.predictions(batch)]
 
     def video(self, video: str | os.PathLike[str] | Sequence[Given] | np.ndarray) -> Predictions:
         """Of the tasks on clips, for a video file, a folder of frames, or the frames themselves."""
-        frames, found = Frames(video), {}
-        for each in self._of_clips:
-            ((name, task),) = each.tasks.items()
-            clips = frames.clips(task.frames_to_predict(frames.count), task.spec.size, self.rendering)
-            parts = [
-                self._served(each, np.stack(own))[name]
-                for own in batched(clips, inference_batch(math.prod(each.shape[:3]), self.device))
-            ]
-            found[name] = self.reporters[name].of_clips(
-                {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
-            )
-        return found
+        frames, predictions = Frames(video), {}
+        for encoder_pass, shape in self._passes.items():
+            input = encoder_pass.input
+            if isinstance(input, ClipInput) and input.kind == "clips":
+                (name,) = encoder_pass.tasks
+                clips = frames.clips(input.frames_to_predict(frames.count), input.spec.size, self.rendering)
+                batches = batched(clips, inference_batch(math.prod(shape[:3]), self.device))
+                by_batch = [self._serve(encoder_pass, np.stack(batch))[name] for batch in batches]
+                outputs = {key: np.concatenate([served[key] for served in by_batch]) for key in by_batch[0]}
+                predictions[name] = self.reporters[name].of_clips(outputs)
+        return predictions
 
     def draw(self, image: Given, predictions: Predictions) -> Image.Image:
         """The image with every task's prediction on it."""
@@ -97,37 +94,45 @@ class Predictor:
         return image
 
     def predictions(self, pictures: Sequence[Picture]) -> Iterator[Predictions]:
-        served = self.outputs({size: np.stack([each.pixels[size] for each in pictures]) for size in self.sizes})
+        served = self.outputs({size: np.stack([picture.pixels[size] for picture in pictures]) for size in self.sizes})
         for index, picture in enumerate(pictures):
-            yield {
-                name: self.reporters[name].of_whole(self._whole[name], picture.whole())
-                if name in self._whole
-                else self.reporters[name].prediction(
-                    {key: each[index] for key, each in served[name].items()}, picture.frame
-                )
-                for name in self.image_tasks
-            }
+            predictions = {}
+            for name in self.image_tasks:
+                if name in self._whole_image_heads:
+                    predictions[name] = self.reporters[name].of_whole(self._whole_image_heads[name], picture.whole())
+                else:
+                    predictions[name] = self.reporters[name].prediction(_row(served[name], index), picture.frame)
+            yield predictions
 
     def outputs(self, images: dict[tuple[int, int], np.ndarray]) -> Served:
         """Each image task's outputs, as an exported model gives them, for a uint8 batch at each of `sizes`."""
-        return {
-            name: own
-            for each in self._of_images
-            for name, own in self._served(each, images[each.shape[0], each.shape[1]]).items()
-        }
+        served: Served = {}
+        for encoder_pass in self._image_passes:
+            served |= self._serve(encoder_pass, images[encoder_pass.input.spec.size])
+        return served
 
     def example(self) -> Served:
         """Each task's outputs for one black input."""
-        served = (
-            self._served(each, np.zeros((1, *each.shape), np.uint8)) for each in (*self._of_images, *self._of_clips)
-        )
-        return {name: {key: each[0] for key, each in own.items()} for part in served for name, own in part.items()}
+        served: Served = {}
+        for encoder_pass, shape in self._passes.items():
+            served |= self._serve(encoder_pass, np.zeros((1, *shape), np.uint8))
+        return {name: _row(outputs, 0) for name, outputs in served.items()}
 
     @torch.inference_mode()
-    def _served(self, network: Pass, images: np.ndarray) -> Served:
-        with torch.autocast(self.device.type, self._dtype, enabled=self._dtype != torch.float32):
-            served = network(torch.from_numpy(images).to(self.device))
-        return {name: {key: each.cpu().numpy() for key, each in outputs.items()} for name, outputs in served.items()}
+    def _serve(self, encoder_pass: EncoderPass, images: np.ndarray) -> Served:
+        with encoder_pass.model.autocast():
+            served = encoder_pass(torch.from_numpy(images).to(self.device))
+        return {name: {key: outputs[key].cpu().numpy() for key in outputs} for name, outputs in served.items()}
+
+
+def _speed_up(encoder_pass: EncoderPass, device: torch.device, precision: str) -> None:
+    fold_batch_norms(encoder_pass, torch.zeros(1, *encoder_pass.input.shape, dtype=torch.uint8))
+    model = encoder_pass.to(device).model.place(device, precision)
+    cast_convolutions(model.encoder, model.autocast_dtype)
+
+
+def _row(outputs: dict[str, np.ndarray], index: int) -> dict[str, np.ndarray]:
+    return {key: values[index] for key, values in outputs.items()}
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

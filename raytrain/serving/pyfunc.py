@@ -14,7 +14,7 @@ import torch
 import raytrain
 from raytrain.recipe import trust
 from raytrain.serving.exporting import describe
-from raytrain.serving.network import Network
+from raytrain.serving.network import ExportedModel
 from raytrain.serving.trained import Trained
 from raytrain.storage import StoragePath
 
@@ -24,14 +24,16 @@ _NEEDED = (
 )
 
 
-def save(trained: Trained, network: Network, folder: Path, about: Any) -> None:
+def save(trained: Trained, network: ExportedModel, folder: Path, about: Any) -> None:
     """`about` is the `mlflow.models.Model` to complete."""
     import mlflow.pyfunc
     from mlflow.models import ModelSignature
     from mlflow.types import Schema, TensorSpec
 
     def schema(tensors: dict[str, torch.Tensor]) -> Schema:
-        return Schema([TensorSpec(each.numpy().dtype, (-1, *each.shape[1:]), name) for name, each in tensors.items()])
+        return Schema(
+            [TensorSpec(tensor.numpy().dtype, (-1, *tensor.shape[1:]), name) for name, tensor in tensors.items()]
+        )
 
     metadata, examples = describe(trained, network), network.examples(1)
     inputs = dict(zip(network.inputs, examples, strict=True))
@@ -60,14 +62,14 @@ def _code(trained: Trained) -> list[str]:
 
 
 class _Served:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: ExportedModel) -> None:
         self.network = network
 
     def predict(self, given: np.ndarray | dict[str, np.ndarray], params: object = None) -> dict[str, np.ndarray]:
         images = [given[name] if isinstance(given, dict) else given for name in self.network.inputs]
-        return {name: each.numpy() for name, each in self.network(*map(torch.tensor, images)).items()}
+        return {name: tensor.numpy() for name, tensor in self.network(*map(torch.tensor, images)).items()}
 
 
 def _load_pyfunc(path: str) -> _Served:
     """MLflow calls this, in the model's own copy of this file: whoever loads a pyfunc model runs its code."""
-    return _Served(Network(Trained.of_file(StoragePath.parse(path), trust_code=True)))
+    return _Served(ExportedModel(Trained.of_file(StoragePath.parse(path), trust_code=True)))

@@ -8,12 +8,12 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
 
 from raytrain import registry
+from raytrain.checkpoint.stateful import StateMismatch
 from raytrain.checkpoint.store import EXPORT_KEY, WEIGHTS, Checkpoint, Tensors, description_of
 from raytrain.errors import InputError, refuse_newer, some, suggest
-from raytrain.models.multitask import Model
+from raytrain.models.multitask import MultiTaskModel
 from raytrain.recipe import yaml_text
 from raytrain.recipe.fields import flatten
 from raytrain.recipe.loading import Overrides, StoredKeys, load_recipe, parse_overrides
@@ -86,31 +86,32 @@ class Trained:
             if name in names or name not in stored["tasks"]:
                 raise InputError(f"{origin} has no task '{name}'; {suggest(name, about['tasks'])}")
         tasks = {
-            name: registry.task_class(spec.type).recalled(spec, about["tasks"][name])
+            name: registry.task_class(spec.type)(spec)
             for name, spec in recipe.tasks.items()
             if name in (names or about["tasks"]) and name not in removed
         }
         if not tasks:
             raise InputError(f"the overrides leave no task of {origin}; keep one of {some(list(about['tasks']))}")
+        for name, task in tasks.items():
+            task.load_state_dict(about["tasks"][name])
         overridden = {name for name in tasks for key in flatten(changes) if f"{key}.".startswith(f"tasks.{name}.")}
         return cls(origin, recipe, tasks, weights, about["step"], about["metrics"], about["tasks"], overridden)
 
-    def model(self, device: torch.device, precision: str) -> Model:
-        """As training holds it."""
+    def model(self, tasks: Collection[str] = ()) -> MultiTaskModel:
+        """With these heads, or all."""
         with torch.random.fork_rng([]):
-            model = Model(self.recipe, self.tasks, device, precision)
-        self.fill(model.weights())
+            model = MultiTaskModel(self.recipe, {name: self.tasks[name] for name in tasks or self.tasks})
+        self.load_into(model)
         return model
 
-    @torch.no_grad()
-    def fill(self, targets: Mapping[str, Tensor]) -> None:
-        unfit = [name for name, each in targets.items() if getattr(self.weights.get(name), "shape", None) != each.shape]
-        if unfit:
+    def load_into(self, model: MultiTaskModel) -> None:
+        try:
+            model.load_state_dict(self.weights)
+        except StateMismatch as error:
             raise InputError(
-                f"{self.origin} holds the weights of another recipe: they lack, or have in another shape, {some(unfit)}"
-            )
-        for name, target in targets.items():
-            target.copy_(self.weights[name])
+                f"{self.origin} holds the weights of another recipe: they lack, or have in another shape, "
+                f"{some(error.names)}"
+            ) from None
 
     def as_safetensors(self, description: Mapping[str, str]) -> bytes:
         """A file that `of_file` reads. It names no folder of the machine that made it."""
@@ -119,9 +120,9 @@ class Trained:
             task["data"] |= {key: "/" for key in ("root",) if key in task["data"]}
         about = {"format": FORMAT, "recipe": yaml_text.dump(keys), "step": self.step, "metrics": self.metrics}
         about["tasks"] = {
-            name: task.memory() | {"split": self.stored_tasks[name].get("split", {})}
+            name: task.state_dict() | {"split": self.stored_tasks[name].get("split", {})}
             for name, task in self.tasks.items()
         }
         unused = tuple(f"heads.{name}." for name in self.recipe.tasks if name not in self.tasks)
-        kept = {name: each for name, each in self.weights.items() if not name.startswith(unused)}
+        kept = {name: tensor for name, tensor in self.weights.items() if not name.startswith(unused)}
         return safetensors.torch.save(kept, {**description, EXPORT_KEY: json.dumps(about)})

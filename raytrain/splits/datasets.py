@@ -15,7 +15,6 @@ from raytrain.data.media.rendering import Rendering
 from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset, split_fingerprint
 from raytrain.data.split import Split, cache_bytes
-from raytrain.engine.job import TaskData
 from raytrain.errors import InputError, some
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.recipe.schema import Recipe
@@ -24,8 +23,9 @@ from raytrain.splits.holdout import split_alone, split_together
 from raytrain.splits.labels import with_tidy_labels
 from raytrain.splits.leaks import leaks_of
 from raytrain.splits.remembered import memory_of
+from raytrain.splits.task_data import TaskData
 from raytrain.tasks.base import Task
-from raytrain.tasks.tables import shuffled
+from raytrain.tasks.splitters import shuffled
 
 Say = Callable[[str], None]
 
@@ -43,7 +43,7 @@ def prepare_data(
     if checkpoint:
         rendering = Rendering.recalled(next(iter(checkpoint.about["tasks"].values())))
     else:
-        rendering = rendering_of({name: datasets[name] for name, task in tasks.items() if task.uses_encoder})
+        rendering = rendering_of({name: datasets[name] for name, task in tasks.items() if task.input.uses_encoder})
     # Runs of format 1 split each task by itself, and go on so.
     is_apart = any(
         not stored.get("splits_together") for stored in (checkpoint.about["tasks"] if checkpoint else {}).values()
@@ -51,13 +51,14 @@ def prepare_data(
     sides = {} if is_apart else split_together(tasks, datasets, say)
     tables = {}
     for name, task in tasks.items():
-        task.rendering = rendering
+        task.input.rendering = rendering
         with naming(name):
-            if not checkpoint and (unfit := [*datasets[name].unfit_keys, *task.unfit_keys(datasets[name])]):
+            unfit = [*datasets[name].unfit_keys, *task.Diagnostics(task).unfit_keys(datasets[name])]
+            if unfit and not checkpoint:
                 raise InputError(some(unfit, separator="\n"))
             sides[name] = sides.get(name) or split_alone(task, datasets[name])
             tables[name] = _tables(task, sides[name].of(datasets[name]))
-    share = cached_share(recipe, [(tasks[name], datasets[name], sum(map(len, each))) for name, each in tables.items()])
+    share = cached_share(recipe, [(tasks[name], datasets[name], sum(map(len, tables[name]))) for name in tables])
     prepared = {}
     for name, task in tasks.items():
         with naming(name):
@@ -65,7 +66,8 @@ def prepare_data(
                 open_split(task, datasets[name], table, share, recipe.cache_gb, scored=index > 0)
                 for index, table in enumerate(tables.pop(name))
             )
-            task.order(train.table, 0)  # it may refuse the data
+            task.input.sampler(train.table, 0)  # these two may refuse the data
+            train.fields(task.geometry)
             record = {
                 "fingerprint": split_fingerprint(train.table, val.table),
                 "label_files": label_digests(task, [train, val]),
@@ -114,15 +116,15 @@ def cached_share(recipe: Recipe, wanted: Iterable[tuple[Task, Dataset, int]]) ->
 def open_split(task: Task, dataset: Dataset, table: pa.Table, share: float, cache_gb: float, scored: bool) -> Split:
     split = Split(dataset.root, table, task.decoders(dataset), share, int(cache_gb * 2**30))
     refuse_unreadable(split.missing().values())
-    split.members = task.members(split.table) if scored else None
+    split.sample_rows = task.input.eval_rows(split.table) if scored else None
     return split
 
 
 def fill_caches(data: Mapping[str, TaskData], everything: bool = False) -> None:
     """Decode the splits that fit the cache, or `everything`, and refuse the files that cannot be read."""
-    for name, each in data.items():
+    for name in data:
         with naming(name):
-            splits = [split for split in each.splits().values() if everything or split.capacity == len(split)]
+            splits = [split for split in data[name].splits().values() if everything or split.capacity == len(split)]
             refuse_unreadable([why for split in splits for why in split.scan(len(split)).values()])
 
 
@@ -142,4 +144,4 @@ def _tables(task: Task, dataset: Dataset) -> list[pa.Table]:
     if count := math.ceil(task.spec.train_eval * len(dataset.train)):
         rows = np.sort(shuffled(len(dataset.train), task.spec.data)[:count])
         tables.append(task.table(dataset, dataset.train.take(rows), False))
-    return [each.combine_chunks() for each in tables]
+    return [table.combine_chunks() for table in tables]

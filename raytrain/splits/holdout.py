@@ -31,7 +31,7 @@ class Sides:
 
 
 def split_alone(task: Task, dataset: Dataset) -> Sides:
-    return Sides(dataset.train, dataset.val) if dataset.val else Sides(*task.split(dataset.train))
+    return Sides(dataset.train, dataset.val) if dataset.val else Sides(*task.splitter(dataset.train, task.spec.data))
 
 
 def split_together(
@@ -39,14 +39,14 @@ def split_together(
 ) -> dict[str, Sides]:
     """A file's side is set by the first of these that has it: a split of the user's, a task that holds out whole
     groups, any other task."""
-    marked = _with_ids({name: datasets[name] for name, task in tasks.items() if "image" in task.kept_apart})
+    marked = _with_ids({name: datasets[name] for name, task in tasks.items() if "image" in task.splitter.kept_apart})
     count = 1 + max((_ids(table).max() for data in marked.values() for table in _tables(data)), default=0)
     side_of, is_held_out, is_scored = np.zeros(count, np.int8), np.zeros(count, bool), np.zeros(count, bool)
     sides = {}
-    for name in sorted(tasks, key=lambda name: (not datasets[name].val, tasks[name].split_by == "image")):
+    for name in sorted(tasks, key=lambda name: (not datasets[name].val, tasks[name].splitter.by == "image")):
         try:
             if name in marked and not datasets[name].val:
-                sides[name] = _following(_held_out(tasks[name], marked[name].train), side_of, tasks[name].split_by)
+                sides[name] = _following(_held_out(tasks[name], marked[name].train), side_of, tasks[name].splitter.by)
             else:
                 sides[name] = split_alone(tasks[name], marked.get(name, datasets[name]))
         except InputError as error:
@@ -96,9 +96,9 @@ def _are_placeholders(dataset: Dataset) -> bool:
 def _held_out(task: Task, samples: pa.Table) -> Sides:
     """Copies go to the side of their original."""
     originals = np.unique(_ids(samples), return_index=True)[1]
-    if task.split_by != "image" or len(originals) == len(samples):
-        return Sides(*task.split(samples))
-    is_held = np.isin(_ids(samples), _ids(task.split(samples.take(np.sort(originals)))[1]))
+    if task.splitter.by != "image" or len(originals) == len(samples):
+        return Sides(*task.splitter(samples, task.spec.data))
+    is_held = np.isin(_ids(samples), _ids(task.splitter(samples.take(np.sort(originals)), task.spec.data)[1]))
     return Sides(samples.filter(~is_held), samples.filter(is_held))
 
 
@@ -114,15 +114,15 @@ def _without(table: pa.Table, is_dropped: np.ndarray) -> pa.Table:
     return table.filter(~is_dropped) if is_dropped.any() else table
 
 
-def _following(own: Sides, side_of: np.ndarray, column: str) -> Sides:
+def _following(proposed: Sides, side_of: np.ndarray, column: str) -> Sides:
     """A file or group goes where earlier tasks have put most of it, unless that would leave a side empty."""
-    if not (side_of[_ids(own.train)].any() or side_of[_ids(own.val)].any()):
-        return own
-    whole = pa.concat_tables([own.train, own.val])
+    if not (side_of[_ids(proposed.train)].any() or side_of[_ids(proposed.val)].any()):
+        return proposed
+    whole = pa.concat_tables([proposed.train, proposed.val])
     groups = whole[_ID if column == "image" else column].combine_chunks().dictionary_encode("encode").indices.to_numpy()
     votes = np.bincount(groups, side_of[_ids(whole)])[groups]
-    is_held = np.where(votes == _UNDECIDED, np.arange(len(whole)) >= len(own.train), votes > 0)
-    return Sides(whole.filter(~is_held), whole.filter(is_held)) if 0 < is_held.sum() < len(whole) else own
+    is_held = np.where(votes == _UNDECIDED, np.arange(len(whole)) >= len(proposed.train), votes > 0)
+    return Sides(whole.filter(~is_held), whole.filter(is_held)) if 0 < is_held.sum() < len(whole) else proposed
 
 
 def _is_meant_to_overfit(task: Task, sides: Sides) -> bool:

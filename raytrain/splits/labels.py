@@ -18,12 +18,12 @@ _REMEDY = "Mend that, or set exact_labels: true under data"
 def with_tidy_labels(dataset: Dataset) -> Dataset:
     """Accents are composed, and `12.0` is 12. Labels that stand for no value, or for one class twice, are refused."""
     tables = {part: table for part in ("train", "val") if (table := getattr(dataset, part))}
-    found = [each for table in tables.values() for each in table["label"].unique().drop_null().to_pylist()]
-    if not all(isinstance(each, str) for each in found):  # a format of the user's own may have numbers
+    labels = [label for table in tables.values() for label in table["label"].unique().drop_null().to_pylist()]
+    if not all(isinstance(label, str) for label in labels):  # a format of the user's own may have numbers
         return dataset
-    tidy = {each: unicodedata.normalize("NFC", each) for each in found}
+    tidy = {label: unicodedata.normalize("NFC", label) for label in labels}
     if all(map(_WHOLE.fullmatch, tidy)):
-        tidy = {each: each.partition(".")[0] for each in tidy}
+        tidy = {label: label.partition(".")[0] for label in tidy}
 
     def described(label: str) -> str:
         places = ((table, pc.index(table["label"], label).as_py()) for table in tables.values())
@@ -37,16 +37,16 @@ def with_tidy_labels(dataset: Dataset) -> Dataset:
         other = spellings.setdefault(_meaning(name), label)
         if tidy[other] != name:
             raise InputError(f"the labels {described(other)} and {described(label)} look like one class. {_REMEDY}")
-    words = [each for each in tidy if not _WHOLE.fullmatch(each)]
+    words = [label for label in tidy if not _WHOLE.fullmatch(label)]
     uses = (pc.sum(pc.equal(table["label"], word)).as_py() for table in tables.values() for word in words)
     if len(words) == 1 and len(tidy) > 2 and sum(uses) == 1:
         raise InputError(f"the label {described(words[0])} is the only one that is no whole number. {_REMEDY}")
     if all(label == name for label, name in tidy.items()):
         return dataset
     for part, table in tables.items():
-        given, names = (pa.array(each, table["label"].type) for each in (list(tidy), list(tidy.values())))
-        labels = names.take(pc.index_in(table["label"], given))
-        tables[part] = table.set_column(table.schema.get_field_index("label"), "label", labels)
+        given, names = (pa.array(texts, table["label"].type) for texts in (list(tidy), list(tidy.values())))
+        column = names.take(pc.index_in(table["label"], given))
+        tables[part] = table.set_column(table.schema.get_field_index("label"), "label", column)
     return dataclasses.replace(dataset, **tables)
 
 

@@ -20,7 +20,7 @@ class Leaks:
 
 def leaks_of(task: Task, sides: Sides) -> Leaks:
     leaks = Leaks(list(sides.twins))
-    for column in (column for column in task.kept_apart if column != "image"):
+    for column in (column for column in task.splitter.kept_apart if column != "image"):
         values = sides.val[column].unique().drop_null()
         shared = sorted(values.filter(pc.is_in(values, sides.train[column].unique())).to_pylist())
         # A negative label is no identity.

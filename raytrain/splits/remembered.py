@@ -14,7 +14,7 @@ from raytrain.errors import InputError
 from raytrain.plan.seeds import mix
 from raytrain.splits.holdout import Sides, split_alone
 from raytrain.tasks.base import Task
-from raytrain.tasks.tables import value_keys
+from raytrain.tasks.splitters import value_keys
 
 _PAUSES_TRIED = 4
 _REMEDY = "Restore the data, or name other samples to score with val under data or with --split"
@@ -28,7 +28,7 @@ def memory_of(task: Task, dataset: Dataset, sides: Sides) -> dict[str, str]:
 
 
 def recalled_sides(
-    task: Task, dataset: Dataset, stored: Mapping[str, Any], is_own_data: bool, say: Callable[[str], None]
+    task: Task, dataset: Dataset, stored: Mapping[str, Any], is_training_data: bool, say: Callable[[str], None]
 ) -> Sides:
     """`stored` is what a checkpoint holds of the task."""
     memory = stored.get("split", {})
@@ -48,7 +48,7 @@ def recalled_sides(
             return Sides(dataset.train.filter(~is_held), dataset.train.filter(is_held))
     elif not memory and "fingerprint" in stored and (sides := _format_1_sides(task, dataset, stored["fingerprint"])):
         return sides
-    if is_own_data:
+    if is_training_data:
         raise InputError(f"the data has changed, and the samples that training held out cannot be found. {_REMEDY}")
     say("the data has no validation split, so its seeded share is scored; --split all takes everything.")
     return split_alone(task, dataset)
@@ -57,8 +57,8 @@ def recalled_sides(
 def _sample_keys(task: Task, dataset: Dataset, table: pa.Table) -> np.ndarray:
     """Of the file and the group. A cell of a Parquet file means the same image only while the file is the same."""
     keys = value_keys(table["image"])
-    if task.split_by != "image":
-        keys = mix(keys, value_keys(table[task.split_by]))
+    if task.splitter.by != "image":
+        keys = mix(keys, value_keys(table[task.splitter.by]))
     if len(table) and samples.is_cell(table["image"][0].as_py()):
         files = [samples.file_of(dataset.root, cell) for cell in table["image"].to_pylist()]
         paths, which = np.unique([file.path for file in files if file], return_inverse=True)
@@ -70,7 +70,7 @@ def _format_1_sides(task: Task, dataset: Dataset, fingerprint: int) -> Sides | N
     """Those checkpoints hold only a fingerprint of the split. It shows which files there were, if some were added."""
     for table in _earlier_tables(dataset):
         try:
-            train, val = task.split(table)
+            train, val = task.splitter(table, task.spec.data)
             tables = task.table(dataset, train, True), task.table(dataset, val, False)
         except InputError:  # a class that came later
             continue

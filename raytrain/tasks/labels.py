@@ -1,6 +1,6 @@
 """Reporting for task types that give each input one class."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -12,17 +12,11 @@ from raytrain.storage import StoragePath
 from raytrain.tasks import drawing
 from raytrain.tasks.reporting import Collected, Prediction, Reporter, write_lines
 
-_MOST_CONFUSED = 1000
 
-
-def confusion_of(labels: Tensor, guesses: Tensor, classes: Sequence[str]) -> tuple[list[str], Tensor]:
-    """Of thousands of classes, those that are missed most."""
-    missed = torch.bincount(labels[labels != guesses], minlength=len(classes))
-    kept = missed.argsort(descending=True, stable=True)[:_MOST_CONFUSED].sort().values
-    among = torch.isin(labels, kept) & torch.isin(guesses, kept)
-    rows, columns = (torch.searchsorted(kept, each[among]) for each in (labels, guesses))
-    counts = torch.bincount(rows * len(kept) + columns, minlength=len(kept) ** 2).view(len(kept), -1)
-    return [classes[each] for each in kept.tolist()], counts
+def confusion_matrix(labels: Tensor, guesses: Tensor, classes: int) -> Tensor:
+    """Sparse, since there may be tens of thousands of classes."""
+    pairs = torch.stack([labels, guesses])
+    return torch.sparse_coo_tensor(pairs, torch.ones_like(labels), (classes, classes), check_invariants=True)
 
 
 class LabelReporter(Reporter):

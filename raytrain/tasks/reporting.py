@@ -58,12 +58,12 @@ class Reporter:
         return dict(outputs)
 
     def of_clips(self, outputs: Mapping[str, np.ndarray]) -> Prediction:
-        """Of one video, from the outputs of the clips that its task's `frames_to_predict` names."""
-        return self.prediction({name: each[0] for name, each in outputs.items()}, (0, 0))
+        """Of one video, from the outputs of the clips that its input's `frames_to_predict` names."""
+        return self.prediction({name: by_clip[0] for name, by_clip in outputs.items()}, (0, 0))
 
     def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
         """The parts of a prediction that go into the table. `outputs` are one image's."""
-        return {name: nested(pa.from_numpy_dtype(each.dtype), each.ndim) for name, each in outputs.items()}
+        return {name: nested(pa.from_numpy_dtype(array.dtype), array.ndim) for name, array in outputs.items()}
 
     def files(self, name: str, prediction: Prediction, extras: Collection[str]) -> dict[str, bytes]:
         """One image's native files, by path. `name` is the image's own, without its suffix."""
@@ -97,5 +97,5 @@ def write_lines(file: StoragePath, lines: Iterable[str]) -> None:
 
 
 def write_json_list(file: StoragePath, records: Iterable[object]) -> None:
-    lines = (f"{',' if index else ''}{json.dumps(each)}" for index, each in enumerate(records))
+    lines = (f"{',' if index else ''}{json.dumps(record)}" for index, record in enumerate(records))
     write_lines(file, itertools.chain("[", lines, "]"))

@@ -16,7 +16,7 @@ def log_model(remote: Remote, checkpoint: Checkpoint) -> None:
     from mlflow.models import Model
 
     from raytrain.serving import pyfunc
-    from raytrain.serving.network import Network
+    from raytrain.serving.network import ExportedModel
     from raytrain.serving.trained import Trained
 
     client, step, run = remote.client, checkpoint.state.step, remote.client.get_run(remote.id)
@@ -29,7 +29,7 @@ def log_model(remote: Remote, checkpoint: Checkpoint) -> None:
         return
     trained = Trained.of_checkpoint(checkpoint)
     try:
-        network = Network(trained)
+        network = ExportedModel(trained)
     except InputError:  # it takes vectors, and so has no exported form
         return
     logged = client.create_logged_model(run.info.experiment_id, MODEL_NAME, remote.id)

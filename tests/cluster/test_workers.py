@@ -20,8 +20,7 @@ from helpers import (
 
 import raytrain
 from raytrain import InputError, registry
-from raytrain.devices import inference_batch
-from raytrain.models.multitask import CPU
+from raytrain.devices import CPU, inference_batch
 from raytrain.plan.sharding import whole_batches
 
 STEPS, GROUPS = 8, 4
@@ -107,7 +106,7 @@ def unbroken(cluster, tmp_path_factory):
 
 def test_an_idle_head_is_unchanged(unbroken):
     keys, _, result = unbroken
-    first, early, last = job_of(keys).first_weights, checkpoint(result.folder, 4), weights(result)
+    first, early, last = job_of(keys).initial_weights, checkpoint(result.folder, 4), weights(result)
     assert not [name for name in differing(first, last) if ".never." in name]
     assert {"heads.early.centres", "heads.early.neck.running_mean"} <= differing(first, early)
     assert not [name for name in differing(early, last) if ".early." in name]

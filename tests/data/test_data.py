@@ -13,8 +13,10 @@ from raytrain.data import samples
 from raytrain.data.augment import DRAWS, Augmenter, Normalizer
 from raytrain.data.batch import select
 from raytrain.data.decoders import IGNORE, ImageDecoder
+from raytrain.data.fields import Field
 from raytrain.data.prefetcher import Prefetcher, read_here
 from raytrain.data.split import Split
+from raytrain.plan.samplers import samples_of
 from raytrain.recipe.task_spec import Augment, TaskSpec
 from raytrain.storage import StoragePath
 
@@ -101,7 +103,7 @@ def test_an_unusable_cache_folder_only_costs_speed(tmp_path, pixels):
 @pytest.mark.parametrize("share", [0, 1])
 def test_a_feed_serves_its_positions_in_order_past_what_was_expected(tmp_path, pixels, share):
     feed = Prefetcher(
-        split_of(tmp_path, share), read_here, range(1, 999, 3), lambda at: {"row": at % 10}, 2, expected=40
+        split_of(tmp_path, share), read_here, range(1, 999, 3), lambda at: samples_of(at % 10), 2, expected=40
     )
     taken = [feed.take(count) for count in (1, 2, 30, 5, 70, 2)]
     feed.close()
@@ -118,7 +120,8 @@ def test_a_fingerprint_follows_the_values_and_not_the_chunks():
 
 def augmenter(spec, crop=None, **geometry):
     keys = TaskSpec.model_construct(augment=spec, crop=crop)
-    return Augmenter(keys, geometry, Normalizer([0] * 3, [1 / 255] * 3, None), torch.device("cpu"))
+    fields = {name: Field((8, 8), np.dtype(np.uint8), kind) for name, kind in geometry.items()}
+    return Augmenter(keys, fields, Normalizer([0] * 3, [1 / 255] * 3, None), torch.device("cpu"))
 
 
 def random_batch(count=16):

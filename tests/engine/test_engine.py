@@ -8,6 +8,7 @@ import timm
 import torch
 from helpers import (
     ENCODER,
+    backpropagated,
     batches,
     checkpoint,
     differing,
@@ -17,6 +18,7 @@ from helpers import (
     rows,
     task,
     train,
+    trainable,
     trainer_of,
     untimed_rows,
     weights,
@@ -27,8 +29,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import raytrain
 from raytrain import InputError, TrainingError, registry
-from raytrain.checkpoint.train_state import State
-from raytrain.models.multitask import CPU
+from raytrain.checkpoint.train_state import TrainState
+from raytrain.devices import CPU
 from raytrain.optim.balance_methods import METHODS
 from raytrain.recipe.schema import Validation
 from raytrain.tasks.embedding.losses import hardest_distances, soft_margin
@@ -71,7 +73,7 @@ def test_steps_match_a_plain_pytorch_loop(name, rule, options):
             assert torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.5) > 0.5
             update.step()
         expected = plain[0].state_dict(prefix="encoder.") | plain[1].state_dict(prefix="heads.a.")
-        for key, value in trainer.model.weights().items():
+        for key, value in trainer.model.state_dict().items():
             torch.testing.assert_close(value, expected[key], atol=2e-5, rtol=1e-4, msg=key)
 
 
@@ -93,8 +95,8 @@ def test_micro_batches_give_the_gradient_of_the_global_loss(kind):
             )
             loss = loss + soft_margin(*hardest_distances(outputs["features"], labels)).mean()
         loss.backward()
-        assert trainer.meters.pop_means()["train/a/loss"] == pytest.approx(loss.item(), rel=1e-5)
-        found = [each.grad for part in trainer.model.trainable.values() for each in part.values()]
+        assert trainer.step.meters.pop_means()["train/a/loss"] == pytest.approx(loss.item(), rel=1e-5)
+        found = [parameter.grad for parameter in trainable(trainer.model)]
         torch.testing.assert_close(found, [each.grad for each in plain.parameters()], atol=5e-4, rtol=1e-3)
 
 
@@ -105,9 +107,9 @@ def test_an_idle_head_and_a_frozen_part_are_untouched(optimizer):
     with trainer_of(keys) as trainer:
 
         def everything():
-            with trainer.step.average.applied():
-                averaged = {f"{name}.averaged": value.clone() for name, value in trainer.model.weights().items()}
-            return copied(trainer.model.weights() | trainer.step.optimizer.state()) | averaged
+            with trainer.step.ema.applied():
+                averaged = {f"{name}.averaged": value.clone() for name, value in trainer.model.state_dict().items()}
+            return copied(trainer.model.state_dict() | trainer.step.optimizer.state_dict()) | averaged
 
         for step in range(2 * len(ALL_TASKS)):
             before = everything()
@@ -116,7 +118,7 @@ def test_an_idle_head_and_a_frozen_part_are_untouched(optimizer):
             owners = {name.split(".")[1] for name in changed if not name.startswith("encoder.")}
             assert owners == {trained}
             assert not [name for name in changed if ".layer1." in name]
-            uses_encoder = trainer.job.tasks[trained].uses_encoder
+            uses_encoder = trainer.job.tasks[trained].input.uses_encoder
             assert (f"statistics.{trained}.layer2.0.bn1.running_mean" in changed) == uses_encoder
             assert ("encoder.layer2.0.downsample.1.weight" in changed) == uses_encoder
 
@@ -133,7 +135,7 @@ def test_tasks_can_share_their_statistics(tmp_path):
 
 def test_the_average_is_what_is_delivered(tmp_path):
     keys = recipe(ema=0.2, steps=3, every={"checkpoint": 1})
-    expected = job_of(keys).first_weights
+    expected = job_of(keys).initial_weights
     result = train(tmp_path, keys)
     for step, decay in ((1, 1 / 10), (2, 2 / 11), (3, 0.2)):
         live = checkpoint(tmp_path, step, "training")
@@ -186,13 +188,13 @@ def test_cuda_steps_do_not_synchronise_and_match_the_cpu(precision):
             recipe(ALL_TASKS, precision="float32" if device == CPU else precision), device=device
         ) as trainer:
             trainer.step(0)
-            losses.append(trainer.meters.pop_means())
+            losses.append(trainer.step.meters.pop_means())
             torch.cuda.set_sync_debug_mode("error")
             try:
                 trainer.step(1)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-            assert 0 < trainer.validator(trainer.dist).metrics["val/score"] <= 1
+            assert 0 < trainer.evaluator(trainer.dist).metrics["val/score"] <= 1
     for name in ALL_TASKS if precision != "float16" else ():  # float16 may skip its first steps to find its scale
         assert losses[1][f"train/{name}/loss"] == pytest.approx(losses[0][f"train/{name}/loss"], rel=0.1)
 
@@ -204,7 +206,7 @@ def test_mixed_precision_follows_float32(precision):
         with trainer_of(recipe({"a": task("segmentation")}, precision=each)) as trainer:
             trainer.step.optimizer.loss_scale.clamp_(max=128)
             trainer.step(0)
-            figures.append(trainer.meters.pop_means())
+            figures.append(trainer.step.meters.pop_means())
     assert figures[0] != figures[1]
     assert figures[1] == pytest.approx(figures[0], rel=0.1)
 
@@ -213,12 +215,12 @@ def test_mixed_precision_follows_float32(precision):
 def test_a_non_finite_step_changes_nothing_and_is_counted(optimizer):
     with trainer_of(recipe({"a": task("probes:Probe", nan_at=[1, 3])}, optimizer=optimizer)) as trainer:
         for step in range(4):
-            before = copied(trainer.model.weights() | trainer.step.optimizer.state())
+            before = copied(trainer.model.state_dict() | trainer.step.optimizer.state_dict())
             trainer.step(step)
-            after = trainer.model.weights() | trainer.step.optimizer.state()
+            after = trainer.model.state_dict() | trainer.step.optimizer.state_dict()
             assert bool(differing(before, after)) == (step in (1, 3))
         assert all(value.isfinite().all() for value in after.values())
-        assert trainer.meters.pop_means()["train/skipped"] == 2
+        assert trainer.step.meters.pop_means()["train/skipped"] == 2
 
 
 @pytest.mark.parametrize("steps", [4, 1000])
@@ -232,21 +234,9 @@ def test_a_streak_of_non_finite_steps_ends_the_run_and_names_the_task(tmp_path, 
 def test_a_batch_of_only_ignored_pixels_has_no_loss():
     with trainer_of(recipe({"a": task("segmentation")})) as trainer:
         batch = next(batches(trainer, "a"))
-        shares = trainer.step.backpropagate["a"](
-            [batch | {"mask": torch.full_like(batch["mask"], 255)}], torch.ones(())
-        )
-        assert shares.losses["cross_entropy"] == 0
-        assert not any(each.grad.any() for each in trainer.model.trainable["encoder"].values())
-
-
-@EVERY_TYPE
-def test_every_task_type_learns_and_draws(tmp_path, kind):
-    result = train(tmp_path, recipe({"a": task(kind)}, steps=60, optimizer={"lr": 0.01}, every={"log": 15}))
-    losses = [row["train/a/loss"] for row in rows(tmp_path)]
-    assert losses[-1] < 0.9 * losses[0]
-    declared = {f"val/a/{name}" for name in job_of(recipe({"a": task(kind)})).tasks["a"].metric_names}
-    assert {name for name in result.metrics if name.count("/") < 3} == declared | {"val/a/samples", "val/score"}
-    assert (tmp_path / "previews/a-00000060.png").stat().st_size > 1000
+        loss = backpropagated(trainer, batch | {"mask": torch.full_like(batch["mask"], 255)})
+        assert loss.terms["cross_entropy"] == 0
+        assert not any(each.grad.any() for each in trainer.model.trainable_parameters(["encoder"]).values())
 
 
 @EVERY_TYPE
@@ -285,13 +275,13 @@ def test_epochs_are_passes_over_the_first_task(tmp_path):
 
 
 def test_smoothing_is_a_running_median():
-    state = State()
+    state = TrainState()
     smoothed = [state.record({"val/score": value}, Validation())["smoothed/score"] for value in range(10, 80, 10)]
     assert smoothed == [10, 15, 20, 25, 30, 40, 50]
 
 
 def test_training_losses_are_smoothed_by_a_moving_average():
-    state = State()
+    state = TrainState()
     smoothed = [state.smooth({"train/a/loss": loss})["smoothed/train/a/loss"] for loss in (1, 0, 0, 2)]
     assert smoothed == pytest.approx([1, 0.95, 0.9025, 0.957375])
 
@@ -331,7 +321,7 @@ def test_a_warm_start_reports_what_did_not_fit_and_loses_to_a_resume(tmp_path, c
     source = train(tmp_path / "source", recipe({"a": task("embedding"), "b": task("segmentation")}))
     tasks = {"c": task("classification"), "a": task("embedding", data=task("embedding")["data"] | {"samples": 32})}
     keys = recipe(tasks, warm_start={"source": source.folder, "exclude": "encoder.layer4"})
-    old, new = weights(source), job_of(keys).first_weights
+    old, new = weights(source), job_of(keys).initial_weights
     printed = capsys.readouterr().out
     assert "missing: heads.c.norm.weight" in printed
     assert "unexpected: heads.b.pyramid." in printed
@@ -351,7 +341,7 @@ def test_a_warm_start_from_a_plain_timm_file(tmp_path, name):
     state = timm.create_model(ENCODER["model"], **ENCODER["options"]).state_dict()
     state["bn1.running_mean"] += 3
     save_file(state, tmp_path / name) if "safe" in name else torch.save({"state_dict": state}, tmp_path / name)
-    first = job_of(recipe(ALL_TASKS, warm_start=tmp_path / name)).first_weights
+    first = job_of(recipe(ALL_TASKS, warm_start=tmp_path / name)).initial_weights
     assert torch.equal(first["encoder.layer2.0.conv1.weight"], state["layer2.0.conv1.weight"])
     assert (first["statistics.embedding.bn1.running_mean"] == 3).all()
 

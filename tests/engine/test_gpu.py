@@ -7,9 +7,9 @@ from helpers import differing, recipe, rows, save_image, task, train, trainer_of
 
 import raytrain
 from raytrain import registry
+from raytrain.devices import CPU
 from raytrain.engine import gpu_cache
 from raytrain.engine.cuda_graphs import CudaGraphRunner
-from raytrain.models.multitask import CPU
 from raytrain.optim.balance_methods import METHODS
 
 CUDA = torch.device("cuda", 0)
@@ -30,7 +30,9 @@ CASES |= {
     }.items()
 }
 PAIR = {"a": task("classification", dropout=0.3), "b": task("segmentation")}
-CASES |= {f"balance {name}": recipe(PAIR, optimizer=SGD, balance=name) for name in METHODS if METHODS[name].replayable}
+CASES |= {
+    f"balance {name}": recipe(PAIR, optimizer=SGD, balance=name) for name in METHODS if METHODS[name].is_graph_safe
+}
 CASES |= {kind: recipe(optimizer={"type": kind, "lr": 1e-4, "clip": 1, "eps": 1e-3}) for kind in ("adamw", "rmsprop")}
 CASES["turns"] = recipe(PAIR, optimizer=SGD, selection="round_robin", ema=0.9)
 CASES |= {kind: recipe(optimizer=SGD, precision=kind) for kind in ("bfloat16", "float16")}
@@ -39,20 +41,20 @@ CASES |= {kind: recipe(optimizer=SGD, precision=kind) for kind in ("bfloat16", "
 def trained(keys, overrides, device, emulates_graphs=False):
     with trainer_of(keys, {"steps": STEPS, **overrides}, device) as trainer:
         if emulates_graphs:
-            trainer.step.replayer = CudaGraphRunner(trainer.step.chance, trainer.dist)
+            trainer.step.graphs = CudaGraphRunner(trainer.step.rng, trainer.dist)
         for step in range(STEPS):
             if step == STEPS // 2:  # by now the steps are replayed
-                first = {name: each.clone() for name, each in trainer.model.weights().items()}
+                first = {name: each.clone() for name, each in trainer.model.state_dict().items()}
             trainer.step(step)
             if step == STEPS // 2:
-                trainer.meters.pop_means()
-                trainer.validator(trainer.dist)
+                trainer.step.meters.pop_means()
+                trainer.evaluator(trainer.dist)
         return trainer, first
 
 
 def error_of_the_change(first, expected, found, model):
     """1 for steps that update nothing. Only parameters count: batch-norm statistics move far more than they do."""
-    names = [name for part in model.trainable.values() for name in part]
+    names = list(model.trainable_parameters(model.parts))
     change, error = (torch.cat([(each[n] - expected[n]).flatten() for n in names]).norm() for each in (first, found))
     return (error / change).item()
 
@@ -64,7 +66,9 @@ def test_the_comparison_of_replayed_steps_notices_a_graph_that_updates_nothing(m
     for replay in (cpu_graphs.Graph.replay, lambda graph: None):
         monkeypatch.setattr(cpu_graphs.Graph, "replay", replay)
         replayed, _ = trained(CASES["classification"], {}, CPU, emulates_graphs=True)
-        errors.append(error_of_the_change(first, launched.model.weights(), replayed.model.weights(), launched.model))
+        errors.append(
+            error_of_the_change(first, launched.model.state_dict(), replayed.model.state_dict(), launched.model)
+        )
     assert errors[0] == 0
     assert errors[1] > 0.9
 
@@ -74,20 +78,20 @@ def test_the_comparison_of_replayed_steps_notices_a_graph_that_updates_nothing(m
 def test_replayed_steps_equal_launched_ones(case):
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
         (launched, first), (replayed, _) = (trained(CASES[case], {"gpu.graphs": on}, CUDA) for on in (False, True))
-    assert replayed.step.replayer.recordings
-    expected, found = launched.model.weights(), replayed.model.weights()
+    assert replayed.step.graphs.captures
+    expected, found = launched.model.state_dict(), replayed.model.state_dict()
     assert error_of_the_change(first, expected, found, launched.model) < 0.05
     assert replayed.meters.pop_means() == pytest.approx(launched.meters.pop_means(), rel=0.02, abs=0.02)
 
 
 @pytest.mark.cuda
 def test_a_users_task_and_a_step_that_waits_are_not_replayed():
-    assert not trained(recipe({"a": task("probes:Probe")}), {}, CUDA)[0].step.replayer.recordings
+    assert not trained(recipe({"a": task("probes:Probe")}), {}, CUDA)[0].step.graphs.captures
     with trainer_of(recipe(), device=CUDA) as trainer:
-        trainer.model.encoder.network.register_forward_pre_hook(lambda _, given: given[0].sum().item() and None)
+        trainer.model.encoder.register_forward_pre_hook(lambda _, given: given[0].sum().item() and None)
         for step in range(5):
             trainer.step(step)
-        assert not trainer.step.replayer.recordings
+        assert not trainer.step.graphs.captures
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -97,8 +101,8 @@ def test_pixels_kept_on_the_device_make_the_same_batches(device, monkeypatch):
         monkeypatch.setattr(gpu_cache, "budget", lambda *_, room=room: room)
         with trainer_of(recipe(EVERY_TYPE, steps=50), device=device) as trainer:
             step = trainer.step
-            assert [bool(each.pixels) for each in step.inputs.values()] == [room > 0] * len(EVERY_TYPE)
-            made = {name: step.inputs[name].augmented(step.miners[name].next_batch(0), 0) for name in EVERY_TYPE}
+            assert [bool(each.cached_columns) for each in step.transforms.values()] == [room > 0] * len(EVERY_TYPE)
+            made = {name: step.transforms[name](step.miners[name].next_batch(0), 0) for name in EVERY_TYPE}
             batches.append({f"{name}.{key}": each for name, batch in made.items() for key, each in batch.items()})
     assert not differing(*batches)
 
@@ -108,7 +112,7 @@ def test_the_encoder_compiles_without_a_break(encoder):
     with trainer_of(recipe(encoder=encoder)) as trainer:
         trainer.model.compile_encoder(backend="eager", fullgraph=True)
         trainer.step(0)
-        assert trainer.meters.pop_means()["train/skipped"] == 0
+        assert trainer.step.meters.pop_means()["train/skipped"] == 0
 
 
 @pytest.mark.cuda

@@ -3,13 +3,25 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import batches, differing, plain_copy, recipe, rows, task, train, trainer_of, untimed_rows, weights
+from helpers import (
+    backpropagated,
+    batches,
+    differing,
+    plain_copy,
+    recipe,
+    rows,
+    task,
+    train,
+    trainer_of,
+    untimed_rows,
+    weights,
+)
 from torch.nn import functional
 
 import raytrain
 from raytrain import InputError, registry
+from raytrain.devices import CPU
 from raytrain.engine.skipping import Skipper
-from raytrain.models.multitask import CPU
 from raytrain.plan.mining import candidate_count
 from raytrain.plan.samplers import RandomSampler
 from raytrain.recipe.loading import load_recipe
@@ -93,18 +105,18 @@ def plain_losses(trainer, kind, count):
 def test_the_hardest_are_kept_as_they_were_scored_and_statistics_stay(kind):
     unit = 4 if kind == "embedding" else 1
     with trainer_of(recipe({"a": task(kind, mining=constant(3.5))})) as trainer:
-        before = {name: value.clone() for name, value in trainer.model.weights().items()}
+        before = {name: value.clone() for name, value in trainer.model.state_dict().items()}
         candidates, losses = plain_losses(trainer, kind, 28)
         kept = np.sort(losses.reshape(-1, unit).mean(1).argsort()[-8 // unit :])
         kept = (unit * kept[:, None] + np.arange(unit)).ravel()
         miner = trainer.step.miners["a"]
-        batch = trainer.step.inputs["a"].augmented(miner.next_batch(0), 0)
+        batch = trainer.step.transforms["a"](miner.next_batch(0), 0)
         assert torch.equal(batch["image"], candidates["image"][kept])
         figures = {name: value.item() for name, value in miner.figures.items()}
         assert figures == pytest.approx(
             {"mining_ratio": 3.5, "kept_loss": losses[kept].mean(), "candidate_loss": losses.mean()}, rel=1e-4
         )
-        assert not differing(before, trainer.model.weights())
+        assert not differing(before, trainer.model.state_dict())
 
 
 def test_an_identity_that_comes_up_again_is_kept_once():
@@ -136,7 +148,7 @@ def test_skipping_leaves_the_mean_unbiased():
     position, plain, weighted = 2000, [], []
     for _ in range(1500):
         offsets, importance = skipper.draw(position, 16)
-        drawn = values.numpy()[skipper.order.rows(position + offsets)]
+        drawn = values.numpy()[skipper.sampler.rows(position + offsets)]
         plain.append(drawn.mean())
         weighted.append((drawn * importance).mean())
         position += offsets[-1] + 1
@@ -149,9 +161,9 @@ def test_skipping_leaves_the_mean_unbiased():
 def test_importance_weighs_each_samples_loss(kind):
     with trainer_of(recipe({"a": task(kind, augment=False)})) as trainer:
         batch, importance = next(batches(trainer, "a")), torch.tensor([0.25, 1.75] * 4)
-        shares = trainer.step.backpropagate["a"]([batch | {"importance": importance}], torch.ones(()))
-    assert sum(shares.losses.values()).item() == pytest.approx((shares.by_slot * importance).mean().item(), rel=1e-5)
-    assert sum(shares.losses.values()).item() != pytest.approx(shares.by_slot.mean().item(), rel=1e-5)
+        loss = backpropagated(trainer, batch | {"importance": importance})
+    assert loss.total().item() == pytest.approx((loss.per_sample * importance).mean().item(), rel=1e-5)
+    assert loss.total().item() != pytest.approx(loss.per_sample.mean().item(), rel=1e-5)
 
 
 def test_two_workers_keep_what_one_does_and_what_a_plain_loop_does(cluster, tmp_path):

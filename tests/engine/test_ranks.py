@@ -16,12 +16,11 @@ from torch.utils._pytree import tree_leaves
 
 from raytrain import registry
 from raytrain.data.prefetcher import read_here
-from raytrain.devices import tuned
+from raytrain.devices import CPU, tuned
 from raytrain.distributed.context import DistributedContext
 from raytrain.engine import gpu_cache
 from raytrain.engine.cuda_graphs import CudaGraphRunner
 from raytrain.engine.trainer import Trainer
-from raytrain.models.multitask import CPU
 from raytrain.optim.balance_methods import METHODS
 
 SGD = {"type": "sgd", "lr": 0.01}
@@ -68,15 +67,15 @@ def trained(keys, dist, replays=False):
         contextlib.closing(Trainer(job, dist, read_here, None)) as trainer,
     ):
         if replays:
-            trainer.step.replayer = CudaGraphRunner(trainer.step.chance, dist)
+            trainer.step.graphs = CudaGraphRunner(trainer.step.rng, dist)
         trainer.run()
-    recordings = trainer.step.replayer.recordings.values() if replays else ()
+    recordings = trainer.step.graphs.captures.values() if replays else ()
     return {
         "collectives": noted,
-        "weights": {name: tensor.numpy() for name, tensor in trainer.model.weights().items()},
-        "has_moved": any(not torch.equal(job.first_weights[k], v) for k, v in trainer.model.weights().items()),
+        "weights": {name: tensor.numpy() for name, tensor in trainer.model.state_dict().items()},
+        "has_moved": any(not torch.equal(job.initial_weights[k], v) for k, v in trainer.model.state_dict().items()),
         "launches": [len(recording.launches) for recording in recordings],
-        "is_resident": [bool(inputs.pixels) for inputs in trainer.step.inputs.values()],
+        "is_resident": [bool(transform.cached_columns) for transform in trainer.step.transforms.values()],
     }
 
 
@@ -152,12 +151,12 @@ def without_autocast(monkeypatch):
 def step_on_meta(keys):
     meta = torch.device("meta")
     with trainer_of(keys) as on_host, trainer_of(keys, device=meta) as trainer:
-        trainer.step.chance.begin(0)
-        trainer.step.optimizer.begin("joint", 0)
+        trainer.step.rng.set_step(0)
+        trainer.step.optimizer.set_step("joint", 0)
         batches = {name: miner.next_batch(0) for name, miner in on_host.step.miners.items()}
         batches = {name: {key: value.to(meta) for key, value in batch.items()} for name, batch in batches.items()}
         with NoHostTensors():
-            return trainer.step._update(0, False, batches)
+            return trainer.step._update(0, list(batches), batches, overlap=False)
 
 
 @pytest.mark.parametrize("case", [case for case in REPLAYED if case != "stored features"])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import batches, image_folder, job_of, recipe, save_image, task, trainer_of
+from helpers import batches, image_folder, job_of, recalled, recipe, save_image, task, trainer_of
 from PIL import Image
 
 from raytrain import InputError
@@ -164,7 +164,7 @@ def test_256_objects_can_all_be_found(tmp_path, monkeypatch, keys, ap):
     outputs = {"boxes": torch.tensor(boxes)[None], "scores": torch.tensor(scores)[None, :, None]}
     monkeypatch.setattr(Detection, "losses", lambda *_: {"none": torch.zeros(1)})
     assert data.task.metrics(data.task.tally(outputs, batch))["ap50"] == pytest.approx(ap, abs=0.001)
-    trained = Detection.recalled(data.task.spec, data.task.memory())
+    trained = recalled(Detection, data.task.spec, data.task.state_dict())
     found = trained.Reporter(trained).prediction({"boxes": boxes / 48, "scores": scores[:, None]}, (48, 48))
     assert len(found["boxes"]) == keys.get("max_boxes", 256)
 

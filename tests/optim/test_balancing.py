@@ -15,6 +15,7 @@ from helpers import (
     recipe,
     task,
     train,
+    trainable,
     trainer_of,
     untimed_rows,
     weights,
@@ -24,10 +25,9 @@ from torch.nn import functional
 
 import raytrain
 from raytrain.data.prefetcher import read_here
-from raytrain.devices import tuned
+from raytrain.devices import CPU, tuned
 from raytrain.distributed.context import DistributedContext
 from raytrain.engine.trainer import Trainer
-from raytrain.models.multitask import CPU
 from raytrain.optim.balance_methods import METHODS, CaGrad, Evidence
 from raytrain.plan.seeds import key_of, mix, permute
 from raytrain.recipe.updating import Balance
@@ -119,7 +119,7 @@ def test_a_balancer_matches_a_plain_version(method):
                 logits = head(encoder(batch["image"]))["logits"]
                 yield weight * functional.cross_entropy(logits, batch["label"], label_smoothing=0.1)
 
-        ours, conflicts = [each for part in trainer.model.trainable.values() for each in part.values()], 0
+        ours, conflicts = trainable(trainer.model), 0
         for step in range(4):
             trainer.step(step)
             everything.zero_grad()
@@ -136,7 +136,7 @@ def test_a_balancer_matches_a_plain_version(method):
                 gains = plain.history[-1].log() - torch.stack(list(losses_of(drawn))).detach().log()
                 plain.descend(plain.logits.softmax(0) @ gains)
 
-            logged = trainer.meters.pop_means()
+            logged = trainer.step.meters.pop_means()
             assert logged["train/gradient_norm"] == pytest.approx(norm.item(), rel=2e-3)
             torch.testing.assert_close(ours, list(everything.parameters()), atol=2e-5, rtol=0)
             if method == "pcgrad":
@@ -172,7 +172,7 @@ def weights_after_steps(rank, workers, meeting):
             trainer = Trainer(job_of(keys(method, 4, **MIXED)), DistributedContext(CPU, rank, workers), read_here, None)
             for step in range(6):
                 trainer.step(step)
-        found[method] = {name: each.numpy() for name, each in trainer.model.weights().items()}
+        found[method] = {name: each.numpy() for name, each in trainer.model.state_dict().items()}
         trainer.close()
     return found
 
@@ -217,12 +217,12 @@ def test_a_skipped_step_leaves_a_balancer_as_it_was_in_float16(method):
     settings["tasks"]["a"] = task("probes:Probe", nan_at=[1])
     with trainer_of(settings) as trainer:
         trainer.step.optimizer.loss_scale.fill_(64)
-        before = {name: each.clone() for name, each in trainer.step.balancer.state().items()}
+        before = {name: each.clone() for name, each in trainer.step.balancer.state_dict().items()}
         trainer.step(0)
-        assert not differing(before, trainer.step.balancer.state())
+        assert not differing(before, trainer.step.balancer.state_dict())
         trainer.step(1)
-        figures = trainer.meters.pop_means()
+        figures = trainer.step.meters.pop_means()
     with trainer_of(settings | {"precision": "float32"}) as trainer:
         trainer.step(0), trainer.step(1)
-        assert figures == pytest.approx(trainer.meters.pop_means(), rel=0.1)
+        assert figures == pytest.approx(trainer.step.meters.pop_means(), rel=0.1)
     assert figures["train/skipped"] == 1

@@ -10,7 +10,7 @@ from raytrain.plan.samplers import ClassBalancedSampler, IdentitySampler, Random
 from raytrain.plan.schedules import rate_factor, value_at
 from raytrain.plan.seeds import key_of, mix, permute
 from raytrain.plan.selection import Selection
-from raytrain.plan.sharding import owned, refuse_unshared
+from raytrain.plan.sharding import positions_of_rank, refuse_unshared
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.updating import RateSpec
 
@@ -154,7 +154,9 @@ def test_rates_match_torchs_schedulers_after_a_linear_warmup(keys, reference):
 
 @pytest.mark.parametrize("workers", [1, 2, 3, 4])
 def test_workers_own_each_position_once(workers):
-    assert sorted(each for rank in range(workers) for each in owned(5, 26, rank, workers)) == list(range(5, 26))
+    assert sorted(each for rank in range(workers) for each in positions_of_rank(5, 26, rank, workers)) == list(
+        range(5, 26)
+    )
 
 
 def test_a_batch_that_cannot_be_shared_names_the_counts_that_can():

@@ -11,13 +11,13 @@ from helpers import job_of, recipe, rows, save_image, task, train, trainer_of
 
 import raytrain
 from raytrain import InputError, registry
-from raytrain.checkpoint.train_state import State
+from raytrain.checkpoint.train_state import TrainState
 from raytrain.recipe.schema import Validation
 
 
 def delivered(validations, counts):
     tasks = job_of(recipe({name: task("classification") for name in counts})).tasks
-    state = State()
+    state = TrainState()
     for state.step, scores in enumerate(validations, 1):
         metrics = {f"val/{name}/accuracy": score for name, score in zip(counts, scores, strict=True)}
         metrics |= {f"val/{name}/samples": count for name, count in counts.items()} | {"val/score": np.mean(scores)}
@@ -94,6 +94,6 @@ def test_a_tasks_own_rule_has_its_own_weight_decay(shared, own, decay):
     keys = recipe({"a": task("classification", optimizer={"type": "sgd", **own})}, optimizer=shared, selection="cycle")
     with trainer_of(keys) as trainer:
         trainer.step(0)
-        used = trainer.step.optimizer.rules["a"]._torch
+        used = trainer.step.optimizer.groups["a"]._optimizer
     assert isinstance(used, torch.optim.SGD)
     assert max(group["weight_decay"] for group in used.param_groups) == decay

@@ -23,9 +23,9 @@ import raytrain
 from raytrain import InputError, registry
 from raytrain.cli.main import app
 from raytrain.data.media import video
+from raytrain.devices import CPU
 from raytrain.encoders.folding import fold_batch_norms
 from raytrain.inference.locating import open_trained
-from raytrain.models.multitask import CPU
 from raytrain.storage import StoragePath
 
 TASKS = {kind: task(kind) for kind in registry.TASK_TYPES}
@@ -137,14 +137,12 @@ def test_loading_needs_neither_ray_nor_mlflow_nor_the_data(tmp_path):
 
 def live_outputs(run, images):
     trained = open_trained(run.folder)
-    model, found = trained.model(CPU, "float32"), {}
-    for name, own in trained.tasks.items():
-        model.begin(name, training=False)
-        maps = model.maps(name, own.normalizer(model.encoder)(torch.from_numpy(images[own.input_shape])))
+    model, found = trained.model().place(CPU).eval(), {}
+    for name, stored in trained.tasks.items():
+        normalized = stored.input.normalizer(model.backbone)(torch.from_numpy(images[stored.input.shape]))
         with torch.no_grad():
-            found |= {
-                f"{name}_{key}": each.numpy() for key, each in own.served(model.parts[f"heads.{name}"], maps).items()
-            }
+            served = model.use_norm_stats([name]).serve(normalized, [name])[name]
+        found |= {f"{name}_{key}": output.numpy() for key, output in served.items()}
     return found
 
 
@@ -202,7 +200,7 @@ def test_the_deepsort_contract(run, tmp_path):
 
 def test_pt2_and_safetensors_hold_the_chosen_heads(run, tmp_path):
     chosen, images = ["classification", "fastbox"], noise([(48, 48, 3), (64, 96, 3)], 4)
-    expected = live_outputs(run, noise({each.input_shape for each in open_trained(run.folder).tasks.values()}, 4))
+    expected = live_outputs(run, noise({each.input.shape for each in open_trained(run.folder).tasks.values()}, 4))
     for kind in ("pt2", "safetensors"):
         raytrain.export(run.folder, out=tmp_path / f"model.{kind}", tasks=chosen, quiet=True)
     extra = {"classes": ""}

@@ -14,7 +14,7 @@ from raytrain import InputError
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.task_spec import DataSpec
 from raytrain.splits.datasets import prepare_data
-from raytrain.tasks import tables
+from raytrain.tasks.splitters import hold_out
 
 
 def sides(tasks, say=print):
@@ -41,7 +41,7 @@ def test_new_samples_move_no_other(seed):
     spec, held = DataSpec(format="any", split_seed=seed), []
     for table in (pa.table({"image": names[:count]}) for count in (1500, 2000)):
         strata = np.array([int(name[0]) for name in table["image"].to_pylist()])
-        held.append(set(tables.hold_out(table, spec, strata)[1]["image"].to_pylist()))
+        held.append(set(hold_out(table, spec, strata)[1]["image"].to_pylist()))
     assert held[0] == held[1] & set(names[:1500])
     assert 160 < len(held[1]) < 240
 
@@ -50,7 +50,7 @@ def test_little_data_still_has_both_sides_and_every_class_trains():
     table, strata = pa.table({"image": list("abcd")}), np.array([0, 0, 1, 2])
     for seed in range(20):
         for share in (0.01, 0.99):
-            _, val = tables.hold_out(table, DataSpec(format="any", split_seed=seed, val_fraction=share), strata)
+            _, val = hold_out(table, DataSpec(format="any", split_seed=seed, val_fraction=share), strata)
             assert val["image"].to_pylist() in (["a"], ["b"])
 
 

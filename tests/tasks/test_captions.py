@@ -63,7 +63,7 @@ def test_each_format_gives_every_caption_once_per_pass(tmp_path, kind):
     keys, captions = captioned(tmp_path, kind)
     assert registry.format_class(kind).model_validate(keys).read().train["captions"].to_pylist() == captions
     data = job_of(recipe({"a": task("captioning", data=keys, rare=1, longest=3, batch=2)})).data["a"]
-    words = data.task.order(data.train.table, 0).targets(np.arange(6))["words"].tolist()
+    words = data.task.input.sampler(data.train.table, 0).targets(np.arange(6))["words"].tolist()
     spelled = sorted(" ".join(data.task.classes[each] if each >= 0 else "_" for each in own) for own in words)
     assert spelled == ["a cat number EOS"] * 3 + ["a dog EOS _"] * 3
 

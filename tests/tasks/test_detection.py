@@ -8,7 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 import torch
-from helpers import batches, finish, recipe, save_image, start, task, train, trainer_of
+from helpers import backpropagated, batches, finish, recipe, save_image, start, task, train, trainer_of
 
 import raytrain
 from raytrain import InputError
@@ -141,9 +141,9 @@ def test_a_batch_without_objects_has_a_finite_loss(head):
     with trainer_of(recipe({"a": task("detection", head=head)})) as trainer:
         batch = next(batches(trainer, "a"))
         empty = {name: torch.zeros_like(batch[name]) for name in ("boxes", "roles", "classes")}
-        shares = trainer.step.backpropagate["a"]([batch | empty], 1.0)
-        assert shares.losses["box"] == 0 < shares.total() < 10
-        assert all(each.grad.isfinite().all() for each in trainer.model.trainable["encoder"].values())
+        loss = backpropagated(trainer, batch | empty)
+        assert loss.terms["box"] == 0 < loss.total() < 10
+        assert all(each.grad.isfinite().all() for each in trainer.model.trainable_parameters(["encoder"]).values())
 
 
 def test_fastbox_learns_several_classes(tmp_path):

@@ -2,6 +2,7 @@
 
 import runpy
 import shutil
+import tarfile
 from pathlib import Path
 
 import nbclient
@@ -10,7 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import differing, job_of, recipe, rows, task, train, weights
+from helpers import differing, finish, job_of, recipe, rows, start, task, train, weights
 from PIL import Image
 
 import raytrain
@@ -40,6 +41,16 @@ print("label", raytrain.load("first")("squares/train/00000001.png")["a"]["label"
 """
 
 
+RELEASED_EXAMPLE = """
+import runpy, raytrain
+runpy.run_path("pairs.py", run_name="__main__")
+assert raytrain.check("recipe.yaml", quiet=True).tasks["depth"].batch
+result = raytrain.train("recipe.yaml", ["tracking.mlflow=false"], workers=0, out="run", quiet=True)
+assert raytrain.load("run")("scenes/rgb/0.jpg")["depth"]["metres"].shape == (64, 64)
+print(result.metrics["val/depth/log_error"])
+"""
+
+
 @pytest.fixture(scope="module")
 def depth(tmp_path_factory):
     folder = tmp_path_factory.mktemp("own") / "depth"
@@ -60,6 +71,14 @@ def test_the_depth_example_learns_with_mining_resumes_and_exports(depth):
     image, truth = (np.asarray(Image.open(folder / "scenes" / each)) for each in ("rgb/0.jpg", "depth/0.png"))
     (metres,) = onnxruntime.InferenceSession(folder / "depth.onnx").run(None, {"images": image[None]})
     assert np.median(np.abs(metres[0] / (truth / 1000) - 1)) < 0.15
+
+
+def test_the_depth_example_of_the_first_release_still_runs(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "stored/examples-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    code, output, errors = finish(start(program=("-c", RELEASED_EXAMPLE), cwd=tmp_path / "examples/depth"))
+    assert code == 0, errors
+    assert float(output) < 0.15
 
 
 def test_the_depth_example_is_swept(cluster, depth):

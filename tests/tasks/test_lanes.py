@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import job_of, recipe, save_image, task, train
+from helpers import job_of, recalled, recipe, save_image, task, train
 from PIL import Image
 from torch.nn import functional
 
@@ -14,7 +14,7 @@ import raytrain
 from benchmarks import lanes as benchmark
 from raytrain import InputError
 from raytrain.data.labels.lanes import slots_of
-from raytrain.models.multitask import Model
+from raytrain.models.multitask import MultiTaskModel
 from raytrain.plan.schedules import rate_factor
 from raytrain.recipe.loading import load_recipe
 from raytrain.splits import datasets
@@ -27,14 +27,14 @@ FRAME = (590, 1640)
 
 def lanes_of(name="scnn_culane", slots=4):
     loaded = load_recipe(name)
-    return loaded, Lanes.recalled(loaded.tasks["lanes"], {"classes": "abcdef"[:slots], "rows_with_lanes": 18})
+    return loaded, recalled(Lanes, loaded.tasks["lanes"], {"classes": "abcdef"[:slots], "rows_with_lanes": 18})
 
 
 def test_the_published_network_has_its_size_and_schedule():
     loaded, own = lanes_of()
-    model = Model(loaded, {"lanes": own})
-    assert sum(each.numel() for part in model.trainable.values() for each in part.values()) == 20_737_993
-    assert model.parts["heads.lanes"].messages.down.std().item() == pytest.approx(0.00164702, rel=0.02)
+    model = MultiTaskModel(loaded, {"lanes": own})
+    assert sum(each.numel() for each in model.trainable_parameters(model.parts).values()) == 20_737_993
+    assert model.head("lanes").messages.down.std().item() == pytest.approx(0.00164702, rel=0.02)
     rates = [0.01 * rate_factor(loaded.schedule, step, loaded.steps) for step in (0, 1000, 45_050, 90_100)]
     assert rates == pytest.approx([0.01, 0.00990105, 0.00540528, 0.0001])
 

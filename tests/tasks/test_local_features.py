@@ -19,6 +19,7 @@ from raytrain.data.labels import keypoints
 from raytrain.data.samples import array_of
 from raytrain.formats.colmap import read_keypoints, read_model
 from raytrain.formats.textures import texture
+from raytrain.plan.samplers import TABLE_ROWS
 from raytrain.recipe.loading import load_recipe
 from raytrain.storage import StoragePath
 from raytrain.tasks.local_features import extraction, losses, metrics, networks
@@ -60,7 +61,7 @@ def test_every_option_gives_descriptors_and_gradients(keys):
 def test_dataset_statistics_are_stored_in_the_model():
     job = job_of(recipe({"a": task("local_features", input_norm="dataset")}))
     pixels = job.data["a"].train.read(np.arange(len(job.data["a"].train)))["image"]
-    assert job.first_weights["heads.a.kp.input.spread"].tolist() == pytest.approx(
+    assert job.initial_weights["heads.a.kp.input.spread"].tolist() == pytest.approx(
         [pixels.mean(), pixels.std()], rel=0.05
     )
 
@@ -161,14 +162,14 @@ def test_the_two_views_of_a_point_agree_once_they_are_aligned(rotation):
     assert (seen[:, 0] - seen[:, 1]).abs().mean() < 0.25 * (seen[:, 0] - seen[:, 2]).abs().mean()
     points = batch["point"]
     assert ((points[:, 0] == points[:, 1]) & (points[:, 0] != points[:, 2]) & (points[:, 3] == -1)).all()
-    assert (batch["members"][:, 0] != batch["members"][:, 1]).all()
+    assert (batch[TABLE_ROWS][:, 0] != batch[TABLE_ROWS][:, 1]).all()
     assert 0.15 < batch["offset"].abs().max() <= 0.2 * 2 ** (0.5 * rotation)
 
 
 def test_quadruples_are_drawn_afresh_on_every_pass():
     data = job_of(recipe({"a": task("local_features", subtask="kp")}), ["tasks.a.data.views=4"]).data["a"]
-    order, points = data.task.order(data.train.table, 0), data.train.table["point"].to_numpy()
-    passes = order.rows(np.arange(30 * order.kind_count)).reshape(30, -1, 4)
+    order, points = data.task.input.sampler(data.train.table, 0), data.train.table["point"].to_numpy()
+    passes = order.rows(np.arange(30 * order.item_count)).reshape(30, -1, 4)
     assert sorted(points[passes[0, :, 0]]) == sorted(points[passes[1, :, 0]]) == sorted(set(points) - {-1})
     assert not set(map(tuple, passes[0])) & set(map(tuple, passes[1]))
     assert set(passes.ravel()) == set(range(len(points)))
@@ -194,7 +195,7 @@ def test_each_stage_starts_from_the_best_before_it_and_changes_only_its_own_modu
     assert {
         each.split(".")[2]
         for each in differing(
-            job_of(recipe({"a": task("local_features")})).first_weights, checkpoint(folder / "desc", 40)
+            job_of(recipe({"a": task("local_features")})).initial_weights, checkpoint(folder / "desc", 40)
         )
     } == {"desc"}
     assert (
@@ -229,7 +230,7 @@ def test_one_stage_runs_alone_only_from_trained_weights(staged, tmp_path):
 def test_in_joint_the_orientation_gets_only_the_pairs_gradient(staged):
     own = task("local_features", subtask="joint", finetune="kp+ori+desc", loss="triplet", margin=5)
     with trainer_of(recipe({"a": own}, warm_start=staged[1] / "joint", optimizer={"lr": 0})) as trainer:
-        head, batch = trainer.model.parts["heads.a"], next(batches(trainer, "a"))
+        head, batch = trainer.model.head("a"), next(batches(trainer, "a"))
         trainer.step(0)
         positions, scores = head.kp(batch["image"])
         patches, centres = (each.unflatten(0, (-1, 4))[:, :3].flatten(0, 1) for each in (batch["image"], positions))
@@ -238,7 +239,7 @@ def test_in_joint_the_orientation_gets_only_the_pairs_gradient(staged):
             scores.view(-1, 4)
         )
         pair = (descriptors[:, 0] - descriptors[:, 1]).norm(dim=1)
-        assert trainer.meters.pop_means()["train/a/loss"] == pytest.approx(joint.mean().item(), rel=1e-5)
+        assert trainer.step.meters.pop_means()["train/a/loss"] == pytest.approx(joint.mean().item(), rel=1e-5)
         for module, loss in ((head.kp, joint), (head.ori, pair), (head.desc, joint)):
             expected = torch.cat(
                 [

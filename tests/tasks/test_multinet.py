@@ -6,12 +6,12 @@ import shutil
 import pytest
 import torch
 import yaml
-from helpers import batches, differing, job_of, plain_copy, recipe, rows, task, train, trainer_of
+from helpers import batches, differing, job_of, plain_copy, recalled, recipe, rows, task, train, trainable, trainer_of
 from torch.nn import functional
 
 import raytrain
 from raytrain import InputError
-from raytrain.encoders.base import Features
+from raytrain.encoders.base import Features, Maps
 from raytrain.encoders.catalogue import build_encoder
 from raytrain.plan.schedules import rate_factor, value_at
 from raytrain.plan.selection import Selection
@@ -69,7 +69,7 @@ def test_a_soft_loss_in_micro_batches_has_the_whole_batchs_gradient():
         truth = functional.one_hot(torch.cat([batch["mask"][::2], batch["mask"][1::2]]).long(), 4).permute(0, 3, 1, 2)
         both = (chances * truth).sum((0, 2, 3))
         (1 - (both / ((chances + truth).sum((0, 2, 3)) - both)).mean()).backward()
-        found = [each.grad for part in trainer.model.trainable.values() for each in part.values()]
+        found = [parameter.grad for parameter in trainable(trainer.model)]
         torch.testing.assert_close(found, [each.grad for each in plain.parameters()], atol=1e-5, rtol=1e-3)
 
 
@@ -83,20 +83,20 @@ def test_a_soft_loss_in_micro_batches_has_the_whole_batchs_gradient():
     ],
 )
 def test_classifier_heads_have_their_published_sizes(keys, inputs):
-    own = Classification.recalled(spec("classification", size=[384, 1248], **keys), {"classes": "ab"})
+    own = recalled(Classification, spec("classification", size=[384, 1248], **keys), {"classes": "ab"})
     head = own.head(Features([512], [32]))
     assert head.linear.in_features == inputs
-    assert head([torch.zeros(1, 512, 12, 39)])["logits"].shape == (1, 2)
+    assert head(Maps([torch.zeros(1, 512, 12, 39)], (384, 1248)))["logits"].shape == (1, 2)
 
 
 def test_two_classes_are_made_balanced_and_scored_on_the_centre(tmp_path):
     keys = recipe({"a": task("classification", positive="disc", balanced=True, crop=40, train_eval=0.5)})
     with trainer_of(keys) as trainer:
-        batch, inputs = next(batches(trainer, "a")), trainer.step.inputs["a"]
+        batch = next(batches(trainer, "a"))
         assert (batch["label"].sum(), batch["image"].shape[2:]) == (4, (40, 40))
         pixels = torch.zeros(1, 48, 48, 3, dtype=torch.uint8)
         pixels[:, 4:44, 4:44] = 255
-        assert (inputs.plain({"image": pixels})["image"] > 0).all()
+        assert (trainer.evaluator.transforms["a"]({"image": pixels})["image"] > 0).all()
     result = train(tmp_path, keys)
     last = rows(tmp_path)[-1]
     assert (last["train_eval/a/samples"], last["speed/a/ms_per_image"] > 0) == (15, True)
@@ -138,8 +138,8 @@ def test_own_optimisers_joint_steps_and_penalties_match_a_plain_loop():
             loss.backward()
             torch.nn.utils.clip_grad_norm_(everything.parameters(), 0.3 if "a" in weights else torch.inf)
             (joint if "a" in weights else own).step()
-            assert trainer.meters.pop_means()["train/weight_loss"] == pytest.approx(penalty.item(), rel=1e-3)
-        found = [each for part in trainer.model.trainable.values() for each in part.values()]
+            assert trainer.step.meters.pop_means()["train/weight_loss"] == pytest.approx(penalty.item(), rel=1e-3)
+        found = trainable(trainer.model)
         torch.testing.assert_close(found, list(everything.parameters()), atol=1e-3, rtol=1e-3)
 
 
@@ -148,9 +148,9 @@ def test_a_tasks_own_optimiser_state_rests_in_other_steps():
     assert job_of(recipe(tasks, selection="round_robin")).recipe.tasks["b"].optimizer.lr == 0.05
     with trainer_of(recipe(tasks, selection="round_robin")) as trainer:
         for step, name in enumerate("abab"):
-            before = {key: each.clone() for key, each in trainer.step.optimizer.state().items()}
+            before = {key: each.clone() for key, each in trainer.step.optimizer.state_dict().items()}
             trainer.step(step)
-            assert {key.rpartition(".")[2] for key in differing(before, trainer.step.optimizer.state())} == {name}
+            assert {key.rpartition(".")[2] for key in differing(before, trainer.step.optimizer.state_dict())} == {name}
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import batches, image_folder, job_of, recipe, save_image, task, train, trainer_of
+from helpers import batches, image_folder, job_of, recalled, recipe, save_image, task, train, trainer_of
 from scipy.io import savemat
 from torch.nn import functional
 
@@ -25,7 +25,7 @@ COMPASS = torch.tensor([[1.0, 0], [0, 1], [-1, 0], [0, -1]])
 
 
 def embedding(classes="ab", **keys):
-    return Embedding.recalled(load_recipe(recipe({"a": task("embedding", **keys)})).tasks["a"], {"classes": classes})
+    return recalled(Embedding, load_recipe(recipe({"a": task("embedding", **keys)})).tasks["a"], {"classes": classes})
 
 
 def clustered(count, identities, noise, width=8):
@@ -98,7 +98,7 @@ def test_the_held_out_identities_are_the_originals():
     samples = own.spec.data.read().train
     names = sorted(set(samples["label"].to_pylist()))
     expected = np.random.RandomState(1234).choice(names, 75, replace=False)
-    assert set(own.split(samples)[1]["label"].to_pylist()) == set(expected)
+    assert set(own.splitter(samples, own.spec.data)[1]["label"].to_pylist()) == set(expected)
 
 
 def test_single_shot_scores_have_the_expectation_of_a_plain_draw():

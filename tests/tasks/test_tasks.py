@@ -11,7 +11,7 @@ from torch.nn import functional
 from raytrain.encoders.base import Features, Maps
 from raytrain.encoders.narrow_conv import NarrowConv2d
 from raytrain.encoders.quick_elu import QuickElu
-from raytrain.models.multitask import Model
+from raytrain.models.multitask import MultiTaskModel
 from raytrain.tasks import pixels
 from raytrain.tasks.embedding.losses import hardest_distances, soft_margin
 from raytrain.tasks.embedding.ranking import Entries, ranking_scores
@@ -115,19 +115,19 @@ def test_every_head_fits_other_kinds_of_encoder(name):
     tasks |= {head: task("detection", size=[64, 96], head=head) for head in ("pyramid", "fastbox")}
     tasks["fcn"] = task("segmentation", size=[64, 96], head="fcn8s")
     job = job_of(recipe(tasks, encoder=name))
-    model, images = Model(job.recipe, job.tasks), {"image": torch.randn(2, 3, 64, 96)}
-    assert model("classification", images)["logits"].shape == (2, 3)
-    assert model("segmentation", images)["logits"].shape == (2, 4, 64, 96)
-    assert model("embedding", images)["features"].norm(dim=1).tolist() == pytest.approx([1, 1])
-    assert model("fcn", images)["logits"].shape == (2, 4, 64, 96)
-    assert [model(head, images)["scores"].shape[::2] for head in ("pyramid", "fastbox")] == [(2, 3)] * 2
+    model, images = MultiTaskModel(job.recipe, job.tasks), {"image": torch.randn(2, 3, 64, 96)}
+    outputs = model(images, list(tasks))
+    assert outputs["classification"]["logits"].shape == (2, 3)
+    assert outputs["segmentation"]["logits"].shape == outputs["fcn"]["logits"].shape == (2, 4, 64, 96)
+    assert outputs["embedding"]["features"].norm(dim=1).tolist() == pytest.approx([1, 1])
+    assert [outputs[head]["scores"].shape[::2] for head in ("pyramid", "fastbox")] == [(2, 3)] * 2
 
 
 def test_deepsort_has_its_published_size():
     job = job_of(recipe({"a": task("embedding", size=[128, 64])}, encoder="deepsort"))
-    model = Model(job.recipe, job.tasks)
-    assert sum(each.numel() for each in model.trainable["encoder"].values()) == 2_800_864
-    shapes = [tuple(each.shape[1:]) for each in model.encoder(torch.rand(2, 3, 128, 64))]
+    model = MultiTaskModel(job.recipe, job.tasks)
+    assert sum(each.numel() for each in model.trainable_parameters(["encoder"]).values()) == 2_800_864
+    shapes = [tuple(each.shape[1:]) for each in model.backbone(torch.rand(2, 3, 128, 64))]
     assert shapes == [(32, 64, 32), (64, 32, 16), (128, 16, 8), (128, 1, 1)]
 
 

@@ -18,12 +18,12 @@ from raytrain import InputError, registry
 from raytrain.data.augment import Normalizer
 from raytrain.data.media import video
 from raytrain.encoders.catalogue import build_encoder
+from raytrain.inputs.clips import sampler
+from raytrain.inputs.clips.transforms import Crops
 from raytrain.plan.schedules import rate_factor
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.schema import EncoderSpec
 from raytrain.recipe.updating import RateSpec
-from raytrain.tasks.clips import sampling
-from raytrain.tasks.clips.inputs import Crops
 from raytrain.tasks.clips.lstm import Lstm
 from raytrain.tasks.video import fusion
 from raytrain.tasks.video.head import Head, fused_frames, fused_streams
@@ -157,23 +157,23 @@ def test_a_cadence_must_be_steps_or_passes(cadence):
 
 def test_the_samplers_of_the_worked_examples():
     for gap, starts in ((2, [0, 18]), (-8, [0, 8, 16, 24, 32])):
-        order = sampling.Clips(spec(clip=16, sampler="iterative", gap=gap), np.array([50]), 0)
-        assert sorted(order.rows(np.arange(order.kind_count))[:, 0]) == starts
-    assert sampling.drawn_clip(spec(clip=5), 3, 0, 1).tolist() == [0, 0, 0, 1, 2]
-    for sampler in ("iterative", "rand_frames"):
-        short = sampling.drawn_clip(spec(clip=5, sampler=sampler), 3, 0, 1).tolist()
+        order = sampler.ClipSampler(spec(clip=16, sampler="iterative", gap=gap), np.array([50]), 0)
+        assert sorted(order.rows(np.arange(order.item_count))[:, 0]) == starts
+    assert sampler.drawn_clip(spec(clip=5), 3, 0, 1).tolist() == [0, 0, 0, 1, 2]
+    for name in ("iterative", "rand_frames"):
+        short = sampler.drawn_clip(spec(clip=5, sampler=name), 3, 0, 1).tolist()
         assert (len(short), set(short), sorted(short)) == (5, {0, 1, 2}, short)
-    spread = [sampling.drawn_clip(spec(clip=4, sampler="rand_frames"), 9, 0, key) for key in range(30)]
+    spread = [sampler.drawn_clip(spec(clip=4, sampler="rand_frames"), 9, 0, key) for key in range(30)]
     assert all((np.diff(each) > 0).all() for each in spread) and set(np.concatenate(spread)) == set(range(9))
 
 
 def test_random_clips_do_not_overlap_reach_every_start_and_change_with_each_pass():
     passes = np.sort(
-        sampling.Clips(spec(clip=16, clips=2), np.array([50]), 0).rows(np.arange(800))[:, 0].reshape(-1, 2)
+        sampler.ClipSampler(spec(clip=16, clips=2), np.array([50]), 0).rows(np.arange(800))[:, 0].reshape(-1, 2)
     )
     assert (np.diff(passes) >= 16).all()
     assert set(passes.ravel()) == set(range(35))
-    assert [sampling.drawn_clip(spec(clip=16), 16, number, 3)[0] for number in range(3)] == [0, 0, 0]
+    assert [sampler.drawn_clip(spec(clip=16), 16, number, 3)[0] for number in range(3)] == [0, 0, 0]
 
 
 def test_ten_crops_start_with_the_centre():
@@ -317,9 +317,9 @@ def test_streams_stay_paired_and_resume_bit_equal_in_mid_pass(streams, tmp_path)
     with trainer_of(streams) as trainer:
         mirrors = set()
         for _, batch in zip(range(9), batches(trainer, "a"), strict=False):
-            normalizer = trainer.job.tasks["a"].normalizer(trainer.model.encoder).normalizer
+            normalizer = trainer.job.tasks["a"].input.normalizer(trainer.model.backbone).normalizer
             levels = (batch["image"] / normalizer.gain + normalizer.mean)[..., 16, 16].view(4, 3, 2, 3)
-            numbers, frames = batch["streams.vectors"].view(torch.float32).unbind(2)
+            numbers, frames = batch["streams.vectors"].unbind(2)
             torch.testing.assert_close(levels[..., 1], (20 + 20 * numbers)[:, None].expand(-1, 3, -1), atol=4, rtol=0)
             assert (numbers[:, 0] % 2).tolist() == batch["label"][:, 0].tolist()
             assert torch.equal(frames, batch["image:frame"].float())
@@ -394,7 +394,7 @@ def test_stored_features_train_as_recomputed_ones_do(tmp_path, kind):
     stored, again = (weights(train(tmp_path / str(each), keys, {"reuse_features": each})) for each in (True, False))
     torch.testing.assert_close(stored, again, atol=1e-4, rtol=0)
     with trainer_of(keys, {"precision": "bfloat16"}) as trainer:
-        trainer.model.encoder.network.register_forward_hook(lambda *_: pytest.fail("the encoder ran"))
+        trainer.model.encoder.register_forward_hook(lambda *_: pytest.fail("the encoder ran"))
         trainer.step(0)
     shutil.rmtree(tmp_path / "True/checkpoints/step-00000006")
     assert not differing(weights(raytrain.resume(tmp_path / "True", quiet=True)), stored)

@@ -2,12 +2,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from raytrain.inputs.clips.spec import ClipSpec
 from raytrain.recipe.fields import BelowOne, Count, Fraction, Location
-from raytrain.recipe.task_spec import Augment
-from raytrain.tasks.clips.spec import ClipSpec
+from raytrain.recipe.task_spec import Augment, Starter
 
 
 class CaptioningSpec(ClipSpec):
+    starter = Starter(160 * 160, batch=32, epochs=4, lr=1e-3, keys={"longest": 24})
     default_augment = Augment(scale=(1.0, 1.2), shift=0.05)  # no mirror, since captions say left and right
 
     clip: Annotated[Count, Field(le=4096)] = 1
@@ -38,3 +39,7 @@ class CaptioningSpec(ClipSpec):
     """Dropout on the LSTM's inputs and outputs."""
     label_smoothing: Fraction = 0.0
     """The fraction of the target that is spread over all words."""
+
+    @property
+    def frozen_modules(self) -> dict[str, bool]:
+        return {"embedding": False} if self.word_vectors else {}

@@ -2,7 +2,7 @@ import math
 
 from torch import Tensor, nn
 
-from raytrain.encoders.base import Features
+from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.tasks.classification.spec import ClassificationSpec
 from raytrain.tasks.layers import started
@@ -17,8 +17,8 @@ class Pooled(nn.Module):
         self.dropout = nn.Dropout(spec.dropout or 0)
         self.linear = nn.Linear(channels, classes) if is_ours else _last_layer(channels, classes)
 
-    def forward(self, maps: list[Tensor]) -> dict[str, Tensor]:
-        return {"logits": self.linear(self.dropout(self.norm(maps[-1].float().mean((2, 3)))))}
+    def forward(self, maps: Maps) -> dict[str, Tensor]:
+        return {"logits": self.linear(self.dropout(self.norm(maps.pooled)))}
 
 
 class Flattened(nn.Module):

@@ -1,10 +1,11 @@
 from typing import Annotated, Literal
 
 from raytrain.recipe.fields import Amount, BelowOne, Count, Fraction, OneOrMore
-from raytrain.recipe.task_spec import AUTO_FLIP, Augment, TaskSpec
+from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Starter, TaskSpec
 
 
 class ClassificationSpec(TaskSpec):
+    starter = Starter(160 * 160, batch=32, epochs=10)
     default_augment = Augment(flip=AUTO_FLIP, scale=(0.9, 1.3), shift=0.08, brightness=0.1, contrast=0.2)
 
     head: Literal["pooled", "low_res", "high_res", "multiclass2"] = "pooled"

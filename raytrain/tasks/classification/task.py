@@ -10,17 +10,45 @@ from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some, suggest
+from raytrain.inputs.base import Input
 from raytrain.plan.samplers import ClassBalancedSampler, Sampler
-from raytrain.tasks import drawing, sides, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
+from raytrain.tasks import drawing, tables
+from raytrain.tasks.base import Diagnostics, Look, Outputs, Tally, Task, declared
 from raytrain.tasks.classification.heads import Flattened, Pooled
 from raytrain.tasks.classification.spec import ClassificationSpec
-from raytrain.tasks.labels import LabelReporter, confusion_of
+from raytrain.tasks.labels import LabelReporter, confusion_matrix
+from raytrain.tasks.splitters import Splitter
+
+
+class ClassInput(Input):
+    def sampler(self, table: pa.Table, key: int) -> Sampler:
+        return (
+            ClassBalancedSampler(table["label"].to_numpy(), key) if self.spec.balanced else super().sampler(table, key)
+        )
+
+
+class ClassDiagnostics(Diagnostics):
+    def unfit_keys(self, dataset: Dataset) -> list[str]:
+        labels = _all_labels(dataset)
+        return [
+            f"positive: no sample in {dataset.root} has the label '{name}'; {suggest(name, labels)}"
+            for name in self.spec.positive or ()
+            if name not in labels
+        ]
+
+    def class_counts(self, split: Split) -> dict[str, int]:
+        return tables.counted(split.table["label"], self.classes)
+
+    def confusion(self, tally: Tally) -> tuple[list[str], Tensor]:
+        return self.classes, confusion_matrix(tally.rows["label"], tally.rows["guess"], len(self.classes))
 
 
 class Classification(Task):
     Spec = ClassificationSpec
+    Input = ClassInput
+    Diagnostics = ClassDiagnostics
     Reporter = LabelReporter
+    splitter = Splitter(stratified=True)
     spec: ClassificationSpec
     replayable = True
     columns = ("image", "label")
@@ -30,21 +58,10 @@ class Classification(Task):
 
     def __init__(self, spec: ClassificationSpec) -> None:
         super().__init__(spec)
-        self.pools = spec.head in ("pooled", "low_res")
-
-    def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
-        return tables.hold_out(samples, self.spec.data, tables.label_indices(samples, tables.label_names(samples)))
-
-    def unfit_keys(self, dataset: Dataset) -> list[str]:
-        labels = _all_labels(dataset)
-        return [
-            f"positive: no sample in {dataset.root} has the label '{name}'; {suggest(name, labels)}"
-            for name in self.spec.positive or ()
-            if name not in labels
-        ]
+        self.reads_only_pooled = spec.head in ("pooled", "low_res")
 
     def learn(self, dataset: Dataset) -> None:
-        self.spec = sides.settled(self.spec, _all_labels(dataset))
+        self.input.keep_class_names_true(_all_labels(dataset))
         self.classes = tables.label_names(self._relabelled(dataset.train))
         if len(self.classes) < 2:
             raise InputError(f"classification needs at least 2 classes, but the data has only {some(self.classes)}")
@@ -58,14 +75,8 @@ class Classification(Task):
         is_positive = pc.is_in(samples["label"], pa.array(self.spec.positive))
         return pa.table({"image": samples["image"], "label": pc.if_else(is_positive, "positive", "negative")})
 
-    def order(self, table: pa.Table, key: int) -> Sampler:
-        return ClassBalancedSampler(table["label"].to_numpy(), key) if self.spec.balanced else super().order(table, key)
-
-    def census(self, split: Split) -> dict[str, int]:
-        return tables.counted(split.table["label"], self.classes)
-
     def head(self, features: Features) -> nn.Module:
-        kind = Pooled if self.pools else Flattened
+        kind = Pooled if self.reads_only_pooled else Flattened
         return kind(self.spec, features, len(self.classes))
 
     def served(self, head: nn.Module, maps: Maps) -> Outputs:
@@ -83,7 +94,7 @@ class Classification(Task):
     def metrics(self, tally: Tally) -> dict[str, float]:
         labels, guesses, classes = tally.rows["label"], tally.rows["guess"], len(self.classes)
         right = torch.bincount(labels, (labels == guesses).double(), classes)
-        true, guessed = (torch.bincount(each, minlength=classes) for each in (labels, guesses))
+        true, guessed = torch.bincount(labels, minlength=classes), torch.bincount(guesses, minlength=classes)
         recalls, precisions = right / true, right / guessed.clamp(min=1)
         scored = torch.arange(2) == 1 if classes == 2 else true > 0  # of two classes, the second is what is sought
         return {
@@ -93,9 +104,6 @@ class Classification(Task):
             "recall": recalls[scored].nan_to_num().mean().item(),
             "loss": tally.rows["loss"].double().mean().item(),
         }
-
-    def confusion(self, tally: Tally) -> tuple[list[str], Tensor]:
-        return confusion_of(tally.rows["label"], tally.rows["guess"], self.classes)
 
     def preview(self, tally: Tally, look: Look) -> Image.Image:
         batch, outputs = look(tally.shown(18))

@@ -29,11 +29,11 @@ def stream_columns(column: str, videos: pa.Table, kind: str, which: Indices, fra
 
     def columns_of(name: str, lists: Sequence[str]) -> dict[str, pa.Array]:
         files, numbers = videos["image"].take(which).combine_chunks(), frames
-        for own in (videos[each].combine_chunks() for each in lists):
-            lengths = own.value_lengths().to_numpy()
+        for file_lists in (videos[key].combine_chunks() for key in lists):
+            lengths = file_lists.value_lengths().to_numpy()
             if (is_listed := lengths[which] > 0).any():
                 places = np.where(is_listed, (np.cumsum(lengths) - lengths)[which] + frames, 0)
-                listed = own.flatten().take(places.clip(max=lengths.sum() - 1))
+                listed = file_lists.flatten().take(places.clip(max=lengths.sum() - 1))
                 files, numbers = pc.if_else(is_listed, listed, files), np.where(is_listed, WHOLE_FILE, numbers)
         return {name: files, f"{name}:frame": pa.array(numbers)}
 
@@ -51,11 +51,6 @@ def stream_decoders(
     return {name: FrameDecoder(size, (f"{name}:frame",), rendering) for name in names}
 
 
-def lengths_of(table: pa.Table) -> Indices:
-    """The rows of each video."""
-    return np.bincount(table["video"].to_numpy())
-
-
 def joined(stream: str, main: pa.Table, other: pa.Table, whole: bool) -> pa.Table:
     """The other stream's videos in the order of the main one's. With `whole`, it may have no more than those."""
     ours, theirs = _ids(main, 1), _ids(other, 1)
@@ -70,7 +65,7 @@ def joined(stream: str, main: pa.Table, other: pa.Table, whole: bool) -> pa.Tabl
         )
     aligned = other.take([places[name] for name in ours])
     labels = zip(ours, main["label"].to_pylist(), aligned["label"].to_pylist(), strict=True)
-    if differing := [f"{name} is {theirs}, not {own}" for name, own, theirs in labels if own != theirs]:
+    if differing := [f"{name} is {other}, not {label}" for name, label, other in labels if label != other]:
         raise InputError(f"{stream} disagrees in its labels: {some(differing, separator='; ')}")
     return aligned
 

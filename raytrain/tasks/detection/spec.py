@@ -3,7 +3,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Section, Size
-from raytrain.recipe.task_spec import AUTO_FLIP, Augment, TaskSpec
+from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Starter, TaskSpec
 
 
 class FastBoxSpec(Section):
@@ -34,6 +34,7 @@ class FastBoxSpec(Section):
 
 
 class DetectionSpec(TaskSpec):
+    starter = Starter(192 * 624, batch=4, epochs=25)
     default_augment = Augment(
         flip=AUTO_FLIP, scale=(0.6, 1.7), shift=0.15, brightness=0.12, contrast=0.3, saturation=0.5, hue=0.1
     )

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,8 @@ from raytrain.data.samples import Dataset, array_of
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
-from raytrain.tasks import drawing, sides, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
+from raytrain.tasks import drawing, tables
+from raytrain.tasks.base import Diagnostics, Look, Outputs, Tally, Task, declared
 from raytrain.tasks.detection import anchor_free, fastbox, geometry, precision
 from raytrain.tasks.detection.nms import box_limit, merged
 from raytrain.tasks.detection.reporter import BoxReporter
@@ -26,10 +26,17 @@ _LEAST_SHARE_IN_VIEW = 0.3
 _TRUTH = ("true_boxes", "classes", "roles", "difficulties")
 
 
+class BoxDiagnostics(Diagnostics):
+    def class_counts(self, split: Split) -> dict[str, int]:
+        classes, roles = (pc.list_flatten(split.table[name]).to_numpy() for name in ("classes", "roles"))
+        return tables.counted(classes[roles == Role.COUNTED] - 1, self.classes)
+
+
 class Detection(Task):
     """A batch has its objects' `boxes` in the model's pixels, `classes` from 1, and `roles`, padded with zeros."""
 
     Spec = DetectionSpec
+    Diagnostics = BoxDiagnostics
     Reporter = BoxReporter
     spec: DetectionSpec
     replayable = True
@@ -46,13 +53,12 @@ class Detection(Task):
         self.most_objects = 0
         """In one image, of all the tables that were built: so a fuller dataset can be scored too."""
 
-    @classmethod
-    def recalled(cls, spec: DetectionSpec, memory: Mapping[str, Any]) -> Self:
-        return super().recalled(spec, {"most_objects": 0, **memory})  # older models state their max_boxes instead
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        super().load_state_dict({"most_objects": 0, **saved})  # format 1 states its max_boxes instead
 
     def learn(self, dataset: Dataset) -> None:
         self.classes, self.class_ids = list(dataset.classes), list(dataset.classes.values())
-        self.spec = sides.settled(self.spec, self.classes)
+        self.input.keep_class_names_true(self.classes)
         for name, samples in (("training", dataset.train), ("validation", dataset.val)):
             if samples and Role.COUNTED not in pc.list_flatten(samples["roles"]).to_numpy():
                 raise InputError(f"the {name} split has no object of the classes {', '.join(self.classes)}")
@@ -78,13 +84,9 @@ class Detection(Task):
         """Cut the boxes to the image. One that is mostly gone becomes a region to ignore."""
         whole, (height, width) = batch["boxes"], batch["image"].shape[2:]
         boxes = torch.stack([whole[..., 0::2].clamp(0, width), whole[..., 1::2].clamp(0, height)], -1).flatten(-2)
-        in_view, before = (geometry.area(each[..., 2:] - each[..., :2]) for each in (boxes, whole))
+        in_view, before = (geometry.area(box[..., 2:] - box[..., :2]) for box in (boxes, whole))
         roles = torch.where(in_view < _LEAST_SHARE_IN_VIEW * before, Role.REGION, batch["roles"])
         return batch | {"boxes": boxes, "roles": roles * (in_view > 0)}
-
-    def census(self, split: Split) -> dict[str, int]:
-        classes, roles = (pc.list_flatten(split.table[name]).to_numpy() for name in ("classes", "roles"))
-        return tables.counted(classes[roles == Role.COUNTED] - 1, self.classes)
 
     def head(self, features: Features) -> nn.Module:
         head: nn.Module = _HEADS[self.spec.head].Head(self.spec, features, len(self.classes))
@@ -106,27 +108,20 @@ class Detection(Task):
         return dict(_HEADS[self.spec.head].counts(self.spec, batch))
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
-        boxes, scores = (each.cpu().numpy() for each in self._as_served(outputs).values())
+        boxes, scores = (output.cpu().numpy() for output in self._as_served(outputs).values())
         limit = box_limit(self.spec, self.most_objects)
         found = np.zeros((len(boxes), limit, 6), np.float32)
         for index, frame in enumerate(batch["frame"].tolist()):
             kept = merged(self.spec, boxes[index], scores[index], frame, self.most_objects)
             found[index, : len(kept.scores)] = np.column_stack([kept.boxes, kept.scores, kept.classes])[:limit]
-        loss = sum(each for term, each in self.losses(outputs, batch).items() if term not in self.readings)
-        return Tally(
-            rows={
-                "found": torch.from_numpy(found),
-                "loss": torch.as_tensor(loss),
-                **{name: batch[name] for name in _TRUTH},
-            }
-        )
+        loss = sum(values for term, values in self.losses(outputs, batch).items() if term not in self.readings)
+        truth = {name: batch[name] for name in _TRUTH}
+        return Tally(rows={"found": torch.from_numpy(found), "loss": torch.as_tensor(loss), **truth})
 
     def metrics(self, tally: Tally) -> dict[str, float]:
-        truths = [Objects(*each) for each in zip(*(tally.rows[name].numpy() for name in _TRUTH), strict=True)]
-        found = [
-            precision.Detections(each[:, :4], each[:, 4], each[:, 5].astype(int))
-            for each in tally.rows["found"].numpy()
-        ]
+        truths = [Objects(*columns) for columns in zip(*(tally.rows[name].numpy() for name in _TRUTH), strict=True)]
+        by_image = tally.rows["found"].numpy()
+        found = [precision.Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(int)) for rows in by_image]
         return precision.detection_scores(truths, found, self.classes, self._is_kitti)
 
     def preview(self, tally: Tally, look: Look) -> Image.Image:
@@ -135,7 +130,7 @@ class Detection(Task):
         for index, pixels in enumerate(batch["image"].numpy()):
             objects = zip(*(batch[name][index].tolist() for name in ("classes", "boxes", "roles")), strict=True)
             truth = [(-1 if role == Role.REGION else label - 1, box, "") for label, box, role in objects if role]
-            found = reporter.prediction({name: each[index].numpy() for name, each in outputs.items()}, self.spec.size)
+            found = reporter.prediction({name: outputs[name][index].numpy() for name in outputs}, self.spec.size)
             tiles.append(drawing.tile(np.asarray(drawing.outlined(Image.fromarray(pixels), truth)), "truth"))
             tiles.append(drawing.tile(np.asarray(reporter.draw(Image.fromarray(pixels), found)), "prediction"))
         return drawing.sheet(tiles, 4)

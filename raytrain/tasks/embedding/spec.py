@@ -3,10 +3,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Size
-from raytrain.recipe.task_spec import AUTO_FLIP, Augment, TaskSpec
+from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Starter, TaskSpec
 
 
 class EmbeddingSpec(TaskSpec):
+    starter = Starter(128 * 64, batch=64, epochs=3, lr=1.2e-2)
     default_augment = Augment(flip=AUTO_FLIP, shift=0.05)
 
     size: Size = (128, 64)

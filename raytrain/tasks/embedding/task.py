@@ -14,13 +14,16 @@ from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
+from raytrain.inputs.base import Input
 from raytrain.plan.samplers import IdentitySampler, Sampler
-from raytrain.tasks import drawing, sides, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
+from raytrain.recipe.task_spec import DataSpec
+from raytrain.tasks import drawing, tables
+from raytrain.tasks.base import Diagnostics, Look, Outputs, Tally, Task, declared
 from raytrain.tasks.embedding import losses, ranking
 from raytrain.tasks.embedding.reporter import FeatureReporter
 from raytrain.tasks.embedding.spec import EmbeddingSpec
 from raytrain.tasks.reporting import png
+from raytrain.tasks.splitters import Splitter, hold_out
 
 _PREVIEW_QUERIES, _PREVIEW_RANKS = 5, 8
 _MOST_QUERIES_JUDGED = 4096
@@ -51,13 +54,60 @@ class Head(nn.Module):
         return {"features": features, "logits": logits, "scale": scale * torch.ones_like(logits[:, 0])}
 
 
+class IdentitySplitter(Splitter):
+    def __call__(self, samples: pa.Table, spec: DataSpec) -> tuple[pa.Table, pa.Table]:
+        """Whole identities: with `hold_out: shuffled` and `split_seed: 1234`, those of DeepSORT's trainer."""
+        names = tables.label_names(_identified(samples))
+        has_pairs = np.bincount(tables.label_indices(_identified(samples), names)) > 1
+        identities = pa.table({"label": pa.array(names, samples["label"].type)})
+        if spec.hold_out == "shuffled":
+            order = np.random.RandomState(spec.split_seed % 2**32).permutation(len(names))
+            chosen = identities.take(order[has_pairs[order]][: max(2, int(len(names) * spec.val_fraction))])
+        else:
+            chosen = identities.filter(has_pairs)
+            chosen = hold_out(chosen, spec, column="label", least=2)[1] if len(chosen) > 2 else chosen
+        held = pc.is_in(samples["label"], chosen["label"].combine_chunks())
+        return samples.filter(pc.invert(held)), samples.filter(held)
+
+
+class IdentityInput(Input):
+    def sampler(self, table: pa.Table, key: int) -> Sampler:
+        spec = self.spec
+        return IdentitySampler(table["label"].to_numpy(), spec.batch, spec.per_identity, spec.false_alarms, key)
+
+
+class RankingDiagnostics(Diagnostics):
+    def class_counts(self, split: Split) -> dict[str, int]:
+        """Of training alone: the identities that are scored are others."""
+        return {} if "is_query" in split.table.column_names else tables.counted(split.table["label"], self.classes)
+
+    def errors(self, tally: Tally) -> Tensor:
+        """By how much a query is nearer to a wrong entry than to any good one."""
+        entries, rows = tally.derived(_tracklets)
+        queries, in_gallery = (tally.rows[role][rows].nonzero()[:, 0] for role in ("is_query", "in_gallery"))
+        gallery, errors = entries[in_gallery], torch.full((len(tally),), -torch.inf)
+        for some in queries[drawing.spread(len(queries), _MOST_QUERIES_JUDGED)].split(256):
+            cosines, *kinds = ranking.compare(entries[some], gallery)
+            good, wrong = (torch.where(kind, cosines, -torch.inf).amax(1) for kind in kinds)
+            errors[rows[some]] = torch.where(good.isfinite(), wrong - good, -torch.inf)
+        return errors
+
+    def files(self, tally: Tally, look: Look) -> Iterator[tuple[str, bytes]]:
+        for row, tiles in _rankings(tally, look, len(tally)):
+            file = tally.split.table["image"][row].as_py()
+            name = f"{row:06d}-{posixpath.basename(file)}" if isinstance(file, str) else f"{row:06d}"
+            yield f"queries/{name}.png", png(drawing.sheet(tiles, len(tiles)))
+
+
 class Embedding(Task):
     Spec = EmbeddingSpec
+    Input = IdentityInput
+    Diagnostics = RankingDiagnostics
     Reporter = FeatureReporter
+    splitter = IdentitySplitter(by="label", kept_apart=("image", "label"))
     spec: EmbeddingSpec
     replayable = True
     columns = ("image", "label")
-    kept_apart, split_by = ("image", "label"), "label"
     gathered = ("features", "label")
     readings = ("accuracy", "scale", "plain_triplet", "plain_magnet", "hardest_positive", "hardest_negative", "active")
     metric_names: tuple[str, ...] = (
@@ -72,23 +122,9 @@ class Embedding(Task):
             self.metric_names, falling=["threshold_false_accepts"], neither=["queries", "threshold"]
         )
 
-    def split(self, samples: pa.Table) -> tuple[pa.Table, pa.Table]:
-        """Whole identities: with `hold_out: shuffled` and `split_seed: 1234`, those of DeepSORT's trainer."""
-        spec, names = self.spec.data, tables.label_names(_identified(samples))
-        has_pairs = np.bincount(tables.label_indices(_identified(samples), names)) > 1
-        identities = pa.table({"label": pa.array(names, samples["label"].type)})
-        if spec.hold_out == "shuffled":
-            order = np.random.RandomState(spec.split_seed % 2**32).permutation(len(names))
-            chosen = identities.take(order[has_pairs[order]][: max(2, int(len(names) * spec.val_fraction))])
-        else:
-            chosen = identities.filter(has_pairs)
-            chosen = tables.hold_out(chosen, spec, column="label", least=2)[1] if len(chosen) > 2 else chosen
-        held = pc.is_in(samples["label"], chosen["label"].combine_chunks())
-        return samples.filter(pc.invert(held)), samples.filter(held)
-
     def learn(self, dataset: Dataset) -> None:
         self.classes = tables.label_names(_identified(dataset.train))
-        self.spec = sides.settled(self.spec, self.classes)
+        self.input.keep_class_names_true(self.classes)
 
     def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
         if not training:
@@ -98,15 +134,6 @@ class Embedding(Task):
         samples = samples if self.spec.false_alarms else _identified(samples)
         labels = pc.index_in(samples["label"], pa.array(self.classes, pa.large_string())).fill_null(-1)
         return pa.table({"image": samples["image"], "label": labels.cast(pa.int64())})
-
-    def order(self, table: pa.Table, key: int) -> Sampler:
-        return IdentitySampler(
-            table["label"].to_numpy(), self.spec.batch, self.spec.per_identity, self.spec.false_alarms, key
-        )
-
-    def census(self, split: Split) -> dict[str, int]:
-        """Of training alone: the identities that are scored are others."""
-        return {} if "is_query" in split.table.column_names else tables.counted(split.table["label"], self.classes)
 
     def head(self, features: Features) -> nn.Module:
         return Head(self.spec, features.channels[-1], len(self.classes))
@@ -129,17 +156,17 @@ class Embedding(Task):
         features, labels = gathered["features"], gathered["label"]
         positive, negative = losses.hardest_distances(features, labels)
         plain = {"triplet": losses.soft_margin(positive, negative), "magnet": losses.magnet(features, labels)}
-        terms = {name: weight * each for name, each in plain.items() if (weight := getattr(self.spec, name))}
-        terms |= {f"plain_{name}": each for name, each in plain.items()}
+        terms = {name: weight * loss for name, loss in plain.items() if (weight := getattr(self.spec, name))}
+        terms |= {f"plain_{name}": loss for name, loss in plain.items()}
         terms |= {"hardest_positive": positive, "hardest_negative": negative.clamp(max=2)}
         terms["active"] = (plain["triplet"] >= 1e-5).float()
-        return {name: losses.of_anchors(each, labels) for name, each in terms.items()}
+        return {name: losses.of_anchors(values, labels) for name, values in terms.items()}
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         return Tally(rows={"features": outputs["features"], **{name: batch[name] for name in _PROTOCOL}})
 
     def metrics(self, tally: Tally) -> dict[str, float]:
-        entries, rows = _tracklets(tally)
+        entries, rows = tally.derived(_tracklets)
         queries, gallery = (entries[tally.rows[role][rows]] for role in ("is_query", "in_gallery"))
         scores = ranking.ranking_scores(queries, gallery) | ranking.suggested_threshold(queries, gallery)
         # Distractors share a label, but nobody asks for them.
@@ -151,37 +178,20 @@ class Embedding(Task):
             scores |= {f"rerank_{name}": again[name] for name in ("rank1", "map")}
         return scores
 
-    def errors(self, tally: Tally) -> Tensor:
-        """By how much a query is nearer to a wrong entry than to any good one."""
-        entries, rows = _tracklets(tally)
-        queries, in_gallery = (tally.rows[role][rows].nonzero()[:, 0] for role in ("is_query", "in_gallery"))
-        gallery, errors = entries[in_gallery], torch.full((len(tally),), -torch.inf)
-        for some in queries[drawing.spread(len(queries), _MOST_QUERIES_JUDGED)].split(256):
-            cosines, *kinds = ranking.compare(entries[some], gallery)
-            good, wrong = (torch.where(kind, cosines, -torch.inf).amax(1) for kind in kinds)
-            errors[rows[some]] = torch.where(good.isfinite(), wrong - good, -torch.inf)
-        return errors
-
     def preview(self, tally: Tally, look: Look) -> Image.Image:
         rankings = [tiles for _, tiles in _rankings(tally, look, _PREVIEW_QUERIES)]
         shown = min(map(len, rankings))
         return drawing.sheet([tile for tiles in rankings for tile in tiles[:shown]], shown)
 
-    def files(self, tally: Tally, look: Look) -> Iterator[tuple[str, bytes]]:
-        for row, tiles in _rankings(tally, look, len(tally)):
-            file = tally.split.table["image"][row].as_py()
-            name = f"{row:06d}-{posixpath.basename(file)}" if isinstance(file, str) else f"{row:06d}"
-            yield f"queries/{name}.png", png(drawing.sheet(tiles, len(tiles)))
-
 
 def _rankings(tally: Tally, look: Look, most: int) -> Iterator[tuple[int, list[Image.Image]]]:
     """Queries' rows, each with tiles of itself and of its nearest entries."""
-    entries, rows = _tracklets(tally)
+    entries, rows = tally.derived(_tracklets)
     queries, in_gallery = (tally.rows[role][rows].nonzero()[:, 0] for role in ("is_query", "in_gallery"))
     gallery = entries[in_gallery]
     shown = [int((rows == row).nonzero()) for row in tally.shown(most)] if tally.worst_first else None
     for query in shown or queries[drawing.spread(len(queries), most)].tolist():
-        cosines, good, wrong = (each[0] for each in ranking.compare(entries[[query]], gallery))
+        cosines, good, wrong = (matrix[0] for matrix in ranking.compare(entries[[query]], gallery))
         ranked = (
             torch.where(good | wrong, cosines, -torch.inf).topk(min(_PREVIEW_RANKS, int((good | wrong).sum()))).indices
         )

@@ -3,10 +3,11 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from raytrain.recipe.fields import Amount, BelowOne, Count, Fraction, Size
-from raytrain.recipe.task_spec import Augment, TaskSpec
+from raytrain.recipe.task_spec import Augment, Starter, TaskSpec
 
 
 class LanesSpec(TaskSpec):
+    starter = Starter(192 * 528, batch=4, epochs=12, weight=10, keys={"width": 64})
     default_augment = Augment(flip=0.5, scale=(0.95, 1.1), shift=0.02, rotate=2, brightness=0.1, contrast=0.25)
 
     size: Size = (288, 800)

@@ -15,7 +15,7 @@ from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.tasks import drawing, pixels, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
+from raytrain.tasks.base import Diagnostics, Look, Outputs, Tally, Task, declared
 from raytrain.tasks.lanes import official, points
 from raytrain.tasks.lanes.head import Head
 from raytrain.tasks.lanes.reporter import LaneReporter
@@ -26,8 +26,17 @@ _TUSIMPLE = ("accuracy", "fp", "fn")
 _TRUTH = ("frame", "points", "lane_count", "category", "rows")
 
 
+class LaneDiagnostics(Diagnostics):
+    def class_counts(self, split: Split) -> dict[str, int]:
+        return tables.counted(split.targets(np.arange(len(split)))["flags"].nonzero()[1], self.classes)
+
+    def confusion(self, tally: Tally) -> tuple[list[str], Tensor]:
+        return ["background", *self.classes], tally.sums["confusion"]
+
+
 class Lanes(Task):
     Spec = LanesSpec
+    Diagnostics = LaneDiagnostics
     Reporter = LaneReporter
     spec: LanesSpec
     replayable = True
@@ -45,11 +54,11 @@ class Lanes(Task):
         )
 
     def learn(self, dataset: Dataset) -> None:
-        self.classes, own = list(dataset.classes), dataset.train["points"].combine_chunks()
-        ys = own.flatten().flatten().to_numpy()[2::3]
+        self.classes, lanes = list(dataset.classes), dataset.train["points"].combine_chunks()
+        ys = lanes.flatten().flatten().to_numpy()[2::3]
         if not len(ys):
             raise InputError("no training image has a lane")
-        heights = array_of(dataset.train, "frame")[:, 0].repeat(own.value_lengths())
+        heights = array_of(dataset.train, "frame")[:, 0].repeat(lanes.value_lengths())
         self.rows_with_lanes = 2 + int(np.clip(1 - (ys / heights).min(), 0, 1 - 2 * points.GAP) / points.GAP)
 
     def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
@@ -68,9 +77,6 @@ class Lanes(Task):
         changes = mirrored[..., None] & (mask > 0) & (mask != IGNORE)
         mask = torch.where(changes, len(self.classes) + 1 - mask, mask)
         return batch | {"mask": mask, "flags": torch.where(mirrored, flags.flip(1), flags)}
-
-    def census(self, split: Split) -> dict[str, int]:
-        return tables.counted(split.targets(np.arange(len(split)))["flags"].nonzero()[1], self.classes)
 
     def head(self, features: Features) -> nn.Module:
         return Head(self.spec, features, len(self.classes))
@@ -101,10 +107,9 @@ class Lanes(Task):
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         served, terms, classes = _as_served(outputs), self.losses(outputs, batch), len(self.classes) + 1
-        on_host = {name: each.cpu().numpy() for name, each in (served | {name: batch[name] for name in _TRUTH}).items()}
-        figures = [
-            self._figures({name: each[index] for name, each in on_host.items()}) for index in range(len(batch["row"]))
-        ]
+        on_host = {name: (batch | served)[name].cpu().numpy() for name in (*served, *_TRUTH)}
+        samples = [{name: values[index] for name, values in on_host.items()} for index in range(len(batch["row"]))]
+        figures = list(map(self._figures, samples))
         rows = {"figures": torch.tensor(figures, dtype=torch.float64), "category": batch["category"]}
         confusion = pixels.count_pairs(batch["mask"], outputs["logits"].max(1).indices, classes, classes)
         return Tally({"confusion": confusion}, rows | {"loss": terms["segmentation"] + terms["existence"]})
@@ -118,11 +123,10 @@ class Lanes(Task):
             ys = np.trim_zeros(sample["rows"], "b")
             xs = list(points.tusimple_lanes(spec, maps, sample["exists"], frame, ys).values())
             true_xs = [np.array([{y: x for x, y in lane}.get(y, points.ABSENT) for y in ys]) for lane in truths]
-            found, tusimple = [points.as_points(each, ys) for each in xs], official.tusimple_figures(true_xs, xs, ys)  # type: ignore[assignment]
+            found, tusimple = [points.as_points(lane, ys) for lane in xs], official.tusimple_figures(true_xs, xs, ys)  # type: ignore[assignment]
         else:
-            found = list(
-                points.culane_lanes(spec, maps, sample["exists"], frame, spec.points or self.rows_with_lanes).values()
-            )
+            row_count = spec.points or self.rows_with_lanes
+            found = list(points.culane_lanes(spec, maps, sample["exists"], frame, row_count).values())
         return [*official.culane_counts(truths, found, frame, official.stroke_width(frame), spec.iou), *tusimple]
 
     def metrics(self, tally: Tally) -> dict[str, float]:
@@ -136,14 +140,11 @@ class Lanes(Task):
             "loss": tally.rows["loss"].double().mean().item(),
         }
 
-    def confusion(self, tally: Tally) -> tuple[list[str], Tensor]:
-        return ["background", *self.classes], tally.sums["confusion"]
-
     def preview(self, tally: Tally, look: Look) -> Image.Image:
         batch, outputs = look(tally.shown(6))
         reporter, served, tiles = LaneReporter(self), _as_served(outputs), []
         for index, (image, mask) in enumerate(zip(batch["image"].numpy(), batch["mask"].numpy(), strict=True)):
-            found = reporter.prediction({name: each[index].numpy() for name, each in served.items()}, self.spec.size)
+            found = reporter.prediction({name: served[name][index].numpy() for name in served}, self.spec.size)
             tiles.append(drawing.tile(drawing.tinted(image, mask, len(self.classes) + 1), "truth"))
             tiles.append(drawing.tile(np.asarray(reporter.draw(Image.fromarray(image), found)), "prediction"))
         return drawing.sheet(tiles, 4)

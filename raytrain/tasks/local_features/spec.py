@@ -3,13 +3,18 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from raytrain.recipe.fields import Amount, Count, Size
-from raytrain.recipe.task_spec import Augment, TaskSpec
+from raytrain.recipe.task_spec import Augment, Starter, TaskSpec
 
 Module = Literal["kp", "ori", "desc"]
+_USED = {"desc": ("desc",), "ori": ("ori", "desc"), "kp": ("kp",), "joint": ("kp", "ori", "desc")}
 _JITTER = {"scale", "shift", "rotate"}
 
 
 class LocalFeaturesSpec(TaskSpec):
+    starter = Starter(
+        None, 128, 4, 1e-2, keys={"size": [64, 64], "descriptor": "l2net", "width": 16, "loss": "hardest"}
+    )
+
     size: Size = (128, 128)
     """The size of a stored patch, 24 keypoint scales wide. The orientation and the descriptor see its central half."""
     batch: Count = 128
@@ -57,6 +62,18 @@ class LocalFeaturesSpec(TaskSpec):
     @property
     def trained(self) -> list[Module]:
         return self.finetune if self.subtask == "joint" else [self.subtask]
+
+    @property
+    def used(self) -> tuple[str, ...]:
+        return _USED[self.subtask]
+
+    @property
+    def frozen_modules(self) -> dict[str, bool]:
+        return {name: name in self.used for name in _USED["joint"] if name not in self.trained}
+
+    @property
+    def compares_batch(self) -> bool:
+        return self.loss == "hardest" and self.subtask in ("desc", "joint")
 
     @model_validator(mode="after")
     def _keys_fit_subtask(self) -> Self:

@@ -1,6 +1,7 @@
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +16,8 @@ from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
-from raytrain.tasks import drawing, pixels, sides, tables
-from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
+from raytrain.tasks import drawing, pixels, tables
+from raytrain.tasks.base import Diagnostics, Look, Outputs, Tally, Task, declared
 from raytrain.tasks.segmentation import losses, road_scores
 from raytrain.tasks.segmentation.class_values import values_by_recipe, values_in_masks
 from raytrain.tasks.segmentation.heads import Fcn8s, PyramidDecoder
@@ -24,8 +25,21 @@ from raytrain.tasks.segmentation.reporter import MaskReporter
 from raytrain.tasks.segmentation.spec import SegmentationSpec
 
 
+class MaskDiagnostics(Diagnostics):
+    def class_counts(self, split: Split) -> dict[str, int]:
+        """The images that show each."""
+        masks = split.without(["image"])
+        blocks = (masks.read(rows)["mask"] for rows in np.array_split(np.arange(len(split)), -(-len(split) // 64)))
+        shown = sum(np.bincount(mask.ravel(), minlength=IGNORE + 1) > 0 for block in blocks for mask in block)
+        return dict(zip(self.classes, np.asarray(shown).tolist(), strict=False))
+
+    def confusion(self, tally: Tally) -> tuple[Sequence[str], Tensor]:
+        return self.classes, tally.sums["confusion"]
+
+
 class Segmentation(Task):
     Spec = SegmentationSpec
+    Diagnostics = MaskDiagnostics
     Reporter = MaskReporter
     spec: SegmentationSpec
     replayable = True
@@ -47,14 +61,12 @@ class Segmentation(Task):
         super().__init__(spec)
         self.gathered = () if spec.loss == "cross_entropy" else ("overlaps",)
 
-    @classmethod
-    def recalled(cls, spec: Any, memory: Mapping[str, Any]) -> Self:
-        stated = values_by_recipe(spec.data, memory.get("classes", ()))
-        return super().recalled(spec, {"class_values": stated, **memory})
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        super().load_state_dict({"class_values": values_by_recipe(self.spec.data, saved.get("classes", ())), **saved})
 
     def learn(self, dataset: Dataset) -> None:
         self.classes = list(dataset.masks.classes if dataset.masks else ())
-        self.spec = sides.settled(self.spec, self.classes)
+        self.input.keep_class_names_true(self.classes)
         self.class_values = values_in_masks(dataset.masks) if dataset.masks else []
         if self.spec.class_weights and len(self.spec.class_weights) != len(self.classes):
             raise InputError(f"class_weights needs one number for each of the classes {some(self.classes, 20)}")
@@ -71,13 +83,6 @@ class Segmentation(Task):
             meanings = {value: ours.get(index, IGNORE) for value, index in coding.meanings.items()}
             coding = dataclasses.replace(coding, classes=tuple(classes), meanings=meanings)
         return {**super().decoders(dataset), "mask": MaskDecoder(self.spec.size, coding)}
-
-    def census(self, split: Split) -> dict[str, int]:
-        """The images that show it."""
-        masks = split.without(["image"])
-        blocks = (masks.read(rows)["mask"] for rows in np.array_split(np.arange(len(split)), -(-len(split) // 64)))
-        shown = sum(np.bincount(mask.ravel(), minlength=IGNORE + 1) > 0 for block in blocks for mask in block)
-        return dict(zip(self.classes, np.asarray(shown).tolist(), strict=False))
 
     def head(self, features: Features) -> nn.Module:
         if self.spec.head == "fcn8s":
@@ -105,7 +110,7 @@ class Segmentation(Task):
 
     def _cross_entropy(self, outputs: Outputs, batch: Batch) -> Tensor:
         logits, weights = outputs["logits"], self.spec.class_weights
-        weight = torch.stack([logits.new_full((), each) for each in weights]) if weights else None  # made on the device
+        weight = _on_device(tuple(weights), logits.device) if weights else None
         loss = functional.cross_entropy(logits, batch["mask"].long(), weight, ignore_index=IGNORE, reduction="none")
         return loss.sum((1, 2))
 
@@ -127,9 +132,6 @@ class Segmentation(Task):
             "loss": (tally.rows["loss"].double().sum() / confusion.sum()).item(),
         }
 
-    def confusion(self, tally: Tally) -> tuple[Sequence[str], Tensor]:
-        return self.classes, tally.sums["confusion"]
-
     def preview(self, tally: Tally, look: Look) -> Image.Image:
         batch, outputs = look(tally.shown(6))
         tiles = []
@@ -138,6 +140,12 @@ class Segmentation(Task):
             for caption, mask in (("truth", truth), ("prediction", guess)):
                 tiles.append(drawing.tile(drawing.tinted(grey, mask.numpy(), len(self.classes)), caption))
         return drawing.sheet(tiles, 4)
+
+
+@functools.cache
+def _on_device(weights: tuple[float, ...], device: torch.device) -> Tensor:
+    """Kept for good, since a CUDA graph reads it."""
+    return torch.stack([torch.full((), float(weight), device=device) for weight in weights])
 
 
 def foreground_histogram(truth: Tensor, probability: Tensor) -> Tensor:

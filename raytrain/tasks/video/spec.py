@@ -2,9 +2,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from raytrain.inputs.clips.spec import ClipSpec
 from raytrain.recipe.fields import BelowOne, Count, Fraction, Section, Size
-from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Data
-from raytrain.tasks.clips.spec import ClipSpec
+from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Data, Starter
 
 Fusion = Literal["avg", "last"]
 
@@ -30,6 +30,7 @@ class LstmSpec(Section):
 
 
 class VideoSpec(ClipSpec):
+    starter = Starter(120 * 160, batch=12, epochs=4, lr=1e-3, keys={"clip": 4, "stride": 8})
     default_augment = Augment(flip=AUTO_FLIP, scale=(1.0, 1.4), shift=0.08, brightness=0.1, contrast=0.2)
 
     size: Size = (120, 160)
@@ -60,13 +61,17 @@ class VideoSpec(ClipSpec):
     clip_fusion: Literal["avg", "last", "probabilities"] = "avg"
     """How the clips' logits become the video's."""
 
+    @property
+    def other_streams(self) -> dict[str, Stream]:
+        return {f"streams.{name}": stream for name, stream in self.streams.items()}
+
     @model_validator(mode="after")
     def _stages_fit(self) -> Self:
         if self.classifier == "lstm" and (self.clip == 1 or self.early_fusion):
             raise ValueError("the classifier lstm needs a clip of several frames, without early_fusion")
         if self.streams and self.input_fusion == "state" and (self.classifier != "lstm" or len(self.streams) > 1):
             raise ValueError("input_fusion: state needs the classifier lstm and one further stream")
-        if self.kind == "vectors" and any(each.kind != "vectors" for each in self.streams.values()):
+        if self.kind == "vectors" and any(stream.kind != "vectors" for stream in self.streams.values()):
             raise ValueError("make a stream of pictures the task's own data, and the vectors one of its streams")
         if self.eval_crops > 2 and not self.crop:
             raise ValueError(f"eval_crops: {self.eval_crops} needs a crop that is smaller than size")

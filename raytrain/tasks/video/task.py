@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.data.batch import Batch
+from raytrain.data.fields import Geometry
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
-from raytrain.plan.samplers import Sampler
-from raytrain.tasks import drawing, sides, tables
-from raytrain.tasks.base import Look, Outputs, Tally, declared
-from raytrain.tasks.clips import frames, sampling
+from raytrain.inputs.clips.input import ClipInput
+from raytrain.tasks import drawing, tables
+from raytrain.tasks.base import Diagnostics, Look, Outputs, Tally, declared
 from raytrain.tasks.clips.base import ClipTask
-from raytrain.tasks.labels import LabelReporter, confusion_of
+from raytrain.tasks.labels import LabelReporter, confusion_matrix
 from raytrain.tasks.reporting import Prediction
+from raytrain.tasks.splitters import GroupSplitter
 from raytrain.tasks.video import fusion
 from raytrain.tasks.video.head import Head
 from raytrain.tasks.video.spec import VideoSpec
@@ -34,9 +35,36 @@ class VideoReporter(LabelReporter):
         return self.prediction({"logits": logits, "probabilities": fusion.softmax(logits)}, (0, 0))
 
 
+class VideoInput(ClipInput):
+    def __init__(self, spec: VideoSpec, geometry: Mapping[str, Geometry]) -> None:
+        super().__init__(spec, geometry)
+        self.eval_crops = spec.eval_crops if self.uses_encoder else 1
+        self.eval_clips = 0 if spec.eval_clips == "all" else spec.eval_clips
+
+
+class VideoDiagnostics(Diagnostics):
+    def class_counts(self, split: Split) -> dict[str, int]:
+        return tables.counted(split.table["label"].filter(split.table["name"].is_valid()), self.classes)
+
+    def confusion(self, tally: Tally) -> tuple[list[str], Tensor]:
+        logits, labels = map(torch.tensor, tally.derived(self.task.by_video))
+        return self.classes, confusion_matrix(labels, logits.argmax(1), len(self.classes))
+
+    def files(self, tally: Tally, look: Look) -> Iterator[tuple[str, bytes]]:
+        """What `raytrain score fusion` reads."""
+        logits, labels = tally.derived(self.task.by_video)
+        names, classes = tally.split.table["name"].drop_null(), [self.classes[label] for label in labels]
+        columns, sink = {"name": names, "label": classes, "logits": list(logits)}, pa.BufferOutputStream()
+        pq.write_table(pa.table(columns, metadata={"classes": json.dumps(self.classes)}), sink)
+        yield "logits.parquet", sink.getvalue().to_pybytes()
+
+
 class Video(ClipTask):
     Spec = VideoSpec
+    Input = VideoInput
+    Diagnostics = VideoDiagnostics
     Reporter = VideoReporter
+    splitter = GroupSplitter(stratified=True)
     spec: VideoSpec
     replayable = True
     columns = ("image", "label", "frames")
@@ -44,16 +72,11 @@ class Video(ClipTask):
     metric_names = ("accuracy", "top5", "clip_accuracy", "loss")
     directions = declared(metric_names, falling=["loss"])
 
-    def __init__(self, spec: VideoSpec) -> None:
-        super().__init__(spec, spec.streams)
-        self.crops = spec.eval_crops if self.uses_encoder else 1
-        self.scored_count = 0 if spec.eval_clips == "all" else spec.eval_clips
-
     def learn(self, dataset: Dataset) -> None:
         self.classes = tables.label_names(_singly_labelled(dataset.train))
         if len(self.classes) < 2:
             raise InputError(f"video needs at least 2 classes, but the data has only {some(self.classes)}")
-        self.spec = sides.settled(self.spec, self.classes)
+        self.input.keep_class_names_true(self.classes)
         super().learn(dataset)
 
     def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
@@ -61,26 +84,21 @@ class Video(ClipTask):
         table = super().table(dataset, samples, training).drop_columns("captions")
         return table.append_column("label", labels.take(table["video"]))
 
-    def order(self, table: pa.Table, key: int) -> Sampler:
-        return sampling.Clips(self.spec, frames.lengths_of(table), key)
-
-    def census(self, split: Split) -> dict[str, int]:
-        return tables.counted(split.table["label"].filter(split.table["name"].is_valid()), self.classes)
-
     def head(self, features: Features) -> nn.Module:
         return Head(self.spec, self.stream_widths(features), len(self.classes))
 
     def outputs(self, head: nn.Module, maps: Maps, batch: Batch) -> Outputs:
-        crops = 1 if "draws" in batch else self.crops
-        steps = head(self.sequences(maps, batch, crops)).unflatten(0, (-1, crops))
-        every = steps.flatten(1, 2)
-        is_of_chances = self.spec.clip_fusion == "probabilities"
-        logits = every.softmax(2).mean(1).clamp(min=1e-30).log() if is_of_chances else every.mean(1)
-        return {"logits": logits, "steps": every}
+        return self._outputs(head, maps, batch, self.input.crop_count(maps, len(batch["row"])))
 
     def served(self, head: nn.Module, maps: Maps) -> Outputs:
-        logits = self.outputs(head, maps, {})["logits"]
+        logits = self._outputs(head, maps, {}, self.input.eval_crops)["logits"]
         return {"logits": logits, "probabilities": logits.softmax(1)}
+
+    def _outputs(self, head: nn.Module, maps: Maps, batch: Batch, crops: int) -> Outputs:
+        steps = head(self.input.sequences(maps, batch, crops)).unflatten(0, (-1, crops)).flatten(1, 2)
+        if self.spec.clip_fusion == "probabilities":
+            return {"logits": steps.softmax(2).mean(1).clamp(min=1e-30).log(), "steps": steps}
+        return {"logits": steps.mean(1), "steps": steps}
 
     def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         steps, labels = outputs["steps"].transpose(1, 2), batch["label"][:, :1]
@@ -94,14 +112,14 @@ class Video(ClipTask):
         rows = {name: batch[name][:, 0] for name in ("label", "video")}
         return Tally(rows=rows | {"logits": outputs["logits"], "loss": self.losses(outputs, batch)["cross_entropy"]})
 
-    def _by_video(self, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
+    def by_video(self, tally: Tally) -> tuple[np.ndarray, np.ndarray]:
         firsts = np.unique(tally.rows["video"].numpy(), return_index=True)[1]
         clips = np.split(tally.rows["logits"].numpy(), firsts[1:])
         labels = tally.rows["label"].numpy()[firsts]
-        return np.stack([fusion.fused_clips(each, self.spec.clip_fusion) for each in clips]), labels
+        return np.stack([fusion.fused_clips(logits, self.spec.clip_fusion) for logits in clips]), labels
 
     def metrics(self, tally: Tally) -> dict[str, float]:
-        logits, labels = self._by_video(tally)
+        logits, labels = tally.derived(self.by_video)
         return {
             "accuracy": fusion.top_accuracy(logits, labels),
             "top5": fusion.top_accuracy(logits, labels, 5),
@@ -110,25 +128,8 @@ class Video(ClipTask):
             "samples": len(labels),
         }
 
-    def confusion(self, tally: Tally) -> tuple[list[str], Tensor]:
-        logits, labels = map(torch.tensor, self._by_video(tally))
-        return confusion_of(labels, logits.argmax(1), self.classes)
-
-    def files(self, tally: Tally, look: Look) -> Iterator[tuple[str, bytes]]:
-        """What `raytrain score fusion` reads."""
-        logits, labels = self._by_video(tally)
-        columns = {
-            "name": tally.split.table["name"].drop_null(),
-            "label": [self.classes[each] for each in labels],
-            "logits": list(logits),
-        }
-        pq.write_table(
-            pa.table(columns, metadata={"classes": json.dumps(self.classes)}), sink := pa.BufferOutputStream()
-        )
-        yield "logits.parquet", sink.getvalue().to_pybytes()
-
     def preview(self, tally: Tally, look: Look) -> Image.Image | None:
-        if not self.uses_encoder:
+        if not self.input.uses_encoder:
             return None
         batch, outputs = look(tally.shown(_PREVIEW_CLIPS))
         shown, tiles = drawing.spread(self.spec.clip, _PREVIEW_FRAMES), []

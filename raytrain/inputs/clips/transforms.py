@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.data.augment import Augmenter, Normalizer
-from raytrain.data.batch import Batch
 from raytrain.recipe.task_spec import Augment, TaskSpec
 
 _NO_COLOUR = {"brightness": 0, "contrast": 0, "saturation": (0, 0), "hue": 0, "erase": 0}
@@ -35,11 +34,10 @@ class Crops(nn.Module):
         if self.count > 1:
             height, width = self.normalizer.centre or clips.shape[2:4]
             below, beside = clips.shape[2] - height, clips.shape[3] - width
-            places = [(below // 2, beside // 2), (0, 0), (0, beside), (below, 0), (below, beside)][
-                : 1 if self.count == 2 else 5
-            ]
+            corners = [(0, 0), (0, beside), (below, 0), (below, beside)] if self.count > 2 else []
+            places = [(below // 2, beside // 2), *corners]
             views = [clips[:, :, top : top + height, left : left + width] for top, left in places]
-            mirrors = [torch.where(self.is_flow_x, 255 - each, each).flip(3) for each in views if self.count % 2 == 0]  # type: ignore[arg-type]
+            mirrors = [torch.where(self.is_flow_x, 255 - view, view).flip(3) for view in views if self.count % 2 == 0]  # type: ignore[arg-type]
             clips = torch.stack(views + mirrors, 1)
         return self.normalizer(clips.flatten(0, -4))
 
@@ -54,12 +52,10 @@ class ClipAugmenter:
             Augmenter(spec.model_copy(update={"augment": changes[kind]}), {}, normalizer, device) for kind in kinds
         ]
 
-    def __call__(self, batch: Batch, resolution: float) -> Batch:
+    def __call__(self, images: Tensor, clip_draws: Tensor, resolution: float) -> Tensor:
         streams = []
-        for kind, augment, clips in zip(
-            self.kinds, self.augmenters, batch["image"].chunk(len(self.kinds), 1), strict=True
-        ):
-            draws = batch["draws"].repeat_interleave(clips.shape[1], 0)
+        for kind, augment, clips in zip(self.kinds, self.augmenters, images.chunk(len(self.kinds), 1), strict=True):
+            draws = clip_draws.repeat_interleave(clips.shape[1], 0)
             draws = torch.full_like(draws, 0.5) if kind == "spectrogram" else draws
             changed = augment({"image": clips.flatten(0, 1), "draws": draws}, resolution)
             frames = changed["image"]
@@ -68,4 +64,4 @@ class ClipAugmenter:
                 frames[:, 0] = torch.where(changed["mirrored"][:, None, None], turned, frames[:, 0])
             streams.append(frames.unflatten(0, clips.shape[:2]))
         frames = (streams[0] if len(streams) == 1 else torch.cat(streams, 1)).flatten(0, 1)
-        return batch | {"image": frames.contiguous(memory_format=torch.channels_last)}
+        return frames.contiguous(memory_format=torch.channels_last)

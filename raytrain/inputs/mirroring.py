@@ -13,8 +13,8 @@ _SIDED_WORD = re.compile(r"\b((left|right)(wards?|most)?|(anti|counter)?clockwis
 _OPPOSITES = ((r"left", "right"), (r"\bl\b", "r"))
 
 
-def settled(spec: S, classes: Collection[str]) -> S:
-    """Without the default mirror, if it would change a class. A chance that the user gave stays."""
+def without_wrong_flip(spec: S, classes: Collection[str]) -> S:
+    """Without the default flip, if it would change a class. A chance that the user gave stays."""
     if isinstance(spec.augment.flip, AutoFlip) and _name_a_side(classes):
         return spec.model_copy(update={"augment": spec.augment.model_copy(update={"flip": 0.0})})
     return spec

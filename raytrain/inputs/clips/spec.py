@@ -1,4 +1,4 @@
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -25,6 +25,11 @@ class ClipSpec(TaskSpec):
     @property
     def uses_encoder(self) -> bool:
         return self.kind != "vectors"
+
+    @property
+    def other_streams(self) -> dict[str, Any]:
+        """By their columns in the table, each with `data` and `kind`."""
+        return {}
 
     @model_validator(mode="after")
     def _clips_advance(self) -> Self:

@@ -1,13 +1,19 @@
 """Which frames make a clip. Frames count from 0 among those that the stride keeps."""
 
 import numpy as np
+import pyarrow as pa
 
+from raytrain.inputs.clips.spec import ClipSpec
 from raytrain.plan.seeds import Indices, mix, permute, uniform
-from raytrain.tasks.clips.spec import ClipSpec
+
+
+def video_lengths(table: pa.Table) -> Indices:
+    """The rows of each video."""
+    return np.bincount(table["video"].to_numpy())
 
 
 def clip_counts(spec: ClipSpec, lengths: Indices) -> Indices:
-    """How many clips each video gives in a pass."""
+    """How many clips each video gives in an epoch."""
     if spec.sampler == "iterative":
         return 1 + (lengths - spec.clip).clip(min=0) // (spec.clip + spec.gap)
     return np.full_like(lengths, spec.clips)
@@ -18,7 +24,7 @@ def frames_needed(spec: ClipSpec) -> int:
 
 
 def drawn_clip(spec: ClipSpec, length: int, number: int, key: int) -> Indices:
-    """A video's clip of that `number` in a pass. `key` is the video's own for that pass."""
+    """A video's clip of that `number` in an epoch. `key` is the video's for that epoch."""
     if length < spec.clip and spec.sampler == "rand_clips":
         return _from(length - spec.clip, spec)
     if length < spec.clip:
@@ -57,8 +63,8 @@ def _from(start: int, spec: ClipSpec) -> Indices:
     return np.arange(start, start + spec.clip).clip(min=0)
 
 
-class Clips:
-    """Every clip of every video once per pass, in a new order and from new places each pass.
+class ClipSampler:
+    """Every clip of every video once per epoch, in a new order and from new places each epoch.
 
     `visits` says how many clips each video gives; by default as the sampler has it.
     """
@@ -68,17 +74,17 @@ class Clips:
     def __init__(self, spec: ClipSpec, lengths: Indices, key: int, visits: Indices | None = None) -> None:
         self.spec, self.lengths, self.key, self.first_rows = spec, lengths, key, np.cumsum(lengths) - lengths
         self.ends = np.cumsum(clip_counts(spec, lengths) if visits is None else visits)
-        self.kind_count = int(self.ends[-1])
+        self.item_count = int(self.ends[-1])
 
-    def kinds(self, positions: Indices) -> Indices:
-        passes, index = np.divmod(positions, self.kind_count)
-        return permute(index, self.kind_count, mix(self.key, 2 * passes))
+    def items(self, positions: Indices) -> Indices:
+        epochs, index = np.divmod(positions, self.item_count)
+        return permute(index, self.item_count, mix(self.key, 2 * epochs))
 
     def rows(self, positions: Indices) -> Indices:
-        kinds = self.kinds(positions)
-        videos = np.searchsorted(self.ends, kinds, "right")
-        lengths, keys = self.lengths[videos], mix(mix(self.key, 2 * (positions // self.kind_count) + 1), videos)
-        numbers = kinds - np.append(0, self.ends)[videos]
+        items = self.items(positions)
+        videos = np.searchsorted(self.ends, items, "right")
+        lengths, keys = self.lengths[videos], mix(mix(self.key, 2 * (positions // self.item_count) + 1), videos)
+        numbers = items - np.append(0, self.ends)[videos]
         numbers = numbers % clip_counts(self.spec, lengths) if self.spec.sampler == "iterative" else numbers
-        clips = [drawn_clip(self.spec, *each) for each in zip(lengths.tolist(), numbers.tolist(), keys, strict=True)]
+        clips = [drawn_clip(self.spec, *clip) for clip in zip(lengths.tolist(), numbers.tolist(), keys, strict=True)]
         return np.asarray(self.first_rows[videos, None] + np.stack(clips))
