@@ -19,6 +19,8 @@ _COLOURS, _CORNERS = ("red", "green", "blue"), {"disc": 32, "triangle": 3}
 
 
 class MovingShapes(Format):
+    is_generated = True
+
     """Each also has a caption, such as `a red disc grows`."""
 
     samples: Annotated[Count, Field(le=100_000)] = 400

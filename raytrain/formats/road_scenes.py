@@ -22,6 +22,8 @@ _SUBPIXEL_BITS = 4
 
 
 class RoadScenes(Format):
+    is_generated = True
+
     """Half the scenes have vehicles that hide long stretches of the lanes; their category is `crowd`."""
 
     samples: Annotated[Count, Field(le=200_000)] = 3000

@@ -21,6 +21,8 @@ _CODING = MaskCoding(("background", *_CORNERS), {value: value for value in range
 
 
 class Shapes(Format):
+    is_generated = True
+
     samples: Annotated[Count, Field(le=200_000)] = 600
     """Training pictures."""
     val_samples: Annotated[Count, Field(le=200_000)] = 150

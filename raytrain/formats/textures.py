@@ -17,6 +17,8 @@ _SIDE = 192
 
 
 class Textures(Views, Format):
+    is_generated = True
+
     photos: Annotated[int, Field(ge=2, le=1000)] = 40
     """How many there are."""
 

@@ -20,6 +20,8 @@ from raytrain.recipe.updating import OwnOptimizer
 
 
 class DataSpec(Section):
+    is_generated: ClassVar[bool] = False
+    """Whether the keys alone decide the samples. Their encoded bytes also depend on libraries and processors."""
     opens_files: ClassVar[bool] = False
     """Whether reading the layout opens every file, and so finds the unreadable ones itself."""
 

@@ -20,7 +20,9 @@ def claim(run: RunFolder, job: Job, checkpoint: Checkpoint | None) -> None:
     if checkpoint and job.steps < checkpoint.state.step:
         raise InputError(f"{run} has done {checkpoint.state.step} steps, more than this recipe's {job.steps}")
     for name, data in job.data.items():
-        if checkpoint and (change := change_since(checkpoint.about["tasks"][name], data.stored())):
+        if not checkpoint or data.task.spec.data.is_generated:
+            continue
+        if change := change_since(checkpoint.about["tasks"][name], data.stored()):
             raise InputError(
                 f"tasks.{name}.data: {change} since {run} began, so it cannot resume "
                 f"exactly. Restore them, or start a new run from its weights with warm_start={run}"

@@ -40,6 +40,8 @@ def recalled_sides(
             return Sides(dataset.train, dataset.val)
         say(f"{is_leaked.sum():,} validation samples are left out, as in training, because a task trained on them.")
         return Sides(dataset.train, dataset.val.filter(~is_leaked))
+    if task.spec.data.is_generated:
+        return split_alone(task, dataset)
     if "held_out" in memory:
         held_out = _unpacked(memory["held_out"])
         if (is_held := np.isin(_sample_keys(task, dataset, dataset.train), held_out)).any():

@@ -146,3 +146,11 @@ def test_a_rewritten_parquet_file_is_not_taken_for_the_old_one(tmp_path):
     pq.write_table(table, tmp_path / "pets.parquet")
     with pytest.raises(InputError, match="held out cannot be found"):
         raytrain.evaluate(tmp_path / "run", quiet=True)
+
+
+def test_a_run_on_generated_data_resumes_and_is_scored_when_a_library_encodes_it_in_other_bytes(tmp_path, monkeypatch):
+    result = train(tmp_path, recipe({kind: task(kind) for kind in ("segmentation", "local_features")}, steps=2))
+    save = Image.Image.save
+    monkeypatch.setattr(Image.Image, "save", lambda *given, **_: save(*given, quality=90, optimize=True))
+    assert raytrain.evaluate(tmp_path, quiet=True) == {"step": 2, **result.metrics}
+    assert raytrain.resume(tmp_path, {"steps": 3}, workers=0, quiet=True).step == 3
