@@ -98,7 +98,7 @@ def test_predict_and_resume_see_images_as_the_run_did(tmp_path, monkeypatch):
     assert level_in_predict(tmp_path / "run") == [12]
     # A checkpoint without a rendering was trained on the high bytes, and stays with them.
     with monkeypatch.context() as older:
-        older.setattr(Task, "memory", lambda self: {"classes": self.classes})
+        older.setattr(Task, "state_dict", lambda self: {"classes": self.classes})
         train(run := tmp_path / "older", keys)
     assert level_in_predict(run) == [0]
     train(run, keys, ["steps=2"])

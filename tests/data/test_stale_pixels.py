@@ -113,5 +113,5 @@ class ConstantParts(PartsDecoder, Constant):
 @pytest.mark.parametrize("value", [300.0, 0.5, -1, np.nan])
 def test_a_decoders_values_are_not_wrapped_or_truncated(tmp_path, decoder, value):
     assert levels(split_of(tmp_path, decoder(255.0))) == [255, 255]
-    with pytest.raises(InputError, match=rf"a/0\.bmp: its decoder gave {value:g}, but pixels are whole numbers"):
+    with pytest.raises(InputError, match=rf"a/0\.bmp: its decoder gave {value:g}, but uint8 holds whole numbers"):
         split_of(tmp_path, decoder(value)).scan(1)
