@@ -112,7 +112,7 @@ def test_the_hardest_are_kept_as_they_were_scored_and_statistics_stay(kind):
         miner = trainer.step.miners["a"]
         batch = trainer.step.transforms["a"](miner.next_batch(0), 0)
         assert torch.equal(batch["image"], candidates["image"][kept])
-        figures = {name: value.item() for name, value in miner.figures.items()}
+        figures = {name.removeprefix("train/a/"): value.item() for name, value in miner.metrics.items()}
         assert figures == pytest.approx(
             {"mining_ratio": 3.5, "kept_loss": losses[kept].mean(), "candidate_loss": losses.mean()}, rel=1e-4
         )
