@@ -8,7 +8,7 @@ _DEFAULT_CEIL = 32
 
 def candidate_count(spec: Mining, batch: int, step: int, unit: int = 1) -> int:
     """`base` batches at first and one more every `spec.step` steps, in whole units (identities)."""
-    base, period, ceil = (value_at(each, step) for each in (spec.base, spec.step, spec.ceil))
+    base, period, ceil = (value_at(schedule, step) for schedule in (spec.base, spec.step, spec.ceil))
     if spec.schedule == "none" or period <= 0:
         return batch
     ceil = max(1, ceil or _DEFAULT_CEIL)

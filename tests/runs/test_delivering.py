@@ -12,6 +12,7 @@ from helpers import job_of, recipe, rows, save_image, task, train, trainer_of
 import raytrain
 from raytrain import InputError, registry
 from raytrain.checkpoint.train_state import TrainState
+from raytrain.evaluation.metrics import noise_of
 from raytrain.recipe.schema import Validation
 
 
@@ -21,7 +22,7 @@ def delivered(validations, counts):
     for state.step, scores in enumerate(validations, 1):
         metrics = {f"val/{name}/accuracy": score for name, score in zip(counts, scores, strict=True)}
         metrics |= {f"val/{name}/samples": count for name, count in counts.items()} | {"val/score": np.mean(scores)}
-        state.record(metrics, Validation(mode="max"), metrics.noise_of("val/score", metrics, tasks))
+        state.record(metrics, Validation(mode="max"), noise_of("val/score", metrics, tasks))
     return state.best_step
 
 
@@ -38,7 +39,7 @@ def test_two_equally_good_models_are_rarely_told_apart():
     for _ in range(1000):
         first, second = ((difficulty + 0.3 * chance.random(count) < 0.9).mean() for _ in range(2))
         metrics = {"val/shape/accuracy": first, "val/shape/samples": count}
-        wins += first - second > metrics.noise_of("val/score", metrics, tasks)
+        wins += first - second > noise_of("val/score", metrics, tasks)
     assert wins < 25
 
 

@@ -59,7 +59,7 @@ class Quadruples:
         point, keys, zeros = self.items(positions), mix(self.key, 2 * positions + 1), np.zeros_like(positions)
         other = (point + 1 + (uniform(keys, 0) * (self.item_count - 1)).astype(int)) % self.item_count
         views = [(point, zeros, keys), (point, zeros + 1, keys), (other, zeros, mix(keys, 1))][: self.per_sample]
-        rows = [self.sighted[self.views.rows(*each)] for each in views]
+        rows = [self.sighted[self.views.rows(*view)] for view in views]
         if self.per_sample == 4:
             rows.append(self.background[(uniform(keys, 2) * len(self.background)).astype(int)])
         return np.stack(rows, 1)
