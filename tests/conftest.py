@@ -43,7 +43,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
+def private_cache(tmp_path_factory):
     os.environ["RAYTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))  # holds the list of trusted code
 
@@ -56,7 +56,7 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def cluster(own_cache, tmp_path_factory):
+def cluster(private_cache, tmp_path_factory):
     """One Ray cluster for the whole session. Its CPUs hold four workers and their decoding."""
     pytest.importorskip("ray")
     from raytrain.cluster.session import ray_session

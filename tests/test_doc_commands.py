@@ -25,7 +25,7 @@ def commands_of(page):
     return [words for words in lines if words[0] in ("raytrain", "python")]
 
 
-PAGES = [each for each in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if commands_of(each)]
+PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if commands_of(page)]
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def shrinking(command, target):
     if command not in ("train", "check"):
         return []
     tasks = load_recipe(target).tasks
-    fewer = [f"tasks.{name}.data.{key}" for name, each in tasks.items() for key in FEWER.get(each.data.format, ())]
+    fewer = [f"tasks.{name}.data.{key}" for name, spec in tasks.items() for key in FEWER.get(spec.data.format, ())]
     return [*SHRUNK, *fewer, "--workers", "0"]
 
 

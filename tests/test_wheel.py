@@ -44,7 +44,7 @@ def installed(tmp_path_factory):
     Path(sysconfig.get_path("purelib", vars={"base": folder}), "borrowed.pth").write_text(site.getsitepackages()[0])
 
     def run(program, *arguments, cwd):
-        variables = {name: each for name, each in os.environ.items() if name != "PYTHONPATH"}
+        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         done = subprocess.run(
             [folder / "bin" / program, *arguments], cwd=cwd, env=variables, capture_output=True, text=True
         )
@@ -57,7 +57,9 @@ def installed(tmp_path_factory):
 def test_everything_that_ships_loads_by_name_from_the_wheel(installed, tmp_path):
     file, *counts = installed("python", "-c", EVERYTHING_BY_NAME, cwd=tmp_path).split()
     assert not Path(file).is_relative_to(ROOT)
-    assert counts == [str(len(list((ROOT / each).glob("*.yaml")))) for each in ("tasks", "tune_configs", "datasets")]
+    assert counts == [
+        str(len(list((ROOT / folder).glob("*.yaml")))) for folder in ("tasks", "tune_configs", "datasets")
+    ]
 
 
 def test_init_check_train_predict_and_export_on_real_photos(installed, real_data, tmp_path):

@@ -65,12 +65,12 @@ main()
     ids=["command", "no hook"],
 )
 def test_a_default_local_run_stays_local_and_leaves_nothing_behind(tmp_path, mlflow_client, program):
-    if [name for name, each in psutil.net_if_stats().items() if each.isup] != ["lo"]:
+    if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
         pytest.skip("runs only in a network namespace with nothing but loopback")
     (tmp_path / "sitecustomize.py").write_text(NO_WAY_OUT)
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe(steps=40, tracking={"mlflow": True})))
-    own = {"HOME": str(tmp_path), "PYTHONPATH": str(tmp_path), "ATTEMPTS": str(tmp_path / "attempts")}
-    variables = {name: os.environ[name] for name in ("PATH", "RAYTRAIN_CACHE")} | own
+    isolation = {"HOME": str(tmp_path), "PYTHONPATH": str(tmp_path), "ATTEMPTS": str(tmp_path / "attempts")}
+    variables = {name: os.environ[name] for name in ("PATH", "RAYTRAIN_CACHE")} | isolation
     # Apart from other tests' folders, and short enough for Ray's sockets.
     scratch = variables["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="", dir="/tmp")
     process = start(
@@ -80,17 +80,17 @@ def test_a_default_local_run_stays_local_and_leaves_nothing_behind(tmp_path, mlf
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
             children |= {psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)}
-        pids = {each.pid for each in children}
-        listening |= {each.laddr for each in psutil.net_connections() if each.status == "LISTEN" and each.pid in pids}
+        pids = {child.pid for child in children}
+        listening |= {link.laddr for link in psutil.net_connections() if link.status == "LISTEN" and link.pid in pids}
         time.sleep(0.3)
     status, output, errors = finish(process)
     assert (status, errors) == (0, "")
     assert "INFO" not in output
     assert len(listening) > 5
-    addresses = {ipaddress.ip_address(each.ip.removeprefix("::ffff:")) for each in listening}
-    assert [each for each in addresses if not each.is_loopback] == []
+    addresses = {ipaddress.ip_address(listener.ip.removeprefix("::ffff:")) for listener in listening}
+    assert [address for address in addresses if not address.is_loopback] == []
     assert not (tmp_path / "attempts").exists()
-    assert [each for each in psutil.wait_procs(children, 5)[1] if each.status() != psutil.STATUS_ZOMBIE] == []
+    assert [child for child in psutil.wait_procs(children, 5)[1] if child.status() != psutil.STATUS_ZOMBIE] == []
     assert os.listdir(scratch) == []
     os.rmdir(scratch)
 

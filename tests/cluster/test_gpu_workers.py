@@ -19,7 +19,7 @@ def assert_alike(expected, found):
     """GPUs agree only up to the order of sums, so the error is set against how far the kernels moved."""
     early, last, others = checkpoint(expected.folder, 4), weights(expected), weights(found)
     kernels = [name for name in last if last[name].ndim > 1]
-    change, error = (sum((each[name] - last[name]).square().sum() for name in kernels) for each in (early, others))
+    change, error = (sum((saved[name] - last[name]).square().sum() for name in kernels) for saved in (early, others))
     assert error.sqrt() < 0.2 * change.sqrt()
 
 

@@ -132,4 +132,4 @@ def test_the_supported_ray_has_every_hook(cluster):
     assert compat.is_flag_set("turn")
     compat.clear_flag("turn")
     assert not compat.is_flag_set("turn")
-    assert not [each for each in psutil.Process().children(True) if "dashboard.py" in " ".join(each.cmdline())]
+    assert not [child for child in psutil.Process().children(True) if "dashboard.py" in " ".join(child.cmdline())]

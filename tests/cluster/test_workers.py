@@ -41,9 +41,10 @@ def shared_recipe(notes):
 
 def samples_per_step(notes):
     passes = [[json.loads(line) for line in file.read_text().splitlines()] for file in notes.iterdir()]
-    each = GROUPS // len(passes)
+    per_step = GROUPS // len(passes)
     return [
-        sorted(pair for own in passes for group in own[each * step :][:each] for pair in group) for step in range(STEPS)
+        sorted(pair for worker in passes for group in worker[per_step * step :][:per_step] for pair in group)
+        for step in range(STEPS)
     ]
 
 

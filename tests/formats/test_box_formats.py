@@ -27,7 +27,7 @@ def write(root, kind):
         shapes = [(NAMES.index(label), a, b, c - a, d - b) for label, a, b, c, d in BOXES[name]]
         annotations += [{"image_id": name, "category_id": 10 + label, "bbox": box} for label, *box in shapes]
         if kind == "kitti_object":
-            (root / f"training/label_2/{name}.txt").write_text("\n".join(kitti_line(*each) for each in BOXES[name]))
+            (root / f"training/label_2/{name}.txt").write_text("\n".join(kitti_line(*box) for box in BOXES[name]))
         if kind == "yolo":
             lines = [
                 f"{c} {(x + w / 2) / width} {(y + h / 2) / height} {w / width} {h / height}" for c, x, y, w, h in shapes
@@ -60,7 +60,7 @@ def test_each_format_reads_the_same_boxes_however_it_was_saved(tmp_path, kind):
     write(tmp_path, kind)
     dataset = read(kind, tmp_path)
     assert (boxes(dataset.train), list(dataset.classes)) == (BOXES, NAMES)
-    assert dataset.train["frame"].to_pylist() == [list(each) for each in FRAMES.values()]
+    assert dataset.train["frame"].to_pylist() == [list(frame) for frame in FRAMES.values()]
     for file in [*tmp_path.rglob("*.txt"), *tmp_path.rglob("*.json")]:
         text = file.read_text() if kind == "coco" else file.read_text().replace(" ", "\t").lower()
         file.write_bytes(("\ufeff\r\n" + text.replace("\n", " \r\n\r\n")).encode())
@@ -185,7 +185,7 @@ def test_yolo_splits_as_roboflow_writes_them(tmp_path):
 def test_the_real_kitti_objects(real_data):
     dataset = read("kitti_object", real_data / "kitti_object", classes="Car")
     cars = [
-        sum(roles.count(Role.COUNTED) for roles in each["roles"].to_pylist()) for each in (dataset.train, dataset.val)
+        sum(roles.count(Role.COUNTED) for roles in split["roles"].to_pylist()) for split in (dataset.train, dataset.val)
     ]
     assert (len(dataset.train), len(dataset.val), cars) == (61, 20, [168, 75])
     assert len({tuple(frame) for frame in dataset.train["frame"].to_pylist()}) == 4

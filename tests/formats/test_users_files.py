@@ -116,8 +116,8 @@ def turned(tmp_path):
 
 def test_labels_stay_on_the_object_under_exif_rotation(turned):
     formats = {"segmentation": "mask_folder", "detection": "yolo"}
-    tasks = {kind: task(kind, data={"format": each, "root": turned}, size=[20, 40]) for kind, each in formats.items()}
-    masked, boxed = (each.train.read(np.array([0])) for each in job_of(recipe(tasks)).data.values())
+    tasks = {kind: task(kind, data={"format": name, "root": turned}, size=[20, 40]) for kind, name in formats.items()}
+    masked, boxed = (data.train.read(np.array([0])) for data in job_of(recipe(tasks)).data.values())
     assert np.array_equal(masked["image"][0, ..., 0] > 127, masked["mask"][0])
     assert boxed["boxes"].tolist() == [[[0, 0, 20, 10]]] and boxed["image"][0, :10, :20].min() > 200
 
@@ -238,7 +238,7 @@ def test_a_list_reads_back_however_it_was_saved(entries, separator, end, quote, 
 @given(some.lists(some.lists(some.tuples(*[some.floats(-999, 9999)] * 2), min_size=1)), some.sampled_from(" \t,;"))
 def test_lane_points_read_back(lanes, separator):
     text = "\r\n".join(separator.join(repr(value) for point in lane for value in point) for lane in lanes)
-    assert [each.tolist() for each in read_as(culane.read_lanes, text)] == [[*map(list, lane)] for lane in lanes]
+    assert [points.tolist() for points in read_as(culane.read_lanes, text)] == [[*map(list, lane)] for lane in lanes]
 
 
 @pytest.mark.parametrize("reader", READERS)

@@ -75,15 +75,15 @@ def test_results_inside_a_dataset_are_no_samples(tmp_path, mlflow_client):
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_closing_the_terminal_saves_the_run(tmp_path, workers):
     (tmp_path / "given.yaml").write_text(yaml.safe_dump(recipe(steps=10**6, every={"log": 1, "checkpoint": 10**6})))
-    terminal, own_end = pty.openpty()
+    terminal, child_end = pty.openpty()
 
     def as_from_a_terminal():
         signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
-        os.login_tty(own_end)
+        os.login_tty(child_end)
 
     command = [sys.executable, "-m", "raytrain", "train", "given.yaml", f"--workers={workers}", "--out=run"]
     process = subprocess.Popen(command, cwd=tmp_path, preexec_fn=as_from_a_terminal)
-    os.close(own_end)
+    os.close(child_end)
     os.set_blocking(terminal, False)
     try:
         wait_until(lambda: (tmp_path / "run/metrics.jsonl").exists() and (tmp_path / "run/metrics.jsonl").read_text())

@@ -52,7 +52,7 @@ REAL = {
 }
 
 
-@pytest.mark.parametrize(("format", "paths"), [(name, paths) for name, own in LAYOUTS.items() for paths in own])
+@pytest.mark.parametrize(("format", "paths"), [(name, paths) for name, layouts in LAYOUTS.items() for paths in layouts])
 def test_a_layout_is_recognised(tmp_path, format, paths):
     for path in paths.split():
         StoragePath.parse(tmp_path / path).write(b"")
@@ -60,9 +60,9 @@ def test_a_layout_is_recognised(tmp_path, format, paths):
 
 
 def test_init_knows_the_real_datasets(real_data, tmp_path):
-    written = load_recipe(raytrain.init([real_data / each for each in REAL], out=tmp_path / "all.yaml", quiet=True))
-    assert {name: (each.type, list(each.size)) for name, each in written.tasks.items()} == REAL
-    assert [each.data.root for each in written.tasks.values()] == [str(real_data / each) for each in REAL]
+    written = load_recipe(raytrain.init([real_data / name for name in REAL], out=tmp_path / "all.yaml", quiet=True))
+    assert {name: (spec.type, list(spec.size)) for name, spec in written.tasks.items()} == REAL
+    assert [spec.data.root for spec in written.tasks.values()] == [str(real_data / name) for name in REAL]
 
 
 def test_init_names_tasks_as_text_fits_the_batch_and_overwrites_nothing(tmp_path):
@@ -89,7 +89,7 @@ def test_list_describes_everything_that_ships(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = raytrain.catalogue(quiet=True)
     assert (list(found["types"]), list(found["formats"])) == (list(registry.TASK_TYPES), list(registry.FORMATS))
-    assert list(found["recipes"]) == sorted(each.stem for each in SHIPPED)
+    assert list(found["recipes"]) == sorted(file.stem for file in SHIPPED)
     assert [name for entries in found.values() for name, text in entries.items() if len(text) < 10] == []
 
 
@@ -154,7 +154,7 @@ def test_check_counts_draws_and_estimates_for_every_task_type(tmp_path):
     assert found.tasks["segmentation"].counts["train"] == shapes | {"background": 30}
     assert found.tasks["video"].counts["val"] == {"grows": 3, "shrinks": 2}
     assert found.tasks["lanes"].counts["train"]["lane2"] == 30
-    assert [own.leaks for own in found.tasks.values()] == [[]] * len(tasks)
+    assert [summary.leaks for summary in found.tasks.values()] == [[]] * len(tasks)
     assert all(np.std(Image.open(tmp_path / f"run-{kind}.png")) > 20 for kind in tasks)
     assert found.estimate.seconds > 0.1 and found.estimate.memory > 100 << 20
 

@@ -47,7 +47,7 @@ def predictor(run):
 
 
 def logged(run, step):
-    (row,) = [each for each in rows(run.folder) if each["step"] == step]
+    (row,) = [row for row in rows(run.folder) if row["step"] == step]
     return {name: value for name, value in row.items() if name == "step" or name.startswith("val/")}
 
 
@@ -70,12 +70,12 @@ def test_eval_and_predict_are_the_same_on_ray_workers(run, cluster, tmp_path):
     found = [
         raytrain.predict(run.folder, tmp_path / "in", out=tmp_path / str(n), workers=n, quiet=True) for n in (0, 2)
     ]
-    here, there = (pq.read_table(each.table) for each in found)
+    here, there = (pq.read_table(result.table) for result in found)
     assert (here.schema, here["name"], found[0].unreadable) == (there.schema, there["name"], found[1].unreadable)
     np.testing.assert_allclose(
         here["embedding/features"].to_pylist(), there["embedding/features"].to_pylist(), atol=1e-5
     )
-    assert sorted(each.name for each in tmp_path.glob("2/segmentation/*")) == ["0.png", "1.png", "3.png", "4.png"]
+    assert sorted(file.name for file in tmp_path.glob("2/segmentation/*")) == ["0.png", "1.png", "3.png", "4.png"]
     raytrain.predict(run.folder, tmp_path / "in/1.png", out=tmp_path / "2", overwrite=True, quiet=True)
     assert [file.name for file in tmp_path.glob("2/segmentation/*")] == ["1.png"]  # the workers recorded theirs
 
@@ -84,12 +84,12 @@ def test_eval_scores_other_splits_and_other_data_by_class_name(run, tmp_path):
     def samples(*overrides, **options):
         return raytrain.evaluate(run.folder, overrides, tasks=["classification"], quiet=True, **options)
 
-    assert [samples(split=each)["val/classification/samples"] for each in ("train", "all")] == [30, 51]
+    assert [samples(split=split)["val/classification/samples"] for split in ("train", "all")] == [30, 51]
     for split, labels in {"train": ["disc"], "test": ["triangle"]}.items():
         image_folder(tmp_path / split, labels, each=3)
     other = f"tasks.classification.data={{format: image_folder, root: {tmp_path}}}"
     guesses = raytrain.load(run.folder, tasks=["classification"])(sorted(tmp_path.glob("test/*/*")))
-    right = np.mean([each["classification"]["label"] == "triangle" for each in guesses])
+    right = np.mean([guess["classification"]["label"] == "triangle" for guess in guesses])
     assert samples(other, split="test")["val/classification/accuracy"] == right
     (tmp_path / "test/triangle").rename(tmp_path / "test/cat")
     with pytest.raises(InputError, match="classes that the training split lacks: cat"):
@@ -113,8 +113,8 @@ def test_a_predictor_takes_paths_images_and_arrays_in_any_number(predictor, tmp_
     assert one["segmentation"]["mask"].shape == (30, 70)
     assert len(one["detection"]["boxes"]) > 0 and (one["detection"]["boxes"] <= [70, 30, 70, 30]).all()
     many = [predictor(pixels), predictor(Image.fromarray(pixels).convert("RGBA")), *predictor(np.stack([pixels] * 3))]
-    for each in many:
-        np.testing.assert_allclose(each["embedding"]["features"], one["embedding"]["features"], atol=1e-5)
+    for prediction in many:
+        np.testing.assert_allclose(prediction["embedding"]["features"], one["embedding"]["features"], atol=1e-5)
     assert (predictor([]), predictor.draw(pixels, one).size) == ([], (70, 30))
     with pytest.raises(InputError, match="uint8 height x width x RGB, not float64"):
         predictor(pixels / 255)
@@ -153,7 +153,7 @@ def noise(shapes, count):
 def test_onnx_runtime_matches_the_model_for_every_task_type(run, predictor, tmp_path):
     exported = raytrain.export(run.folder, out=tmp_path / "model.onnx", quiet=True)
     session = onnxruntime.InferenceSession(exported.file)
-    shapes = {each.name: tuple(each.shape[1:]) for each in session.get_inputs()}
+    shapes = {port.name: tuple(port.shape[1:]) for port in session.get_inputs()}
     for count in (1, 5):
         images = noise(shapes.values(), count)
         expected = live_outputs(run, images)
@@ -167,7 +167,7 @@ def test_onnx_runtime_matches_the_model_for_every_task_type(run, predictor, tmp_
         "square",
         "triangle",
     ]
-    assert [each.name for each in tmp_path.iterdir()] == ["model.onnx"]
+    assert [file.name for file in tmp_path.iterdir()] == ["model.onnx"]
     assert str(Path(raytrain.__file__).parent).encode() not in Path(exported.file).read_bytes()
 
 
@@ -180,9 +180,9 @@ def test_the_deepsort_contract(run, tmp_path):
         onnx.TensorProto.UINT8,
         "features",
     )
-    assert [each.dim_param or each.dim_value for each in features.type.tensor_type.shape.dim] == ["batch", 16]
+    assert [dim.dim_param or dim.dim_value for dim in features.type.tensor_type.shape.dim] == ["batch", 16]
     rgb = save_image(tmp_path / "seq/img1/000002.png", size=(200, 300))
-    encoders, box = [raytrain.box_encoder(each) for each in (tmp_path / "m.onnx", run.folder)], (100, 50, 30, 100)
+    encoders, box = [raytrain.box_encoder(source) for source in (tmp_path / "m.onnx", run.folder)], (100, 50, 30, 100)
     expected = raytrain.load(run.folder, tasks=["embedding"])(rgb[50:150, 65:165])["embedding"]["features"]
     for encoder in encoders:
         np.testing.assert_allclose(encoder(rgb[..., ::-1], [box]), [expected], atol=1e-4)
@@ -247,7 +247,7 @@ def test_only_a_norm_that_alone_reads_its_convolution_is_folded():
     network, example = Two().eval(), torch.randn(1, 3, 4, 4)
     expected = network(example)
     fold_batch_norms(network, example)
-    assert [type(each).__name__ for each in network.norms] == ["Identity", "BatchNorm2d"]
+    assert [type(norm).__name__ for norm in network.norms] == ["Identity", "BatchNorm2d"]
     torch.testing.assert_close(network(example), expected)
 
 
@@ -262,12 +262,12 @@ def test_the_model_in_mlflow_loads_has_a_signature_and_can_be_registered(run, mo
     with monkeypatch.context() as patch:
         patch.setattr(sys, "path", list(sys.path))
         model = mlflow.pyfunc.load_model(f"models:/shapes/{version}")
-    shapes = {each.name: each.shape[1:] for each in model.metadata.signature.inputs.inputs}
+    shapes = {port.name: port.shape[1:] for port in model.metadata.signature.inputs.inputs}
     images = noise(shapes.values(), 2)
     found = model.predict({name: images[shape] for name, shape in shapes.items()})
     final = raytrain.load(Path(run.folder, run.weights))(images[48, 48, 3])
     np.testing.assert_allclose(
-        found["embedding_features"], [each["embedding"]["features"] for each in final], atol=1e-4
+        found["embedding_features"], [prediction["embedding"]["features"] for prediction in final], atol=1e-4
     )
     assert raytrain.evaluate(uri, quiet=True) == logged(run, run.best_step)
     with pytest.raises(InputError, match="cannot read runs:/abc"):
@@ -389,7 +389,9 @@ def test_a_watcher_beside_a_live_run_scores_every_checkpoint_once(tmp_path, mlfl
     assert (status, [row["step"] for row in printed]) == (0, [2, 4, 6, 8, 10, 12]), errors
     assert printed[2] == pytest.approx(logged(result, 6))
     history = mlflow_client.get_metric_history(result.mlflow_run_id, "eval/a/loss")
-    assert sorted((each.step, each.value) for each in history) == [(row["step"], row["val/a/loss"]) for row in printed]
+    assert sorted((point.step, point.value) for point in history) == [
+        (row["step"], row["val/a/loss"]) for row in printed
+    ]
     peak = max((6, 12), key=lambda step: logged(result, step)["val/score"])
     assert set(raytrain.inspect(out, quiet=True).checkpoints) == {peak, 12}
 

@@ -21,8 +21,11 @@ def sides(tasks, say=print):
     """Per task, the names of the files that it trains on and of those that it is scored on."""
     data = prepare_data(load_recipe(recipe(tasks)), say)
     return {
-        name: [{path.rpartition("/")[2] for path in split.table["image"].to_pylist()} for split in (own.train, own.val)]
-        for name, own in data.items()
+        name: [
+            {path.rpartition("/")[2] for path in split.table["image"].to_pylist()}
+            for split in (task_data.train, task_data.val)
+        ]
+        for name, task_data in data.items()
     }
 
 

@@ -35,7 +35,7 @@ def test_grids_are_covered_evenly():
     assert Sweep(recipe="demo", space=grids, trials=50).trial_count == 6
     sweep = Sweep(recipe="demo", space=grids | LR, trials=7)
     configs = [search.random_config(sweep.space, 0, trial) for trial in range(sweep.trial_count)]
-    assert sorted((each["x"], each["y"][0]) for each in configs) == sorted(
+    assert sorted((config["x"], config["y"][0]) for config in configs) == sorted(
         [(x, y) for x in (1, 2, 3) for y in (8, 9)] * 2
     )
 
@@ -49,7 +49,7 @@ def test_optuna_closes_in_where_random_search_does_not():
         config = search.optuna_config(SPACE, 0, trial, 40, scored)
         scored.append((config, merit(config)))
     by_chance = np.mean([merit(search.random_config(SPACE, 0, trial)) for trial in range(200)])
-    assert np.mean([each for _, each in scored[25:]]) > by_chance / 2
+    assert np.mean([score for _, score in scored[25:]]) > by_chance / 2
 
 
 def test_the_worst_quarter_and_the_failed_clone_the_best_quarter():

@@ -20,8 +20,8 @@ def tune(out, **keys):
 
 
 def is_clean():
-    groups = [each for each in ray.util.placement_group_table().values() if each["state"] != "REMOVED"]
-    alive = [each["ActorClassName"] for each in ray._private.state.actors().values() if each["State"] == "ALIVE"]
+    groups = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+    alive = [actor["ActorClassName"] for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"]
     ours = [name for name in alive if "Train" in name or "Trial" in name or "Synchronization" in name]
     return not groups and not ours and ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
 
@@ -39,7 +39,7 @@ def test_asha_stops_the_worse_survives_failures_and_tells_mlflow_the_truth(clust
 
     stored = json.loads((tmp_path / "sweep/result.json").read_text())
     assert (stored["best"]["config"], stored["best"]["score"]) == ({"optimizer.lr": 0.01}, result.trials[0].score)
-    assert all({"config", "score", "steps", "status"} <= each.keys() for each in stored["trials"])
+    assert all({"config", "score", "steps", "status"} <= trial.keys() for trial in stored["trials"])
     assert "optimizer.lr" in (tmp_path / "sweep/report.html").read_text()
     assert raytrain.check(tmp_path / "sweep/best.yaml", quiet=True).recipe.optimizer.lr == 0.01
 
@@ -91,7 +91,7 @@ def test_a_pbt_clone_continues_from_its_donor_with_mutated_values(cluster, tmp_p
     assert not differing(weights(replayed), checkpoint(folders[0], steps))
     learned = raytrain.check(tmp_path / "sweep/best.yaml", quiet=True).recipe.selection.weights["a"]
     assert [value_at(learned, step) for step, _ in result.best.history] == [
-        each["selection.weights.a"] for _, each in result.best.history
+        config["selection.weights.a"] for _, config in result.best.history
     ]
 
 
@@ -117,7 +117,7 @@ def test_a_killed_sweep_continues_without_repeating_finished_trials(tmp_path):
     wait_until((out / "trials/003/checkpoints/step-00000005/checkpoint.json").exists)
     process.send_signal(signal.SIGTERM)
     assert finish(process)[0] == 143
-    statuses = [each["status"] for each in json.loads((out / "result.json").read_text())["trials"]]
+    statuses = [trial["status"] for trial in json.loads((out / "result.json").read_text())["trials"]]
     assert statuses == ["finished"] * 3 + ["interrupted"]
 
     result = raytrain.tune(tmp_path / "sweep.yaml", out=out, quiet=True)

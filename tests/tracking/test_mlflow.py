@@ -38,7 +38,7 @@ def test_one_run_is_one_mlflow_run_with_each_step_once(tmp_path, mlflow_client):
     (run,) = mlflow_client.search_runs([mlflow_client.get_experiment_by_name("mine").experiment_id])
     assert (run.info.run_id, run.info.status) == (result.mlflow_run_id, "FINISHED")
     assert (run.data.params["tasks.shape.batch"], run.data.tags["steps"]) == ("8", "10")
-    assert [each.step for each in mlflow_client.get_metric_history(run.info.run_id, "train/shape/loss")] == [
+    assert [point.step for point in mlflow_client.get_metric_history(run.info.run_id, "train/shape/loss")] == [
         2,
         4,
         6,
@@ -73,7 +73,7 @@ def test_without_its_mlflow_server_a_run_finishes_and_later_catches_up(tmp_path,
     assert "MLflow is not up to date" in printed
     assert "hunter2" not in printed
     run_id = raytrain.resume(tmp_path / "run", quiet=True).mlflow_run_id
-    assert [each.step for each in mlflow_client.get_metric_history(run_id, "train/shape/loss")] == [2, 4, 6]
+    assert [point.step for point in mlflow_client.get_metric_history(run_id, "train/shape/loss")] == [2, 4, 6]
 
 
 def test_steps_that_are_trained_again_get_their_new_values(tmp_path, mlflow_client, without_model):
@@ -93,7 +93,7 @@ def test_a_copy_gets_a_run_of_its_own_and_a_moved_folder_keeps_its_run(tmp_path,
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
     (tmp_path / "link").symlink_to(tmp_path / "run")
     copy = raytrain.resume(tmp_path / "copy", ["steps=4"], quiet=True).mlflow_run_id
-    assert [len(history(mlflow_client, each, "train/shape/loss")) for each in (original, copy)] == [1, 2]
+    assert [len(history(mlflow_client, run_id, "train/shape/loss")) for run_id in (original, copy)] == [1, 2]
     assert raytrain.resume(tmp_path / "copy", quiet=True).mlflow_run_id == copy
     assert raytrain.resume(tmp_path / "link", quiet=True).mlflow_run_id == original
     (tmp_path / "run").rename(tmp_path / "moved")

@@ -53,14 +53,14 @@ def test_the_report_is_whole_and_users_text_stays_text(run, page):
     page.on("request", lambda request: requests.append(request.url))
     page.on("pageerror", lambda error: errors.append(error))
     page.goto(url := Path(run.folder, "report.html").as_uri())
-    assert ([each for each in requests if not each.startswith("data:")], errors, page.title()) == ([url], [], "run")
+    assert ([asked for asked in requests if not asked.startswith("data:")], errors, page.title()) == ([url], [], "run")
     assert page.locator("script, b").count() == 0
     assert page.locator(".confusion tr > th:first-child").all_text_contents()[1:] == CLASSES
-    counts = [int(each) for each in page.locator(".confusion td").all_text_contents()]
+    counts = [int(cell) for cell in page.locator(".confusion td").all_text_contents()]
     assert (sum(counts), (counts[0] + counts[3]) / 6) == (6, pytest.approx(run.metrics["val/kind/accuracy"]))
     for text in ("share of the steps", "mining ratio", "worst validation", "bottleneck", "images/<b>", "ap50/mAP@0.5"):
         expect(page.get_by_text(text).first).to_be_visible()
-    assert page.evaluate("[...document.images].map(each => each.naturalWidth > 0)") == [True] * 4
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
 
 
 def test_mlflows_own_page_shows_the_run(run, page, mlflow_template):
@@ -101,4 +101,4 @@ def test_a_profile_adds_up_names_the_slow_task_and_leaves_a_trace(tmp_path, caps
     assert times["slow", "forward"] > 200 and times["quick", "mining"] > 0 and ("slow", "mining") not in times
     assert sum(times.values()) <= max(row["speed/step_ms"] for row in rows(tmp_path))
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [each.get("name") for each in events].count("backward/slow") == 3
+    assert [event.get("name") for event in events].count("backward/slow") == 3
