@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # A prefix for the commands that start Ray or MLflow, such as a wrapper that takes the network away.
 RUN ?=
+# The tests start many processes, which would each compile raytrain anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test test-slow test-gpu lint bench bench-gpu bench-parts drills
 

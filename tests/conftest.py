@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -18,6 +19,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).pare
 # The tests run in two processes on as many cores, where a thread that spins while it waits would stall the other.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["OMP_NUM_THREADS"] = "1"
+# Ray gives its workers a low priority, so that on a busy machine they would hardly run.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
 def pytest_configure(config):
@@ -32,6 +35,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ray" if "cluster" in item.fixturenames else item.path.stem))
     items.sort(key=lambda item: "cluster" not in item.fixturenames)
+
+
+def pytest_collection_finish():
+    """The garbage collector need not walk through the imported libraries again and again."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

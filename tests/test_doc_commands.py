@@ -69,6 +69,7 @@ def shrinking(command, target):
     return [*SHRUNK, *fewer, "--workers", "0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_commands_succeed(page, users_folder):
     for name, text in re.findall(r"(?s)```yaml\n# (\S+\.yaml)\n(.*?)```", page.read_text()):

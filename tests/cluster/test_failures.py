@@ -59,20 +59,25 @@ main()
 """
 
 
-@pytest.mark.parametrize(
-    "program",
-    [("-m", "raytrain"), pytest.param(("-c", WITHOUT_THE_HOOK), marks=pytest.mark.slow)],
-    ids=["command", "no hook"],
-)
-def test_a_default_local_run_stays_local_and_leaves_nothing_behind(tmp_path, mlflow_client, program):
+@pytest.fixture
+def watched_environment(tmp_path):
+    """Variables with which a process notes in `tmp_path / "attempts"` what it tried to reach."""
     if [name for name, interface in psutil.net_if_stats().items() if interface.isup] != ["lo"]:
         pytest.skip("runs only in a network namespace with nothing but loopback")
     (tmp_path / "sitecustomize.py").write_text(NO_WAY_OUT)
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe(steps=40, tracking={"mlflow": True})))
     isolation = {"HOME": str(tmp_path), "PYTHONPATH": str(tmp_path), "ATTEMPTS": str(tmp_path / "attempts")}
-    variables = {name: os.environ[name] for name in ("PATH", "RAYTRAIN_CACHE")} | isolation
+    return {name: os.environ[name] for name in ("PATH", "RAYTRAIN_CACHE", "RAY_worker_niceness")} | isolation
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", [("-m", "raytrain"), ("-c", WITHOUT_THE_HOOK)], ids=["command", "no hook"])
+def test_a_default_local_run_stays_local_and_leaves_nothing_behind(
+    tmp_path, mlflow_client, watched_environment, program
+):
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe(steps=40, tracking={"mlflow": True})))
     # Apart from other tests' folders, and short enough for Ray's sockets.
-    scratch = variables["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="", dir="/tmp")
+    scratch = tempfile.mkdtemp(prefix="", dir="/tmp")
+    variables = watched_environment | {"RAY_TMPDIR": scratch}
     process = start(
         "train", tmp_path / "recipe.yaml", "--workers", 2, "--out", tmp_path / "run", program=program, env=variables
     )
@@ -94,9 +99,12 @@ def test_a_default_local_run_stays_local_and_leaves_nothing_behind(tmp_path, mlf
     assert os.listdir(scratch) == []
     os.rmdir(scratch)
 
+
+@pytest.mark.slow
+def test_rays_look_up_of_the_cloud_provider_would_be_noticed(tmp_path, watched_environment):
     look_up = "from ray._common.usage.usage_lib import get_cloud_from_metadata_requests as look_up; look_up()"
-    subprocess.run([sys.executable, "-c", look_up], env=variables, check=True)
-    assert "169.254.169.254" in (tmp_path / "attempts").read_text()  # so the look-up would have been seen
+    subprocess.run([sys.executable, "-c", look_up], env=watched_environment, check=True)
+    assert "169.254.169.254" in (tmp_path / "attempts").read_text()
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):

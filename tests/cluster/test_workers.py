@@ -1,7 +1,9 @@
 """The promises, on real Ray Train workers fed by Ray Data."""
 
+import functools
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from helpers import (
@@ -24,6 +26,7 @@ from raytrain.devices import CPU, inference_batch
 from raytrain.plan.sharding import whole_batches
 
 STEPS, GROUPS = 8, 4
+WORKER_COUNTS = [pytest.param(1, marks=pytest.mark.slow), 2, pytest.param(4, marks=pytest.mark.slow)]
 SPREAD = ("classification", "embedding", "segmentation")
 
 
@@ -49,26 +52,27 @@ def samples_per_step(notes):
 
 
 @pytest.fixture(scope="module")
-def runs(cluster, tmp_path_factory):
-    found = {}
-    for workers in (0, 1, 2, 4):
+def run_on(cluster, tmp_path_factory):
+    """The shared recipe's result and samples on a number of workers. It is trained when a test first asks."""
+
+    @functools.cache
+    def run(workers):
         notes = tmp_path_factory.mktemp("notes")
-        found[workers] = (
-            train(tmp_path_factory.mktemp("run"), shared_recipe(notes), workers=workers),
-            samples_per_step(notes),
-        )
-    return found
+        result = train(tmp_path_factory.mktemp("run"), shared_recipe(notes), workers=workers)
+        return SimpleNamespace(result=result, samples=samples_per_step(notes))
+
+    return run
 
 
-@pytest.mark.parametrize("workers", [1, 2, 4])
-def test_every_step_has_the_same_samples_and_augmentation(runs, workers):
-    assert runs[workers][1] == runs[0][1]
-    assert [len(samples) for samples in runs[workers][1]] == [16] * STEPS
+@pytest.mark.parametrize("workers", WORKER_COUNTS)
+def test_every_step_has_the_same_samples_and_augmentation(run_on, workers):
+    assert run_on(workers).samples == run_on(0).samples
+    assert [len(samples) for samples in run_on(workers).samples] == [16] * STEPS
 
 
-@pytest.mark.parametrize("workers", [1, 2, 4])
-def test_with_micro_batches_weights_are_bit_equal_on_any_number_of_workers(runs, workers):
-    alone, shared = runs[0][0], runs[workers][0]
+@pytest.mark.parametrize("workers", WORKER_COUNTS)
+def test_with_micro_batches_weights_are_bit_equal_on_any_number_of_workers(run_on, workers):
+    alone, shared = run_on(0).result, run_on(workers).result
     assert not differing(weights(alone), weights(shared))
     assert largest_difference(checkpoint(alone.folder, 4), weights(alone)) > 1e-2
     for expected, found in zip(rows(alone.folder), rows(shared.folder), strict=True):
@@ -76,15 +80,17 @@ def test_with_micro_batches_weights_are_bit_equal_on_any_number_of_workers(runs,
         assert [found[name] for name in losses] == pytest.approx([expected[name] for name in losses], rel=1e-5)
 
 
-def test_four_workers_validate_uneven_and_empty_shares_exactly(runs):
-    metrics, batch = runs[4][0].metrics, inference_batch(300 * 300, CPU)
+@pytest.mark.slow
+def test_four_workers_validate_uneven_and_empty_shares_exactly(run_on):
+    metrics, batch = run_on(4).result.metrics, inference_batch(300 * 300, CPU)
     assert [len(whole_batches(21, batch, rank, 4)) for rank in range(4)] == [5, 5, 5, 6]
     assert [metrics[f"val/{name}/samples"] for name in (*SPREAD, "detection")] == [21, 21, 21, 5]
-    assert metrics == pytest.approx(runs[0][0].metrics, abs=1e-5)
+    assert metrics == pytest.approx(run_on(0).result.metrics, abs=1e-5)
 
 
-def test_a_run_resumes_on_another_number_of_workers(runs):
-    result = runs[4][0]
+@pytest.mark.slow
+def test_a_run_resumes_on_another_number_of_workers(run_on):
+    result = run_on(4).result
     expected = weights(result)
     Path(result.folder, result.weights).unlink()
     assert not differing(weights(raytrain.resume(result.folder, workers=0, quiet=True)), expected)
@@ -105,6 +111,7 @@ def unbroken(cluster, tmp_path_factory):
     return keys, orders, train(tmp_path_factory.mktemp("run"), keys, workers=2)
 
 
+@pytest.mark.slow
 def test_an_idle_head_is_unchanged(unbroken):
     keys, _, result = unbroken
     first, early, last = job_of(keys).initial_weights, checkpoint(result.folder, 4), weights(result)
@@ -113,6 +120,7 @@ def test_an_idle_head_is_unchanged(unbroken):
     assert not [name for name in differing(early, last) if ".early." in name]
 
 
+@pytest.mark.slow
 def test_weights_are_bit_equal_after_a_worker_is_killed(unbroken, tmp_path):
     keys, orders, expected = unbroken
     (orders / "kill-11").touch()
@@ -122,6 +130,7 @@ def test_weights_are_bit_equal_after_a_worker_is_killed(unbroken, tmp_path):
     assert untimed_rows(tmp_path) == untimed_rows(expected.folder)
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_worker_skips_the_step_on_all_and_a_bug_fails_once(cluster, tmp_path):
     (tmp_path / "raise-9").touch()
     keys = recipe(
@@ -137,6 +146,7 @@ def test_a_nan_on_one_worker_skips_the_step_on_all_and_a_bug_fails_once(cluster,
     assert all(value.isfinite().all() for value in checkpoint(tmp_path / "run", 4).values())
 
 
+@pytest.mark.slow
 def test_an_image_that_ray_data_cannot_read_is_bad_input(cluster, tmp_path):
     keys = recipe({"a": task("classification", data=image_folder(tmp_path / "pets"))}, cache_gb=0)
     (tmp_path / "pets/cat/3.png").write_text("not an image")

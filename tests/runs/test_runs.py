@@ -65,9 +65,6 @@ def test_check_reads_the_data_and_trains_nothing(tmp_path, monkeypatch):
     [
         (["train", "demo", "step=3"], "did you mean 'steps'"),
         (["train", "dmeo"], "did you mean 'demo'"),
-        (["train", "reid", "tasks.people.data.root=nowhere"], "nowhere is not a folder"),
-        (["train", "demo", "--workers", 3], "3 workers cannot share a batch of 32"),
-        (["train", "demo", "--workers", 4096], "4096 workers can never be scheduled"),
         (["resume", "nowhere"], "not a run folder"),
         (["inspect", "."], "not a run folder"),
     ],
@@ -81,26 +78,48 @@ def test_bad_input_has_status_2_and_no_traceback(tmp_path, arguments, message):
 
 
 @pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["reid", "tasks.people.data.root=nowhere"], "nowhere is not a folder"),
+        (["demo", "--workers", 3], "3 workers cannot share a batch of 32"),
+        (["demo", "--workers", 4096], "4096 workers can never be scheduled"),
+    ],
+)
+def test_bad_input_that_shows_after_the_recipe_is_read_has_status_2_too(tmp_path, monkeypatch, arguments, message):
+    """In this process, since another would spend seconds on importing torch."""
+    monkeypatch.chdir(tmp_path)
+    done = command("train", *arguments)
+    assert (done.exit_code, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def imported_packages(import_profile):
+    return {line.split("|")[-1].strip().split(".")[0] for line in import_profile.splitlines()}
+
+
+@pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
         (["--help"], {"torch", "ray", "mlflow", "numpy", "pyarrow", "yaml"}),
         (["train", "demo", "step=3"], {"torch", "ray", "mlflow"}),
-        (["train", "given.yaml", "--workers", "0"], {"ray", "mlflow"}),
     ],
 )
 def test_what_is_not_needed_is_not_imported(tmp_path, arguments, unwanted):
-    recipe_file(tmp_path, recipe())
     _, _, errors = finish(start(*arguments, cwd=tmp_path, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}))
-    imported = {line.split("|")[-1].strip().split(".")[0] for line in errors.splitlines()}
+    imported = imported_packages(errors)
     assert "raytrain" in imported
     assert not imported & unwanted
-    assert bool(list(tmp_path.glob("runs/*/result.json"))) == ("given.yaml" in arguments)
+    assert not list(tmp_path.glob("runs/*/result.json"))
 
 
-def test_a_terminal_gets_a_live_display(tmp_path):
+def test_a_run_in_a_terminal_gets_a_live_display_and_imports_neither_ray_nor_mlflow(tmp_path):
     reading, writing = pty.openpty()
     arguments = [sys.executable, "-m", "raytrain", "train", recipe_file(tmp_path, recipe()), "--workers", "0"]
-    process = subprocess.Popen(arguments, cwd=tmp_path, stdout=writing, env=os.environ | {"TERM": "xterm"})
+    variables = os.environ | {"TERM": "xterm", "PYTHONPROFILEIMPORTTIME": "1"}
+    with (tmp_path / "imports.txt").open("w") as errors:
+        process = subprocess.Popen(arguments, cwd=tmp_path, stdout=writing, stderr=errors, env=variables)
     os.close(writing)
     shown = b""
     with open(reading, "rb", buffering=0) as terminal:
@@ -109,6 +128,9 @@ def test_a_terminal_gets_a_live_display(tmp_path):
     assert process.wait() == 0
     assert "━" in shown.decode()
     assert b"waiting for data" in shown
+    assert list(tmp_path.glob("runs/*/result.json"))
+    imported = imported_packages((tmp_path / "imports.txt").read_text())
+    assert imported & {"raytrain", "ray", "mlflow"} == {"raytrain"}
 
 
 def test_a_kill_and_an_interrupt_both_resume_exactly(tmp_path):

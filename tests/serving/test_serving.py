@@ -62,6 +62,7 @@ def test_eval_repeats_what_training_logged(run):
     assert raytrain.evaluate(Path(run.folder, run.weights), quiet=True) == logged(run, 12)
 
 
+@pytest.mark.slow
 def test_eval_and_predict_are_the_same_on_ray_workers(run, cluster, tmp_path):
     assert raytrain.evaluate(run.folder, workers=2, quiet=True) == pytest.approx(logged(run, run.best_step), abs=1e-6)
     for index in range(5):

@@ -52,6 +52,7 @@ def test_asha_stops_the_worse_survives_failures_and_tells_mlflow_the_truth(clust
     assert children["trial 0"].data.metrics["val/a/miou"] == result.best.metrics["val/a/miou"]
 
 
+@pytest.mark.slow
 def test_asha_leaves_no_worker_of_a_stopped_trial_behind(cluster, tmp_path):
     base = recipe({"a": task("probes:Probe", pause=0.02)}, steps=60, every={"validate": 20})
     space = {"optimizer.lr": {"grid": [1e-2, 1e-9]}}
@@ -61,7 +62,7 @@ def test_asha_leaves_no_worker_of_a_stopped_trial_behind(cluster, tmp_path):
     wait_until(is_clean, 20)
 
 
-@pytest.mark.parametrize(("workers", "steps"), [(1, 12), (2, 8)])
+@pytest.mark.parametrize(("workers", "steps"), [(1, 12), pytest.param(2, 8, marks=pytest.mark.slow)])
 def test_a_pbt_clone_continues_from_its_donor_with_mutated_values(cluster, tmp_path, workers, steps):
     mining = {"schedule": "smooth", "step": 100}
     tasks = {"a": task("classification", micro_batch=4, mining=mining), "b": task("segmentation", micro_batch=4)}
@@ -95,6 +96,7 @@ def test_a_pbt_clone_continues_from_its_donor_with_mutated_values(cluster, tmp_p
     ]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_continues_without_repeating_finished_trials(tmp_path):
     base = recipe({"a": task("probes:Probe", pause=0.03)}, steps=30, every={"checkpoint": 5})
     keys = {

@@ -63,6 +63,7 @@ def test_the_report_is_whole_and_users_text_stays_text(run, page):
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
 
 
+@pytest.mark.slow
 def test_mlflows_own_page_shows_the_run(run, page, mlflow_template):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
