@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import ENCODER, recipe, task
 
+from drills.rig import wait_until
 from raytrain import InputError, host
 from raytrain.cluster import compat, resources
 from raytrain.cluster.backend import Rendezvous, interface_of
@@ -125,6 +126,7 @@ def test_each_hook_has_a_safe_answer_when_it_is_missing(monkeypatch):
 
 
 def test_the_supported_ray_has_every_hook(cluster):
+    wait_until(lambda: compat.autoscaler().is_absent, 60, pause=0.1)  # a new cluster has no report yet
     assert compat.autoscaler.__wrapped__().is_absent
     assert compat.draining_nodes.__wrapped__() == set()
     assert not compat._has_dashboard.__wrapped__()

@@ -65,6 +65,7 @@ def test_check_reads_the_data_and_trains_nothing(tmp_path, monkeypatch):
     [
         (["train", "demo", "step=3"], "did you mean 'steps'"),
         (["train", "dmeo"], "did you mean 'demo'"),
+        (["train", "demo", "--workers", 4096], "4096 workers can never be scheduled"),
         (["resume", "nowhere"], "not a run folder"),
         (["inspect", "."], "not a run folder"),
     ],
@@ -82,7 +83,6 @@ def test_bad_input_has_status_2_and_no_traceback(tmp_path, arguments, message):
     [
         (["reid", "tasks.people.data.root=nowhere"], "nowhere is not a folder"),
         (["demo", "--workers", 3], "3 workers cannot share a batch of 32"),
-        (["demo", "--workers", 4096], "4096 workers can never be scheduled"),
     ],
 )
 def test_bad_input_that_shows_after_the_recipe_is_read_has_status_2_too(tmp_path, monkeypatch, arguments, message):
