@@ -15,7 +15,7 @@ from benchmarks import contestants, generated
 from benchmarks.table import heading, ratio, row, spread
 from raytrain.host import core_count
 
-TARGETS, MOST_WAITING = {"resnet18": 3, "resnet50": 2}, 0.03
+TARGETS, MAX_WAITING = {"resnet18": 3, "resnet50": 2}, 0.03
 WARM_UP, LOG = 40, 10
 
 
@@ -42,7 +42,7 @@ def report(name: str, keys: dict, theirs: list[contestants.Run], ours: list[cont
     target = TARGETS[keys["encoder"]]
     waiting = statistics.fmean(row["speed/data_wait"] for run in ours for row in run.rows if row["step"] > WARM_UP)
     cells = [*(spread(each, 1) for each in times), ratio(*times, target), f"{target}x"]
-    cells += [f"{waiting:.1%}" if waiting < MOST_WAITING else f"**{waiting:.1%}**"]
+    cells += [f"{waiting:.1%}" if waiting < MAX_WAITING else f"**{waiting:.1%}**"]
     row(name, *cells, f"{theirs[0].last_loss:.3f}; {ours[0].last_loss:.3f}")
 
 

@@ -21,7 +21,7 @@ from raytrain.engine.trainer import Trainer
 from raytrain.recipe.loading import load_recipe
 from raytrain.splits import datasets
 
-MOST_RATIO, WARM_UP, STEPS = 1.5, 40, 400
+MAX_RATIO, WARM_UP, STEPS = 1.5, 40, 400
 RECIPE = {
     "steps": WARM_UP + STEPS + 1,
     "encoder": {"model": "resnet10t", "options": {"channels": [8, 8, 16, 16], "stem_width": 8}},
@@ -60,4 +60,4 @@ if __name__ == "__main__":
         sys.exit("This benchmark needs a CUDA device.")
     one, two = timed(1, count), timed(2, count)
     print(f"{torch.cuda.get_device_name()} x {min(2, count)}: {one:.2f} ms on one worker, {two:.2f} on two")
-    print(f"{two / one:.2f}x; the target is at most {MOST_RATIO}x")
+    print(f"{two / one:.2f}x; the target is at most {MAX_RATIO}x")

@@ -9,7 +9,7 @@ from raytrain.host import core_count, keep_freed_memory
 from raytrain.recipe.schema import Recipe
 
 CPU = torch.device("cpu")
-_MOST_STEADY_THREADS = 8
+_MAX_STEADY_THREADS = 8
 _LARGEST_INFERENCE_BATCH = 256
 _STEPS_THAT_REPAY_COMPILING = 20_000
 
@@ -39,7 +39,7 @@ def is_exact(recipe: Recipe, device: torch.device) -> bool:
 
 def thread_count(recipe: Recipe, device: torch.device, share: int | None) -> int | None:
     """A worker's share of the cores or, since threads decide the order of sums, a count that ignores the workers."""
-    steady = min(core_count(), _MOST_STEADY_THREADS) if is_exact(recipe, device) else None
+    steady = min(core_count(), _MAX_STEADY_THREADS) if is_exact(recipe, device) else None
     return recipe.cluster.cpus_per_worker or steady or share
 
 

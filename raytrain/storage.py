@@ -21,7 +21,7 @@ from raytrain.object_store import ObjectStore, store_at
 
 Location = str | os.PathLike[str]
 PARTIAL = ".partial"
-MOST_TEXT_BYTES, MOST_SAMPLE_BYTES = 4 << 30, 1 << 30
+MAX_TEXT_BYTES, MAX_SAMPLE_BYTES = 4 << 30, 1 << 30
 # Where `ray job submit --working-dir` unpacks its copy. The path is new for each cluster and each change of the files.
 JOB_FOLDER = re.compile(r"/[^\s'\",\[\]{}]*/working_dir_files/[^/\s'\",\[\]{}]+")
 _URI = re.compile(r"(?P<head>\w+://(?:[^/:@]*:[^@]*@)?)(?P<path>[^?]*)(?P<query>\?.*)?")
@@ -123,7 +123,7 @@ class StoragePath:
                 file.seek(start if self.is_local else min(start, file.size()))
             return bytes(file.read())
 
-    def read_within(self, most_bytes: int = MOST_SAMPLE_BYTES) -> bytes:
+    def read_within(self, most_bytes: int = MAX_SAMPLE_BYTES) -> bytes:
         """For a file that the user gave: by default an image, or something else of one sample."""
         file: Any = open(self.path, "rb", buffering=0) if self.is_local else self.open()  # noqa: SIM115
         with file:
@@ -144,7 +144,7 @@ class StoragePath:
     def read_text(self) -> str:
         """The text of a file that the user wrote."""
         try:
-            text = self.read_within(MOST_TEXT_BYTES).decode("utf-8-sig")
+            text = self.read_within(MAX_TEXT_BYTES).decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise InputError(f"{self} is not UTF-8 text (byte {error.start}); save it as UTF-8") from error
         except OSError as error:

@@ -79,24 +79,24 @@ class Checkpoints:
     def __init__(self, folder: StoragePath) -> None:
         self.folder, self.scoreboard = folder, Scoreboard(folder)
 
-    def place(self, step: int) -> StoragePath:
+    def path_of(self, step: int) -> StoragePath:
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
         """Of the checkpoints that were written to their end."""
         if self.folder.is_local:  # a listing of all files would race with pruning
-            return [step for step in self._begun() if (self.place(step) / MANIFEST).is_file()]
+            return [step for step in self._begun() if (self.path_of(step) / MANIFEST).is_file()]
         names = (re.fullmatch(rf"{_NAME}/{MANIFEST}", self.folder.relative(path)) for path in self.folder.files())
         return sorted(int(name[1]) for name in names if name)
 
     def latest(self, say: Callable[[str], None] = lambda _: None, verify: bool = True) -> Checkpoint | None:
         """The newest checkpoint that is whole."""
         for step in reversed(self._begun()):
-            if not (self.place(step) / MANIFEST).is_file():
+            if not (self.path_of(step) / MANIFEST).is_file():
                 say(f"The checkpoint of step {step} was not written to its end; passing over it.")
                 continue
             try:
-                checkpoint = Checkpoint.open(self.place(step))
+                checkpoint = Checkpoint.open(self.path_of(step))
                 for name in checkpoint.checksums if verify else ():
                     checkpoint.read(name)
                 return checkpoint
@@ -108,15 +108,15 @@ class Checkpoints:
         """The newest whole checkpoint. A resume removes later ones, so it is refused where that would lose weights."""
         whole, written = self.latest(say), self.steps()
         later = [step for step in self._begun() if step > (whole.state.step if whole else -1)]
-        later = [step for step in later if (self.place(step) / WEIGHTS).is_file()]
+        later = [step for step in later if (self.path_of(step) / WEIGHTS).is_file()]
         for step in reversed(later):
-            was_trimmed = step in written and not (self.place(step) / TRAINING).is_file()
+            was_trimmed = step in written and not (self.path_of(step) / TRAINING).is_file()
             was_cut_short = step not in written and len(later) == 1 and not has_finished
             if was_trimmed or not (whole or was_cut_short):
                 raise InputError(
-                    f"{self.place(step)} has its weights, but not all that a resume needs: {TRAINING} or {MANIFEST} is "
-                    f"missing or damaged. Restore it, or start a new run from those weights, with another --out and "
-                    f"warm_start={self.place(step) / WEIGHTS}"
+                    f"{self.path_of(step)} has its weights, but not all that a resume needs: {TRAINING} or "
+                    f"{MANIFEST} is missing or damaged. Restore it, or start a new run from those weights, with "
+                    f"another --out and warm_start={self.path_of(step) / WEIGHTS}"
                 )
         if has_finished and not whole:
             raise InputError(f"{self.folder} has no whole checkpoint left to resume from; choose another --out")
@@ -125,12 +125,12 @@ class Checkpoints:
     def best(self) -> Checkpoint | None:
         latest = self.latest(verify=False)
         best = latest and (self.scoreboard.read().best_step or latest.state.best_step)
-        return Checkpoint.open(self.place(best)) if best and best in self.steps() else latest
+        return Checkpoint.open(self.path_of(best)) if best and best in self.steps() else latest
 
     def write(self, snapshot: Snapshot) -> None:
         from raytrain.checkpoint.staging import safetensors_pieces
 
-        folder, checksums = self.place(snapshot.state.step), dict.fromkeys(snapshot.files, 0)
+        folder, checksums = self.path_of(snapshot.state.step), dict.fromkeys(snapshot.files, 0)
         for name, tensors in snapshot.files.items():
             with (folder / name).writing() as file:
                 for piece in safetensors_pieces(tensors):
@@ -153,7 +153,7 @@ class Checkpoints:
     def _keep_only(self, steps: Collection[int | None]) -> None:
         for step in self._begun():
             if step not in steps:
-                self._remove(self.place(step))
+                self._remove(self.path_of(step))
 
     def _remove(self, folder: StoragePath) -> None:
         """Without what a user has put there. The manifest goes first, since it vouches for the others."""

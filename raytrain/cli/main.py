@@ -1,18 +1,32 @@
 """Each command is one call into the Python API."""
 
-import contextlib
 import json
 import sys
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import raytrain
 from raytrain.errors import redact
 from raytrain.registry import SCORERS
 
+
+class _Commands(TyperGroup):
+    """Turns the ways in which a command ends early into exit statuses."""
+
+    def invoke(self, context: Any) -> Any:
+        try:
+            return super().invoke(context)
+        except raytrain.Stopped as stop:
+            raise SystemExit(128 + stop.signal_number) from None
+        except (raytrain.InputError, raytrain.TrainingError) as error:
+            print(redact(f"error: {error}"), file=sys.stderr)
+            raise SystemExit(2 if isinstance(error, raytrain.InputError) else 1) from None
+
+
 app = typer.Typer(
+    cls=_Commands,
     help=raytrain.__doc__,
     no_args_is_help=True,
     add_completion=False,
@@ -51,8 +65,7 @@ def init(
     type: Annotated[str | None, typer.Option(help="The task type. Default: the usual one of each layout.")] = None,
 ) -> None:
     """Write a first recipe for your data, with a task for each folder."""
-    with _exit_status():
-        raytrain.init(folders, out=out, type=type)
+    raytrain.init(folders, out=out, type=type)
 
 
 @app.command()
@@ -65,8 +78,7 @@ def train(
     stage: Annotated[str | None, typer.Option(help="Of a recipe with stages, train only this one.")] = None,
 ) -> None:
     """Train a recipe."""
-    with _exit_status():
-        raytrain.train(recipe, overrides or (), workers=workers, out=out, address=address, stage=stage)
+    raytrain.train(recipe, overrides or (), workers=workers, out=out, address=address, stage=stage)
 
 
 @app.command()
@@ -78,8 +90,7 @@ def resume(
     trust_code: TrustCode = False,
 ) -> None:
     """Continue a run from its last checkpoint."""
-    with _exit_status():
-        raytrain.resume(run, overrides or (), workers=workers, address=address, trust_code=trust_code)
+    raytrain.resume(run, overrides or (), workers=workers, address=address, trust_code=trust_code)
 
 
 @app.command()
@@ -91,8 +102,7 @@ def tune(
     address: Address = None,
 ) -> None:
     """Search a recipe's keys with Ray Tune."""
-    with _exit_status():
-        raytrain.tune(sweep, overrides or (), workers=workers, out=out, address=address)
+    raytrain.tune(sweep, overrides or (), workers=workers, out=out, address=address)
 
 
 @app.command()
@@ -103,15 +113,13 @@ def check(
     out: Annotated[str, typer.Option(help="The folder for pictures of an augmented batch.")] = "runs/check",
 ) -> None:
     """Look for mistakes in a recipe and its data, and estimate the run's memory and time."""
-    with _exit_status():
-        raytrain.check(recipe, overrides or (), workers=workers, out=out)
+    raytrain.check(recipe, overrides or (), workers=workers, out=out)
 
 
 @app.command()
 def inspect(run: RunArgument) -> None:
     """Show a run's progress, checkpoints and metrics."""
-    with _exit_status():
-        raytrain.inspect(run)
+    raytrain.inspect(run)
 
 
 @app.command("eval")
@@ -144,16 +152,15 @@ def evaluate(
         if as_json:
             print(json.dumps(row), file=output, flush=True)
 
-    with _exit_status():
-        if sum(map(bool, (last, watch, out))) > 1 or (count and not watch):
-            raise raytrain.InputError("give only one of --last, --watch and --out; --count needs --watch")
-        if watch:
-            raytrain.watch(run, overrides or (), count=count, on_scores=show, **options)
-        elif last:
-            for row in raytrain.evaluate_last(run, last, overrides or (), **options):
-                show(row)
-        else:
-            show(raytrain.evaluate(run, overrides or (), out=out, **options))
+    if sum(map(bool, (last, watch, out))) > 1 or (count and not watch):
+        raise raytrain.InputError("give only one of --last, --watch and --out; --count needs --watch")
+    if watch:
+        raytrain.watch(run, overrides or (), count=count, on_scores=show, **options)
+    elif last:
+        for row in raytrain.evaluate_last(run, last, overrides or (), **options):
+            show(row)
+    else:
+        show(raytrain.evaluate(run, overrides or (), out=out, **options))
 
 
 @app.command()
@@ -176,12 +183,11 @@ def predict(
 ) -> None:
     """Write a trained model's predictions for images and videos."""
     options: dict[str, Any] = {"overlays": overlays, "also": also or (), "overwrite": overwrite, "workers": workers}
-    with _exit_status():
-        predictions = raytrain.predict(
-            run, inputs, overrides or (), out=out, tasks=task or (), address=address, trust_code=trust_code, **options
-        )
-        if predictions.unreadable:
-            raise raytrain.InputError("\n  ".join(["these inputs were not predicted:", *predictions.unreadable]))
+    predictions = raytrain.predict(
+        run, inputs, overrides or (), out=out, tasks=task or (), address=address, trust_code=trust_code, **options
+    )
+    if predictions.unreadable:
+        raise raytrain.InputError("\n  ".join(["these inputs were not predicted:", *predictions.unreadable]))
 
 
 @app.command()
@@ -197,8 +203,7 @@ def export(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a trained model as one file, and check that file against the model."""
-    with _exit_status():
-        raytrain.export(run, overrides or (), out=out, format=format, tasks=task or (), bgr=bgr, trust_code=trust_code)
+    raytrain.export(run, overrides or (), out=out, format=format, tasks=task or (), bgr=bgr, trust_code=trust_code)
 
 
 @app.command()
@@ -210,8 +215,7 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Score predictions on disk by a benchmark's official rules."""
-    with _exit_status():
-        scores = raytrain.score(format, truth, predictions, options or ())
+    scores = raytrain.score(format, truth, predictions, options or ())
     if as_json:
         print(json.dumps(scores))
         return
@@ -228,8 +232,7 @@ def embed_detections(
     trust_code: TrustCode = False,
 ) -> None:
     """Add appearance features to a sequence's detections, for DeepSORT."""
-    with _exit_status():
-        raytrain.embed_detections(run, sequences, out=out, task=task, trust_code=trust_code)
+    raytrain.embed_detections(run, sequences, out=out, task=task, trust_code=trust_code)
 
 
 @app.command()
@@ -238,8 +241,7 @@ def import_hypes(
     data: Annotated[str | None, typer.Option(help="The data folder. Default: TV_DIR_DATA, else ../DATA.")] = None,
 ) -> None:
     """Print a MultiNet configuration as a recipe."""
-    with _exit_status():
-        print(raytrain.import_hypes(file, data=data), end="")
+    print(raytrain.import_hypes(file, data=data), end="")
 
 
 @app.command("list")
@@ -247,8 +249,7 @@ def catalogue(
     kind: Annotated[str | None, typer.Argument(help="Only types, formats, recipes, datasets or sweeps.")] = None,
 ) -> None:
     """Show the task types, formats, recipes, datasets and sweeps."""
-    with _exit_status():
-        raytrain.catalogue(kind)
+    raytrain.catalogue(kind)
 
 
 @app.command()
@@ -259,14 +260,3 @@ def schema() -> None:
 
 def main() -> None:
     app(prog_name="raytrain")
-
-
-@contextlib.contextmanager
-def _exit_status() -> Iterator[None]:
-    try:
-        yield
-    except raytrain.Stopped as stop:
-        raise SystemExit(128 + stop.signal_number) from None
-    except (raytrain.InputError, raytrain.TrainingError) as error:
-        print(redact(f"error: {error}"), file=sys.stderr)
-        raise SystemExit(2 if isinstance(error, raytrain.InputError) else 1) from None

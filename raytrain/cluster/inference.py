@@ -12,7 +12,7 @@ from raytrain.checkpoint.store import Tensors
 from raytrain.cluster import nodes, resources, session
 from raytrain.cluster.reach import refuse_unseen
 from raytrain.cluster.scratch import scratch
-from raytrain.cluster.worker import own_device
+from raytrain.cluster.worker import local_device
 from raytrain.devices import tuned
 from raytrain.errors import InputError
 from raytrain.evaluation.evaluator import RankResult
@@ -65,7 +65,7 @@ class _EvalWorker:
         import ray
 
         extend_import_path(python_path)  # before the data, which may hold the user's classes
-        self.evaluator, self.threads = build_evaluator(ray.get(data[0]), own_device(request.gpus)), request.threads
+        self.evaluator, self.threads = build_evaluator(ray.get(data[0]), local_device(request.gpus)), request.threads
 
     def run_shard(self, weights: Tensors, rank: int, world_size: int) -> RankResult | InputError:
         self.evaluator.model.load_state_dict(weights)
@@ -106,7 +106,7 @@ class _PredictWorker:
         import ray
 
         extend_import_path(python_path)
-        self.writer = Writer(Predictor(ray.get(stored[0]), own_device(request.gpus)), to, request.threads)
+        self.writer = Writer(Predictor(ray.get(stored[0]), local_device(request.gpus)), to, request.threads)
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         yield from self.writer.tables(

@@ -124,7 +124,7 @@ class Supervisor:
     def _wait_for_room(self) -> int:
         """The most workers that there is room for, once there is any; 0 if the run is to stop instead."""
         worker, counts, seconds = self.request.worker, self.request.counts, self.job.recipe.cluster.wait_seconds
-        is_stop_file_present = throttled(self.control.is_stopped, self.run.place.poll_seconds(0))
+        is_stop_file_present = throttled(self.control.is_stopped, self.run.root.poll_seconds(0))
 
         def is_stopped() -> bool:
             return self.control.stopping.is_set() or is_stop_file_present()

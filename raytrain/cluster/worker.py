@@ -36,13 +36,13 @@ def opened_trainer(
         yield trainer
 
 
-def own_device(gpus: float | None) -> torch.device:
+def local_device(gpus: float | None) -> torch.device:
     if gpus and not torch.cuda.is_available():
         raise InputError("cluster.gpus_per_worker asks for a GPU, but this machine has none")
     return torch.device("cuda", torch.cuda.current_device()) if gpus != 0 and torch.cuda.is_available() else CPU
 
 
 def train_here(job: Job, run: RunFolder, control: Control) -> None:
-    dist = DistributedContext(own_device(job.recipe.cluster.gpus_per_worker))
+    dist = DistributedContext(local_device(job.recipe.cluster.gpus_per_worker))
     with opened_trainer(job, run, control.new_attempt(), dist, read_here, None, control.stopping.is_set) as trainer:
         trainer.run()

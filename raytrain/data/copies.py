@@ -15,7 +15,7 @@ from raytrain.host import on_all_cores
 from raytrain.plan.seeds import Indices
 from raytrain.storage import StoragePath
 
-MOST_FILES_COMPARED = 200_000
+MAX_FILES_COMPARED = 200_000
 """Of each table. Beyond these, only the same path is the same file."""
 _FIRST_PASS_BYTES, _SECOND_PASS_BYTES = 1 << 12, 1 << 20
 _FILES_PER_THREAD = 256
@@ -29,7 +29,7 @@ def content_ids(columns: Sequence[tuple[StoragePath, pa.ChunkedArray]]) -> list[
     ids = np.split(encoded.indices.to_numpy().astype(np.int64), ends[:-1])
     files: dict[int, StoragePath] = {}
     for (root, column), column_ids in zip(columns, ids, strict=True):
-        references = column.slice(0, MOST_FILES_COMPARED).to_pylist()
+        references = column.slice(0, MAX_FILES_COMPARED).to_pylist()
         files |= {i: root / path for i, path in zip(column_ids.tolist(), references, strict=False) if _is_file(path)}
     first_copy = np.arange(len(encoded.dictionary))
     for copies in _copies(files):

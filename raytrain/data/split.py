@@ -22,7 +22,7 @@ from raytrain.storage import StoragePath
 
 # Looking up every file of a larger list would take minutes, so later rows are checked when they are first read.
 _ROWS_CHECKED_AHEAD = 200_000
-_MOST_ROWS_CACHED_WHOLE = 2_000_000  # each cached row's file is looked up at every start
+_MAX_ROWS_CACHED_WHOLE = 2_000_000  # each cached row's file is looked up at every start
 _SCAN_BYTES = 16 << 20
 _SCAN_ROWS = 512
 
@@ -40,7 +40,7 @@ class Split:
         self.sample_rows: Indices | None = None
         """Samples x rows, for a split that is scored in samples of several rows."""
         self.table = table.combine_chunks()  # `take` would otherwise join the chunks at every call
-        most = len(table) if len(table) <= _MOST_ROWS_CACHED_WHOLE else _ROWS_CHECKED_AHEAD
+        most = len(table) if len(table) <= _MAX_ROWS_CACHED_WHOLE else _ROWS_CHECKED_AHEAD
         self.capacity = min(most, math.floor(len(table) * cached_share))
         lists = [field.name for field in table.schema if pa.types.is_list(field.type) and _is_numeric(field.type)]
         self._longest = {name: pc.max(pc.list_value_length(table[name])).as_py() or 1 for name in lists}

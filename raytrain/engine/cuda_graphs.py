@@ -23,7 +23,7 @@ Update = Callable[[Batches], Batch]
 Forward = tuple[str, int]
 """An input, and a micro-batch's index in the global batch."""
 _WARM_UP_RUNS = 2  # the first chooses kernels and compiles; the second is watched for host syncs
-_MOST_GRAPHS, _MOST_SIGNATURES = 64, 4096
+_MAX_GRAPHS, _MAX_SIGNATURES = 64, 4096
 
 
 class StepRNG:
@@ -82,7 +82,7 @@ class CudaGraphRunner:
         """`constants` is all that the host decides within `update`. The result lasts until the next call."""
         shapes = ((name, key, values.shape) for name, batch in batches.items() for key, values in batch.items())
         signature = (constants, *shapes)
-        if signature in self._ready_to_capture and len(self.captures) < _MOST_GRAPHS:
+        if signature in self._ready_to_capture and len(self.captures) < _MAX_GRAPHS:
             self.captures[signature] = self._capture(update, batches, self._ready_to_capture.pop(signature))
         if (capture := self.captures.get(signature)) is None:
             return self._warm_up(signature, update, batches)
@@ -96,7 +96,7 @@ class CudaGraphRunner:
         return capture.static_outputs
 
     def _warm_up(self, signature: Hashable, update: Update, batches: Batches) -> Batch:
-        if len(self._runs) > _MOST_SIGNATURES:  # a constant that changes with every step
+        if len(self._runs) > _MAX_SIGNATURES:  # a constant that changes with every step
             self._runs.clear()
         self._runs[signature] += 1
         if self._runs[signature] != _WARM_UP_RUNS:

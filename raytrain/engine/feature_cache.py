@@ -21,7 +21,7 @@ from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import Augment
 from raytrain.splits.task_data import TaskData
 
-_MOST_BYTES = 4 << 30
+_MAX_BYTES = 4 << 30
 
 
 def applies(recipe: Recipe, name: str, data: TaskData, model: MultiTaskModel) -> bool:
@@ -30,7 +30,7 @@ def applies(recipe: Recipe, name: str, data: TaskData, model: MultiTaskModel) ->
     has_fixed_pixels = spec.augment == Augment() and not spec.crop and spec.resolution == 1
     if not (data.task.reads_only_pooled and has_fixed_pixels and recipe.reuse_features and "encoder" in recipe.freeze):
         return False
-    return 4 * math.prod(_shape(data, name, model)) <= _MOST_BYTES
+    return 4 * math.prod(_shape(data, name, model)) <= _MAX_BYTES
 
 
 @torch.no_grad()

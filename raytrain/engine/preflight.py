@@ -29,7 +29,7 @@ from raytrain.splits.task_data import TaskData
 from raytrain.tasks.base import Outputs, Task
 
 # Samples per worker. A loss that compares samples suffers sooner when they are normalised apart.
-_LEAST_FOR_BATCH_NORM, _LEAST_IF_COMPARED = 32, 64
+_MIN_FOR_BATCH_NORM, _MIN_IF_COMPARED = 32, 64
 
 
 def prepare_job(
@@ -76,7 +76,7 @@ def _refuse_untrained(tasks: Mapping[str, Task]) -> None:
 def harmless_counts(job: Job, model: MultiTaskModel) -> list[int]:
     """The worker counts that share every batch, and leave each worker's batch norm enough samples."""
     limits = [
-        max(1, task.spec.batch // (_LEAST_IF_COMPARED if task.gathered else _LEAST_FOR_BATCH_NORM))
+        max(1, task.spec.batch // (_MIN_IF_COMPARED if task.gathered else _MIN_FOR_BATCH_NORM))
         for name, task in job.tasks.items()
         if not task.spec.micro_batch and model.trains_batch_norm(name)
     ]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from raytrain.tasks.base import Look, Tally, Task
 
-_WORST_LISTED, _WORST_CONSIDERED, _MOST_CLASSES = 18, 200, 20
+_WORST_LISTED, _WORST_CONSIDERED, _MAX_CLASSES = 18, 200, 20
 
 
 @dataclass
@@ -44,6 +44,6 @@ def _most_confused(names: Sequence[str], matrix: Tensor) -> dict[str, Any]:
     truths, guesses = matrix.indices()
     wrong = matrix.values() * (truths != guesses)
     mistakes = wrong.new_zeros(len(names)).index_add_(0, truths, wrong).index_add_(0, guesses, wrong)
-    kept = mistakes.argsort(descending=True, stable=True)[:_MOST_CLASSES].sort().values
+    kept = mistakes.argsort(descending=True, stable=True)[:_MAX_CLASSES].sort().values
     counts = matrix.index_select(0, kept).index_select(1, kept).to_dense()
     return {"classes": [names[index] for index in kept.tolist()], "confusion": counts.tolist()}

@@ -9,7 +9,7 @@ from raytrain.folders.run import RunFolder, write_json
 
 class Control:
     def __init__(self, run: RunFolder) -> None:
-        self.attempt_file, self.stop_file = run.place / ".turn", run.place / ".stop"
+        self.attempt_file, self.stop_file = run.root / ".turn", run.root / ".stop"
         self.stopping = threading.Event()
         """Tells this process of its own `stop` at once. In object storage the files are polled only now and then."""
 

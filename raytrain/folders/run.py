@@ -49,20 +49,20 @@ class Result:
 
 
 class RunFolder:
-    def __init__(self, place: StoragePath) -> None:
-        self.place = place
-        self.identity_file = place / "run.json"
-        self.recipe_file = place / "recipe.yaml"
-        self.metrics_file = place / "metrics.jsonl"
-        self.result_file = place / "result.json"
-        self.report_file = place / "report.html"
-        self.trace_file = place / "trace.json"
-        self.ray_log = place / "ray.log"
-        self.previews, self.details = place / "previews", place / "details"
-        self.checkpoints = Checkpoints(place / "checkpoints")
+    def __init__(self, root: StoragePath) -> None:
+        self.root = root
+        self.identity_file = root / "run.json"
+        self.recipe_file = root / "recipe.yaml"
+        self.metrics_file = root / "metrics.jsonl"
+        self.result_file = root / "result.json"
+        self.report_file = root / "report.html"
+        self.trace_file = root / "trace.json"
+        self.ray_log = root / "ray.log"
+        self.previews, self.details = root / "previews", root / "details"
+        self.checkpoints = Checkpoints(root / "checkpoints")
 
     def __str__(self) -> str:
-        return str(self.place)
+        return str(self.root)
 
     @classmethod
     def existing(cls, location: "str | Path") -> "RunFolder":
@@ -84,9 +84,9 @@ class RunFolder:
 
     def refuse_foreign_files(self) -> None:
         files = (self.recipe_file, self.metrics_file, self.result_file, self.report_file, self.trace_file, self.ray_log)
-        others = (self.place / name for name in ("mlflow.json", "sweep.json", "stages.json"))
+        others = (self.root / name for name in ("mlflow.json", "sweep.json", "stages.json"))
         ours = (*files, self.checkpoints.folder, self.previews, self.details, *others)
-        refuse_foreign_files(self.place, self.identity_file, ours, "run")
+        refuse_foreign_files(self.root, self.identity_file, ours, "run")
 
     def identity(self) -> Identity:
         with stored_json(self.identity_file, FORMAT) as stored:
@@ -106,7 +106,7 @@ class RunFolder:
         write_json(self.result_file, {"format": FORMAT, **stored})
 
     def weights_at(self, step: int) -> str:
-        return f"{self.checkpoints.folder.name}/{self.checkpoints.place(step).name}/{WEIGHTS}"
+        return f"{self.checkpoints.folder.name}/{self.checkpoints.path_of(step).name}/{WEIGHTS}"
 
     def name_best(self) -> None:
         """Bring `result.json` up to date with a watcher that has outlasted training."""

@@ -25,8 +25,8 @@ class RunWriter:
         """`is_recalled` is a quicker way than the folder by which the driver can ask these workers to return."""
         self.run, self.attempt_id, self.recipe, self.control = run, attempt_id, recipe, Control(run)
         self._is_recalled = is_recalled
-        self._folder_says_return = throttled(lambda: self.control.should_return(attempt_id), run.place.poll_seconds(0))
-        self._is_upload_due = throttled(lambda: True, run.place.poll_seconds(0))
+        self._folder_says_return = throttled(lambda: self.control.should_return(attempt_id), run.root.poll_seconds(0))
+        self._is_upload_due = throttled(lambda: True, run.root.poll_seconds(0))
         self.stop_requested = False
         self._writer = ThreadPoolExecutor(1, "run writer")
         self._pending: deque[Future[None]] = deque()
@@ -46,7 +46,7 @@ class RunWriter:
         for shown_at, files in self.run.previews_by_step().items():
             for file in files if shown_at > step else ():
                 file.remove()
-        for file in (*self.run.place.children(), *self.run.previews.children(), *self.run.details.children()):
+        for file in (*self.run.root.children(), *self.run.previews.children(), *self.run.details.children()):
             if whole_name(file.name) != file.name and not file.name.startswith((".", "mlflow")):  # cut short by a kill
                 file.remove()
         self._metrics = MetricsWriter(self.run.metrics_file, step)
@@ -62,12 +62,12 @@ class RunWriter:
                         self.run.worst_file(task, of_peak).write(png(preview.worst))
                     write_json(self.run.details_file(task, of_peak), {"step": row["step"], **preview.details})
             self._metrics.append(row)
-            if not self.run.place.is_local and self._is_upload_due():
+            if not self.run.root.is_local and self._is_upload_due():
                 with best_effort():  # the rows stay in memory, and the next checkpoint waits for them
                     self._refuse_if_replaced()
                     self._metrics.make_durable()
 
-        self._submit(write, writes_at_once=self.run.place.is_local or bool(previews))
+        self._submit(write, writes_at_once=self.run.root.is_local or bool(previews))
 
     def save(self, take_snapshot: Callable[[], Snapshot]) -> None:
         if self._saving:  # storage slower than the cadence slows training, instead of filling the memory

@@ -11,8 +11,8 @@ FORMAT = 2
 
 
 class StagesFolder:
-    def __init__(self, place: StoragePath) -> None:
-        self.place, self.file = place, place / "stages.json"
+    def __init__(self, root: StoragePath) -> None:
+        self.root, self.file = root, root / "stages.json"
 
     def exists(self) -> bool:
         return self.file.is_file()
@@ -30,7 +30,7 @@ class StagesFolder:
         write_json(self.file, {"format": FORMAT, "stages": stages})
 
     def run(self, name: str) -> RunFolder:
-        return RunFolder(self.place / name)
+        return RunFolder(self.root / name)
 
     def current(self) -> str:
         """The last stage that has begun, or else the first."""
@@ -47,7 +47,7 @@ class StagesFolder:
         }
 
 
-def own_run(folder: StoragePath) -> StoragePath:
+def current_run(folder: StoragePath) -> StoragePath:
     """For a folder of stages, its current stage's."""
     staged = StagesFolder(folder)
-    return staged.run(staged.current()).place if staged.exists() else folder
+    return staged.run(staged.current()).root if staged.exists() else folder

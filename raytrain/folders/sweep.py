@@ -44,7 +44,7 @@ class Trial:
 
 
 @dataclass
-class Ledger:
+class SweepState:
     definition: dict[str, Any]
     """What may not change when the sweep is continued."""
     trials: list[Trial] = field(default_factory=list)
@@ -80,47 +80,47 @@ class SweepResult:
 
 
 class SweepFolder:
-    def __init__(self, place: StoragePath) -> None:
-        self.place = place
-        self.ledger_file = place / "sweep.json"
-        self.result_file = place / "result.json"
-        self.best_file = place / "best.yaml"
-        self.report_file = place / "report.html"
-        self.ray_log = place / "ray.log"
+    def __init__(self, root: StoragePath) -> None:
+        self.root = root
+        self.ledger_file = root / "sweep.json"
+        self.result_file = root / "result.json"
+        self.best_file = root / "best.yaml"
+        self.report_file = root / "report.html"
+        self.ray_log = root / "ray.log"
 
     def __str__(self) -> str:
-        return str(self.place)
+        return str(self.root)
 
     def trial(self, number: int) -> RunFolder:
-        return RunFolder(self.place / f"trials/{number:03d}")
+        return RunFolder(self.root / f"trials/{number:03d}")
 
     def refuse_foreign_files(self) -> None:
-        others = (self.place / name for name in ("trials", "run.json", "mlflow.json", "stages.json"))
+        others = (self.root / name for name in ("trials", "run.json", "mlflow.json", "stages.json"))
         ours = (self.result_file, self.best_file, self.report_file, self.ray_log, *others)
-        refuse_foreign_files(self.place, self.ledger_file, ours, "sweep")
+        refuse_foreign_files(self.root, self.ledger_file, ours, "sweep")
 
     def definition(self) -> dict[str, Any]:
         """Of the sweep that has begun here, if any."""
         stored = self._stored_ledger()
         return stored.definition if stored else {}
 
-    def ledger(self, definition: dict[str, Any]) -> Ledger:
+    def ledger(self, definition: dict[str, Any]) -> SweepState:
         """The stored ledger, if it is of this sweep, or a new one."""
-        ledger = self._stored_ledger() or Ledger(definition)
+        ledger = self._stored_ledger() or SweepState(definition)
         if changes := differences(ledger.definition, definition):
             raise InputError(f"{self} holds another sweep: {some(changes, separator='; ')}. Choose another --out")
         return dataclasses.replace(ledger, definition=definition, format=FORMAT)
 
-    def _stored_ledger(self) -> Ledger | None:
+    def _stored_ledger(self) -> SweepState | None:
         if not self.ledger_file.is_file():
             return None
         with stored_json(self.ledger_file, FORMAT) as stored:
             stored["trials"] = [Trial(**fields) for fields in stored["trials"]]
-            ledger = Ledger(**stored)
+            ledger = SweepState(**stored)
             ledger.definition |= added_since_format_1(ledger.definition)
         return ledger if ledger.trials else None  # where nothing has run, a mended sweep may use the folder
 
-    def write_ledger(self, ledger: Ledger) -> None:
+    def write_ledger(self, ledger: SweepState) -> None:
         write_json(self.ledger_file, dataclasses.asdict(ledger))
 
     def write_result(
@@ -134,7 +134,7 @@ class SweepFolder:
                 steps=trial.steps,
                 status=trial.status,
                 metrics=trial.metrics,
-                folder=self.trial(trial.id).place.path.removeprefix(f"{self.place.path}/"),
+                folder=self.trial(trial.id).root.path.removeprefix(f"{self.root.path}/"),
                 error=trial.error,
                 history=[(step, config) for step, config in trial.history],
             )
@@ -153,7 +153,7 @@ class SweepFolder:
         target.result_file.remove()
         files = [source.metrics_file, *source.previews.children(), *source.details.children()]
         for step in source.checkpoints.steps():
-            checkpoint = Checkpoint.open(source.checkpoints.place(step))
+            checkpoint = Checkpoint.open(source.checkpoints.path_of(step))
             files += [checkpoint.folder / name for name in (*checkpoint.checksums, MANIFEST)]
         for file in files:
-            (target.place / file.path.removeprefix(f"{source.place.path}/")).write(file.read())
+            (target.root / file.path.removeprefix(f"{source.root.path}/")).write(file.read())

@@ -13,7 +13,7 @@ from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, path_column
 from raytrain.storage import StoragePath
 
-MOST_OBJECTS = 5000
+MAX_OBJECTS = 5000
 _CONCURRENT_REQUESTS = 32
 _SLACK_PIXELS, _SLACK_FRACTION = 2, 0.01  # labelling tools round outwards
 Frame = tuple[int, int]
@@ -42,8 +42,8 @@ class BoxFormat(FolderFormat):
             if frame is None:  # it is named later, with the other unreadable files
                 return (1, 1), []
             boxes = [self._checked(box, frame) for box in boxes_of(index, frame)]
-            if len(boxes) > MOST_OBJECTS:
-                raise InputError(f"{boxes[-1].where}: an image may have at most {MOST_OBJECTS:,} objects")
+            if len(boxes) > MAX_OBJECTS:
+                raise InputError(f"{boxes[-1].where}: an image may have at most {MAX_OBJECTS:,} objects")
             return frame, [box for box in boxes if box.corners[0] < box.corners[2] and box.corners[1] < box.corners[3]]
 
         with ThreadPoolExecutor(1 if root.is_local else _CONCURRENT_REQUESTS) as pool:

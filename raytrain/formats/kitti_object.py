@@ -9,7 +9,7 @@ from typing import Annotated
 import pyarrow as pa
 from pydantic import Field
 
-from raytrain.data.labels.objects import LEAST_HEIGHTS, Role
+from raytrain.data.labels.objects import MIN_HEIGHTS, Role
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, suggest
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, child, fields_of, files_in, lines_of, numbers_of, stem
@@ -38,7 +38,7 @@ class Line:
     @property
     def difficulty(self) -> int:
         truncation, occlusion, _, _, top, _, bottom = self.numbers[:7]
-        limits = zip(LEAST_HEIGHTS, _MAX_OCCLUSION, _MAX_TRUNCATION, strict=True)
+        limits = zip(MIN_HEIGHTS, _MAX_OCCLUSION, _MAX_TRUNCATION, strict=True)
         return sum(bottom - top < height or occlusion > hidden or truncation > cut for height, hidden, cut in limits)
 
 

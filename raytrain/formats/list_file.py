@@ -10,7 +10,7 @@ import pyarrow.csv
 from raytrain.errors import InputError
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, csv_fields, text_column
 from raytrain.host import on_all_cores
-from raytrain.storage import MOST_TEXT_BYTES, StoragePath, refuse_larger
+from raytrain.storage import MAX_TEXT_BYTES, StoragePath, refuse_larger
 
 # The path ends at its suffix, so paths and labels may both hold spaces, whatever separates them.
 _PATH_AND_REST = rf"""(?i)^["']?(?:\./)?(?P<path>.+?(?:{ANY_IMAGE_SUFFIX}))["']?(?P<rest>[\s,;|].*)$"""
@@ -53,7 +53,7 @@ def _lines(file: StoragePath) -> list[pa.Array]:
     """In chunks. The CSV reader, with a separator that no text holds, deals with line ends and byte-order marks."""
     try:
         with file.open() as opened:
-            refuse_larger(opened.size(), MOST_TEXT_BYTES)
+            refuse_larger(opened.size(), MAX_TEXT_BYTES)
             table = pyarrow.csv.read_csv(
                 opened,
                 pyarrow.csv.ReadOptions(column_names=["line"], block_size=4 << 20),

@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 from raytrain.checkpoint.store import Damaged
 from raytrain.cluster import inference
-from raytrain.cluster.worker import own_device
+from raytrain.cluster.worker import local_device
 from raytrain.devices import tuned
 from raytrain.errors import InputError
 from raytrain.evaluation.offline import build_evaluator, load_eval_data
 from raytrain.folders.run import RunFolder
-from raytrain.folders.stages import own_run
+from raytrain.folders.stages import current_run
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.inference.locating import open_step, open_trained
 from raytrain.recipe.loading import Overrides
@@ -70,7 +70,12 @@ def evaluate_last(
     quiet: bool = False,
 ) -> list[Row]:
     """Score the last `count` checkpoints that a run folder keeps, oldest first."""
-    folder, display, rows, scorer = RunFolder.existing(own_run(StoragePath.parse(run)).uri), Display(quiet), [], None
+    folder, display, rows, scorer = (
+        RunFolder.existing(current_run(StoragePath.parse(run)).uri),
+        Display(quiet),
+        [],
+        None,
+    )
     if not (steps := folder.checkpoints.steps()[-count:]):
         raise InputError(f"{folder} has no checkpoint yet")
     with Signals().caught(), contextlib.ExitStack() as stack:
@@ -99,7 +104,7 @@ class CheckpointScorer:
     ) -> None:
         self.display = display
         data = load_eval_data(first.recipe, first.tasks, first.stored_tasks, first.overridden, split, display.warn)
-        self.evaluator = build_evaluator(data, own_device(0 if workers else None))
+        self.evaluator = build_evaluator(data, local_device(0 if workers else None))
         first.load_into(self.evaluator.model)  # weights that do not fit are refused before Ray starts
         self._run_on_workers = None
         if workers:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from raytrain.checkpoint.store import MANIFEST, WEIGHTS, Checkpoint, Damaged
 from raytrain.errors import InputError, redact, some
 from raytrain.folders.run import RunFolder
-from raytrain.folders.stages import own_run
+from raytrain.folders.stages import current_run
 from raytrain.recipe import yaml_text
 from raytrain.recipe.loading import Overrides
 from raytrain.serving.trained import Trained
@@ -26,7 +26,7 @@ def open_trained(
     """Of a run, the best checkpoint."""
     try:
         with _on_disk(os.fspath(location)) as given:
-            path = own_run(given)
+            path = current_run(given)
             is_checkpoint_file = path.name in (WEIGHTS, MANIFEST) and (path.parent / MANIFEST).is_file()
             folder = path.parent if is_checkpoint_file else path
             if (folder / MANIFEST).is_file():
@@ -49,7 +49,7 @@ def open_step(
     run: RunFolder, step: int, overrides: Overrides, tasks: Collection[str], trust_code: bool = False
 ) -> Trained:
     """Raises `Damaged`, also for a checkpoint that has just been pruned."""
-    checkpoint = Checkpoint.open(run.checkpoints.place(step))
+    checkpoint = Checkpoint.open(run.checkpoints.path_of(step))
     ours = _shape(run.recipe_keys())
     theirs = _shape(yaml_text.parse(checkpoint.about["recipe"], str(checkpoint.folder)))
     if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:

@@ -10,7 +10,7 @@ import torch
 
 from raytrain.cluster import inference
 from raytrain.cluster.reach import refuse_unseen
-from raytrain.cluster.worker import own_device
+from raytrain.cluster.worker import local_device
 from raytrain.errors import InputError, some, suggest
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.host import core_count
@@ -55,7 +55,7 @@ def load(
     """
     trained = open_trained(run, overrides, tasks, trust_code)
     refuse_ignored(overrides, trained.recipe, tasks, "predict")
-    return Predictor(trained, torch.device(device) if device else own_device(None))
+    return Predictor(trained, torch.device(device) if device else local_device(None))
 
 
 @refusing_undecodable_names()
@@ -88,7 +88,7 @@ def predict(
         earlier = outputs.claim([TABLE, OVERLAYS, *trained.recipe.tasks])
         if earlier and not overwrite:
             raise InputError(
-                f"{outputs.place} holds earlier predictions; add --overwrite to replace them, or choose another --out"
+                f"{outputs.root} holds earlier predictions; add --overwrite to replace them, or choose another --out"
             )
         only_videos = all(task.input.kind == "clips" for task in trained.tasks.values())
         found = find_inputs([inputs] if isinstance(inputs, str | os.PathLike) else inputs, outputs, only_videos)
@@ -97,9 +97,9 @@ def predict(
         uses_ray = _uses_ray(found.inputs, workers, address)
         refuse_ignored(overrides, trained.recipe, tasks, "predict", has_workers=uses_ray)
         to, threads = Destination(outputs, overlays, also), min(core_count(), torch.get_num_threads())
-        writer = Writer(Predictor(trained, own_device(0 if uses_ray else None)), to, threads)
+        writer = Writer(Predictor(trained, local_device(0 if uses_ray else None)), to, threads)
         if earlier:
-            _refuse_unusable(found, writer.predictor, outputs.place)
+            _refuse_unusable(found, writer.predictor, outputs.root)
         marker = outputs.begin()
         if uses_ray:
             request = stack.enter_context(inference.connected(trained.recipe, workers, address))
@@ -112,9 +112,9 @@ def predict(
         outputs.merge_records()
     seconds = time.monotonic() - started
     display.say(
-        f"Predicted {rows:,} inputs and frames with step {trained.step} in {seconds:.1f} s, into {outputs.place}"
+        f"Predicted {rows:,} inputs and frames with step {trained.step} in {seconds:.1f} s, into {outputs.root}"
     )
-    return Predicted(str(outputs.place / TABLE), rows, [*found.faults, *unreadable])
+    return Predicted(str(outputs.root / TABLE), rows, [*found.faults, *unreadable])
 
 
 def _uses_ray(inputs: Sequence[Input], workers: int | None, address: str | None) -> bool:

@@ -74,7 +74,7 @@ def embed_detections(
         content = io.BytesIO()
         np.save(content, rows)
         outputs.write({name: content.getvalue()})
-        Display(quiet).say(f"{outputs.place / name}: {len(rows):,} detections")
-        written.append(str(outputs.place / name))
+        Display(quiet).say(f"{outputs.root / name}: {len(rows):,} detections")
+        written.append(str(outputs.root / name))
     outputs.merge_records()
     return written

@@ -55,7 +55,7 @@ def watch(
         recipe = load_recipe(folder.recipe_keys(), overrides, trust_code=trust_code)
         refuse_ignored(overrides, recipe, tasks, "eval", has_workers=workers > 0)
         scores = _continued(folder, f"{split} {sorted(tasks)} {dict(parse_overrides(overrides))}")
-        stack.enter_context(following(ScoresMirror(folder), folder.place, recipe, display.warn))
+        stack.enter_context(following(ScoresMirror(folder), folder.root, recipe, display.warn))
         # Only now: until the first beat, checkpoints may be pruned.
         from raytrain.inference.evaluate import CheckpointScorer
         from raytrain.inference.locating import open_step
@@ -85,12 +85,12 @@ def watch(
 
 
 def _await_run(folder: RunFolder, display: Display) -> None:
-    if folder.place.is_file() or (folder.place / "checkpoint.json").is_file():
+    if folder.root.is_file() or (folder.root / "checkpoint.json").is_file():
         raise InputError(f"--watch takes a run folder, which {folder} is not")
     if not folder.exists():
         display.warn(f"Waiting for a run in {folder}")
     while not folder.exists():
-        if (folder.place / "stages.json").is_file():
+        if (folder.root / "stages.json").is_file():
             raise InputError(f"{folder} holds stages; watch the folder of one of them")
         time.sleep(_POLL_SECONDS)
     folder.identity()
@@ -118,7 +118,7 @@ def _unscored(folder: RunFolder, done: set[int]) -> Iterator[int]:
         elif has_ended:
             return
         else:
-            time.sleep(_POLL_SECONDS if folder.place.is_local else 10 * _POLL_SECONDS)
+            time.sleep(_POLL_SECONDS if folder.root.is_local else 10 * _POLL_SECONDS)
 
 
 def _judge(scores: Scores, spec: Validation, tasks: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ from raytrain.storage import moved_into_job
 Source = str | os.PathLike[str] | Mapping[str, Any]
 Overrides = Sequence[str] | Mapping[str, Any]
 S = TypeVar("S", bound=Section)
-_MOST_EXTENDED = 16
+_MAX_EXTENDED = 16
 
 # Sections that may be written as a bare value, and the key that the value stands for.
 SHORT_FORMS = {
@@ -91,8 +91,8 @@ def _extended(keys: dict[str, Any], folder: Path, chain: list[str]) -> tuple[dic
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"{chain[-1]}: extends: expected one recipe's path or name, not {name!r}")
     path = files.find(name, "tasks", [folder.parent], unless=chain).resolve()
-    if len(chain) > _MOST_EXTENDED:
-        raise InputError(f"{chain[0]}: extends: more than {_MOST_EXTENDED} recipes extend one another")
+    if len(chain) > _MAX_EXTENDED:
+        raise InputError(f"{chain[0]}: extends: more than {_MAX_EXTENDED} recipes extend one another")
     base, folders = _extended(files.read(path), path.parent, [*chain, str(path)])
     return merged(base, keys), [folder, *folders]
 

@@ -25,7 +25,7 @@ from raytrain.recipe.task_spec import Mining, TaskSpec
 from raytrain.recipe.updating import Balance, OptimizerSpec, RateSpec
 
 JOINT = "joint"
-_MOST_TASKS_FOR_CAGRAD = 12  # it tries every subset of them
+_MAX_TASKS_FOR_CAGRAD = 12  # it tries every subset of them
 Modules = Annotated[list[str], OneOrMore]
 
 
@@ -232,8 +232,8 @@ class Recipe(Section):
                 raise ValueError(f"selection.{key}.{name}: no such task; {suggest(name, self.tasks)}")
         if selection.is_weighted:
             selection.weights = dict.fromkeys(self.tasks, 1.0) | selection.weights
-        if self.balance.method == "cagrad" and len(self.tasks) > _MOST_TASKS_FOR_CAGRAD:
-            raise ValueError(f"balance: cagrad takes at most {_MOST_TASKS_FOR_CAGRAD} tasks; try famo")
+        if self.balance.method == "cagrad" and len(self.tasks) > _MAX_TASKS_FOR_CAGRAD:
+            raise ValueError(f"balance: cagrad takes at most {_MAX_TASKS_FOR_CAGRAD} tasks; try famo")
         return self
 
     def idle_keys(self, defaults_too: bool = False) -> dict[str, str]:

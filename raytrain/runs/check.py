@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from raytrain.data.samples import Dataset
     from raytrain.engine.dry_run import Estimate
 
-_MOST_CLASSES_SHOWN, _SAMPLES_DRAWN = 20, 12
+_MAX_CLASSES_SHOWN, _SAMPLES_DRAWN = 20, 12
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def check(
 
 
 def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_later_stage: bool) -> Check:
-    from raytrain.cluster.worker import own_device
+    from raytrain.cluster.worker import local_device
     from raytrain.engine import dry_run, preflight
     from raytrain.splits import datasets
     from raytrain.tasks.sketching import sketch
@@ -102,7 +102,7 @@ def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_lat
             batch=sketch(task, dry_run.first_batch(job, model, name, _SAMPLES_DRAWN), model.backbone),
         )
     parameters = sum(parameter.numel() for parameter in model.trainable_parameters(model.parts).values())
-    device = own_device(recipe.cluster.gpus_per_worker and None)  # the recipe may be meant for another machine
+    device = local_device(recipe.cluster.gpus_per_worker and None)  # the recipe may be meant for another machine
     return Check(job.recipe, job.steps, parameters, tasks, dry_run.estimate(job, model, workers, device))
 
 
@@ -113,7 +113,7 @@ def _write_picture(outputs: OutputFolder, stem: str, picture: "Image.Image") -> 
     picture.save(content := io.BytesIO(), "PNG")
     outputs.write({name: content.getvalue()})
     outputs.merge_records()
-    return outputs.place / name
+    return outputs.root / name
 
 
 def _show(report: Check, display: Display) -> None:
@@ -149,7 +149,7 @@ def _show(report: Check, display: Display) -> None:
 def _show_classes(task: str, report: TaskCheck, display: Display) -> None:
     train, val = report.counts["train"], report.counts["val"]
     rows: list[list[object]] = [[name, count, val.get(name, "-")] for name, count in train.items()]
-    if len(rows) > _MOST_CLASSES_SHOWN:
+    if len(rows) > _MAX_CLASSES_SHOWN:
         rows.sort(key=lambda row: -train[str(row[0])])
         rows[3:-3] = [[f"and {len(rows) - 6:,} more", "", ""]]
     if rows:

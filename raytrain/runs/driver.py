@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 
 from raytrain.cluster import nodes, resources, session
-from raytrain.cluster.worker import own_device, train_here
+from raytrain.cluster.worker import local_device, train_here
 from raytrain.data.samples import Dataset
 from raytrain.engine import preflight
 from raytrain.engine.job import Job
@@ -51,7 +51,7 @@ class Driver:
             self._refuse_impossible_workers()
             run.refuse_foreign_files()
             if claimed := run.exists():  # a new folder is made only once the recipe has passed its checks
-                stack.enter_context(locked(run.place))
+                stack.enter_context(locked(run.root))
             checkpoint = run.to_resume(say) if claimed else None
             if run.has_progress():
                 self.recipe = continuing(self.recipe, flatten(run.recipe_keys()))
@@ -61,13 +61,13 @@ class Driver:
             request = resources.private_request(job.recipe, defaults=defaults) if self._is_private else None
             preflight.refuse_unfit(job, model, request.most if request else self._counts()[-1])
             if not claimed:
-                stack.enter_context(locked(run.place))
+                stack.enter_context(locked(run.root))
             records.claim(run, job, checkpoint)
 
             finished = checkpoint is not None and checkpoint.state.is_finished(job.steps, job.recipe.validation)
             work = None if finished else self._get_workers(job, model, request, defaults, stack)
             mirror = RunMirror(run)
-            with following(mirror, run.place, job.recipe, say):
+            with following(mirror, run.root, job.recipe, say):
                 if work:
                     self._follow(work, job, checkpoint.state.step if checkpoint else 0, mirror)
                 checkpoint = run.checkpoints.latest(verify=False)
@@ -90,7 +90,7 @@ class Driver:
     def _refuse_impossible_workers(self) -> None:
         """As far as that can be known without the data or a cluster."""
         if self.recipe.cluster.workers == 0:
-            own_device(self.recipe.cluster.gpus_per_worker)
+            local_device(self.recipe.cluster.gpus_per_worker)
         if self._is_private:
             resources.private_request(self.recipe)
         self._counts()
@@ -168,5 +168,5 @@ class Driver:
         if result.best_step not in (None, result.step):
             metric = self.recipe.validation.metric
             self.display.say(f"\nStep {result.best_step} is delivered: its {metric} beats the last by more than noise.")
-        self.display.say(f"\nWeights:  {self.run.place / (result.best_weights or result.weights)}")
+        self.display.say(f"\nWeights:  {self.run.root / (result.best_weights or result.weights)}")
         self.display.next_commands(self.run, result.step)

@@ -24,7 +24,7 @@ from raytrain.tracking.display import Display, command
 
 SCHEMA_FILE = "raytrain.schema.json"
 _ENCODER = "resnet18.a1_in1k"
-_FEWEST_STEPS, _MOST_STEPS, _SIDE_UNIT = 300, 30_000, 16
+_FEWEST_STEPS, _MAX_STEPS, _SIDE_UNIT = 300, 30_000, 16
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def _task(folder: StoragePath, beside: StoragePath, given_type: str | None) -> _
 
 def _text(tasks: dict[str, _Task]) -> str:
     starts = [registry.task_spec_class(task.keys["type"]).starter for task in tasks.values()]
-    steps = min(_MOST_STEPS, max(_FEWEST_STEPS, *(round(task.steps, -2) for task in tasks.values())))
+    steps = min(_MAX_STEPS, max(_FEWEST_STEPS, *(round(task.steps, -2) for task in tasks.values())))
     lr = float(f"{statistics.geometric_mean(start.lr for start in starts):.1g}")
     lines = [
         f"# yaml-language-server: $schema={SCHEMA_FILE}",

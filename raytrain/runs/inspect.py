@@ -5,7 +5,7 @@ from typing import Any
 
 from raytrain.folders.metrics_file import read_rows
 from raytrain.folders.run import RunFolder
-from raytrain.folders.stages import own_run
+from raytrain.folders.stages import current_run
 from raytrain.storage import Location, StoragePath
 from raytrain.tracking.display import Display, duration
 from raytrain.tracking.mlflow_sync import read_link
@@ -27,11 +27,11 @@ class Inspection:
 
 
 def inspect(run: Location, *, quiet: bool = False) -> Inspection:
-    folder = RunFolder.existing(own_run(StoragePath.parse(run)).uri)
+    folder = RunFolder.existing(current_run(StoragePath.parse(run)).uri)
     display = Display(quiet)
     identity, recipe, rows = folder.identity(), folder.recipe_keys(), read_rows(folder.metrics_file)
     last = folder.checkpoints.latest(display.say)
-    link = read_link(folder.place)
+    link = read_link(folder.root)
     newest = folder.checkpoints.latest(verify=False)  # its weights may serve, though it cannot be resumed
     validated = ({name: value for name, value in row.items() if name.startswith("val/")} for row in reversed(rows))
     summary = Inspection(

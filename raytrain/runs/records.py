@@ -29,7 +29,7 @@ def claim(run: RunFolder, job: Job, checkpoint: Checkpoint | None) -> None:
             )
     same = continuing or (run.exists() and job.recipe.as_yaml() == run.recipe_file.read_text())
     if run.exists() and not same:
-        (run.place / LINK).remove()
+        (run.root / LINK).remove()
     identity = run.identity() if same else Identity()
     identity.steps = job.steps
     run.write_identity(identity)
@@ -44,7 +44,7 @@ def conclude(run: RunFolder, steps: int, last: Checkpoint) -> Result:
         step=state.step,
         metrics=state.metrics,
         weights=run.weights_at(state.step),
-        mlflow_run_id=read_link(run.place).run_id,
+        mlflow_run_id=read_link(run.root).run_id,
         best_step=best,
         best_weights=run.weights_at(best) if best else None,
         best_metrics=run.metrics_at(best) if best else {},

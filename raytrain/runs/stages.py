@@ -26,9 +26,9 @@ def train_stages(
     display: Display,
 ) -> Result:
     """With `is_named`, the stage `only` starts from its own warm start."""
-    names, whole = list(recipes), RunFolder(folder.place)
-    ours = (whole.identity_file, whole.result_file, folder.place / "sweep.json")
-    refuse_foreign_files(folder.place, folder.file, ours, "staged run")
+    names, whole = list(recipes), RunFolder(folder.root)
+    ours = (whole.identity_file, whole.result_file, folder.root / "sweep.json")
+    refuse_foreign_files(folder.root, folder.file, ours, "staged run")
     stored = folder.stored() if folder.exists() and folder.run(folder.current()).has_progress() else {}
     recipes = {name: continuing(recipe, flatten(stored.get(name, {}))) for name, recipe in recipes.items()}
     begun = [name for name in names if folder.run(name).has_progress()]
@@ -36,12 +36,12 @@ def train_stages(
     _refuse_changes(folder, recipes, [name for name in settled if name in begun])
     wanted = [only] if only else names[len(settled) :]
     if only in settled:
-        raise InputError(f"a later stage than '{only}' has begun in {folder.place}; choose another --out")
+        raise InputError(f"a later stage than '{only}' has begun in {folder.root}; choose another --out")
     starts = {name: recipes[name] if is_named else _after_earlier(folder, recipes, name, wanted) for name in wanted}
     known: dict[str, Dataset] = {}
     for name in wanted[1:]:  # so that a later stage's mistake does not wait for the earlier ones
         datasets.prepare_data(starts[name], lambda _: None, known)
-    with locked(folder.place):
+    with locked(folder.root):
         folder.store({**recipes, **starts})
         whole.result_file.remove()
         for name, recipe in starts.items():
@@ -62,17 +62,17 @@ def _after_earlier(folder: StagesFolder, recipes: Mapping[str, Recipe], name: st
     earlier = list(recipes)[index - 1]
     if earlier not in wanted and not folder.run(earlier).result_file.is_file():
         raise InputError(
-            f"stage '{name}' starts from stage '{earlier}', which has not finished in {folder.place}. "
+            f"stage '{name}' starts from stage '{earlier}', which has not finished in {folder.root}. "
             "Train that first, or name weights with warm_start=RUN"
         )
-    return recipe.model_copy(update={"warm_start": WarmStart(source=folder.run(earlier).place.uri)})
+    return recipe.model_copy(update={"warm_start": WarmStart(source=folder.run(earlier).root.uri)})
 
 
 def _refuse_changes(folder: StagesFolder, recipes: Mapping[str, Recipe], settled: list[str]) -> None:
     """A later stage has been built on these."""
     stored = folder.stored() if folder.exists() else {}
     if stored and list(stored) != list(recipes)[: len(stored)] and folder.run(folder.current()).has_progress():
-        raise InputError(f"{folder.place} holds the stages {some(list(stored), 20)}; choose another --out")
+        raise InputError(f"{folder.root} holds the stages {some(list(stored), 20)}; choose another --out")
     for name in settled:
         pair = (load_recipe(stored[name]), recipes[name])
         before, after = (fixed_keys(recipe) | {"steps": recipe.steps, "epochs": recipe.epochs} for recipe in pair)

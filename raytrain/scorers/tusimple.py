@@ -4,7 +4,7 @@ from raytrain.errors import InputError, some
 from raytrain.formats.tusimple import Record, read_records
 from raytrain.scorers.base import Say, Scorer
 from raytrain.storage import StoragePath
-from raytrain.tasks.lanes.official import tusimple_figures
+from raytrain.tasks.lanes.official import tusimple_metrics
 
 
 class Tusimple(Scorer):
@@ -38,4 +38,4 @@ class Tusimple(Scorer):
             lanes = [lane[indices] for lane in lanes]
         if any(len(lane) != len(rows) for lane in lanes):
             raise InputError(f"{predicted.where}: each lane needs one x for each of the truth's {len(rows)} h_samples")
-        return tusimple_figures(truth.lanes, lanes, rows, predicted.milliseconds * self.time_limit)
+        return tusimple_metrics(truth.lanes, lanes, rows, predicted.milliseconds * self.time_limit)

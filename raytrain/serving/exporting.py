@@ -23,7 +23,7 @@ from raytrain.storage import StoragePath
 from raytrain.tasks.base import Outputs
 
 ONNX_OPSET = 18
-MOST_DIFFERENCE = 1e-3
+MAX_DIFFERENCE = 1e-3
 _TRACED_BATCH, _CHECKED_BATCHES = 2, (1, 3)
 Run = Callable[[Sequence[Tensor]], Outputs]
 
@@ -42,7 +42,7 @@ def export(trained: Trained, kind: str, out: StoragePath, bgr: bool) -> tuple[di
             for name, expected in _live_outputs(model, network, images).items():
                 gaps = (found[name] - expected).abs() / expected.abs().clamp(min=1)
                 difference = max(difference, gaps.nan_to_num(torch.inf).max().item())
-        if difference > MOST_DIFFERENCE:
+        if difference > MAX_DIFFERENCE:
             raise TrainingError(
                 f"the {kind} file's outputs differ from the model's by {difference:.2g}; it was not written"
             )

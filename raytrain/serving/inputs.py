@@ -50,7 +50,7 @@ def find_inputs(given: Sequence[str | os.PathLike[str]], outputs: OutputFolder, 
         files = list(filter(_is_utf8, files))
         if predictions and (earlier := {file for file in files if real_path(file) in predictions}):
             # A search of a folder that holds --out comes upon them. Anything else asks for them.
-            if argument.is_file() or not f"{real_path(outputs.place)}/".startswith(f"{real_path(base)}/"):
+            if argument.is_file() or not f"{real_path(outputs.root)}/".startswith(f"{real_path(base)}/"):
                 raise InputError(f"{argument} is an input, and an earlier prediction in --out; choose another --out")
             files = [file for file in files if file not in earlier]
             result.earlier_predictions += len(earlier)

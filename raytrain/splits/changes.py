@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raytrain.data import samples
-from raytrain.data.copies import MOST_FILES_COMPARED
+from raytrain.data.copies import MAX_FILES_COMPARED
 from raytrain.data.split import Split
 from raytrain.host import on_all_cores
 from raytrain.plan.seeds import key_of
@@ -16,7 +16,7 @@ def label_digests(task: Task, splits: Sequence[Split]) -> dict[str, int]:
     """Of the files that hold labels, such as masks. In object storage only their sizes are cheap enough."""
     root, columns = splits[0].reader.root, [column for column in task.geometry if column in splits[0].stamps]
     references = [
-        path for split in splits for name in columns for path in split.table[name][:MOST_FILES_COMPARED].to_pylist()
+        path for split in splits for name in columns for path in split.table[name][:MAX_FILES_COMPARED].to_pylist()
     ]
     files = [file for reference in references if (file := samples.file_of(root, reference))]
     digests = {"sizes": key_of(root.sizes([file.path for file in files]))}

@@ -13,7 +13,7 @@ from raytrain.errors import InputError, some
 from raytrain.tasks.base import Task
 
 _ID = "content id"
-_MOST_PLACEHOLDERS = 3
+_MAX_PLACEHOLDERS = 3
 _TRAINED, _UNDECIDED, _HELD = -1, 0, 1
 
 
@@ -90,7 +90,7 @@ def _with_ids(datasets: Mapping[str, Dataset]) -> dict[str, Dataset]:
 def _are_placeholders(dataset: Dataset) -> bool:
     """A few pictures, repeated, can only try a pipeline out. They have no clean split."""
     ids = np.concatenate([_ids(table) for table in _tables(dataset)])
-    return len(np.unique(ids)) <= min(_MOST_PLACEHOLDERS, len(ids) // 2)
+    return len(np.unique(ids)) <= min(_MAX_PLACEHOLDERS, len(ids) // 2)
 
 
 def _held_out(task: Task, samples: pa.Table) -> Sides:

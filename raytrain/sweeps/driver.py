@@ -35,7 +35,7 @@ def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | 
         plan = None if address or session.is_connected() else resources.private_trials(recipe, sweep)
         job, scorer = checks.first_job(sweep, recipe, display.say)
         recipe = checks.scheduled(sweep, recipe, job)
-        stack.enter_context(locked(folder.place))
+        stack.enter_context(locked(folder.root))
         ledger = folder.ledger(_definition(sweep, recipe, scorer.factors))
         population = Population(sweep, recipe, scorer, folder, ledger)
         folder.write_ledger(ledger)
@@ -45,7 +45,7 @@ def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | 
             plan = plan or resources.shared_trials(recipe, sweep, display.say)
             within_reach(job, folder.ledger_file, display.say, may_ship=False)  # each trial lists the data itself
         mirror = SweepMirror(folder, ledger, sweep)
-        with following(mirror, folder.place, recipe, display.say):
+        with following(mirror, folder.root, recipe, display.say):
             if plan and not population.is_done:
                 _run(population, plan, signals, display)
             best = population.best()
@@ -55,7 +55,7 @@ def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | 
             sweep_report.write_report(folder, population.trials, best, sweep, scorer, headline_names)
             mirror.best = best
             mirror.status = "KILLED" if not population.is_done else "FINISHED" if best else "FAILED"
-        result = folder.write_result(population.trials, best, scorer.description, read_link(folder.place).run_id)
+        result = folder.write_result(population.trials, best, scorer.description, read_link(folder.root).run_id)
     display.console.print(sweep_report.trial_table(population.trials, sweep, best))
     if not population.is_done:
         display.say(f"Stopped. The same command with --out {shlex.quote(str(folder))} continues the sweep.")
@@ -64,7 +64,7 @@ def run_sweep(sweep: Sweep, recipe: Recipe, folder: SweepFolder, address: str | 
         raise TrainingError(f"every trial failed. The first: {population.trials[0].error}")
     display.say(f"\nBest by {scorer.description}: trial {best.id}, with {best.score:.4f}\nReport: {folder.report_file}")
     display.say(f"\nNext:\n  {command('raytrain')} train {shlex.quote(str(folder.best_file))}")
-    display.mlflow_command(folder.place)
+    display.mlflow_command(folder.root)
     return result
 
 

@@ -2,7 +2,7 @@
 
 import time
 
-from raytrain.folders.sweep import ENDED, Ledger, SweepFolder, Trial
+from raytrain.folders.sweep import ENDED, SweepFolder, SweepState, Trial
 from raytrain.recipe.fields import flatten
 from raytrain.recipe.sweep import Sweep
 from raytrain.tracking.mlflow_store import Store
@@ -12,7 +12,7 @@ _FINAL_STATUS = {"finished": "FINISHED", "failed": "FAILED"}  # any other trial 
 
 
 class SweepMirror:
-    def __init__(self, folder: SweepFolder, ledger: Ledger, sweep: Sweep) -> None:
+    def __init__(self, folder: SweepFolder, ledger: SweepState, sweep: Sweep) -> None:
         self.folder, self.ledger, self.sweep = folder, ledger, sweep
         self.status = "FAILED"
         """What the parent ends as."""
@@ -20,7 +20,7 @@ class SweepMirror:
 
     def connect(self, store: Store) -> None:
         self._store = store
-        self._parent = linked_run(store, self.folder.place, self.ledger.id, self.folder.place.name)
+        self._parent = linked_run(store, self.folder.root, self.ledger.id, self.folder.root.name)
         searched = flatten(self.sweep.model_dump(include={"space", "metric", "search", "scheduler"}, exclude_none=True))
         self._parent.describe(searched, {"trials": self.sweep.trial_count})
         self._parent.set_status("RUNNING")
@@ -60,6 +60,6 @@ class SweepMirror:
     def _child(self, trial: Trial) -> RunCopier:
         if trial.id not in self._children:
             run, key = self.folder.trial(trial.id), f"{self.ledger.id}-{trial.id}"
-            remote = linked_run(self._store, run.place, key, f"trial {trial.id}", self._parent.id)
+            remote = linked_run(self._store, run.root, key, f"trial {trial.id}", self._parent.id)
             self._children[trial.id] = RunCopier(run, remote)
         return self._children[trial.id]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raytrain.errors import InputError
-from raytrain.folders.sweep import ENDED, Ledger, Status, SweepFolder, Trial
+from raytrain.folders.sweep import ENDED, Status, SweepFolder, SweepState, Trial
 from raytrain.plan import search
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.schema import Recipe
@@ -26,7 +26,7 @@ class Segment:
 
 
 class Population:
-    def __init__(self, sweep: Sweep, recipe: Recipe, scorer: Scorer, folder: SweepFolder, ledger: Ledger) -> None:
+    def __init__(self, sweep: Sweep, recipe: Recipe, scorer: Scorer, folder: SweepFolder, ledger: SweepState) -> None:
         self.sweep, self.recipe, self.scorer, self.folder, self.ledger = sweep, recipe, scorer, folder, ledger
         self.trials = ledger.trials
         self.running: set[int] = set()
@@ -126,7 +126,7 @@ class Population:
                 trial.awaits_copy = False
 
 
-def _refuse_outside_space(sweep: Sweep, folder: SweepFolder, ledger: Ledger) -> None:
+def _refuse_outside_space(sweep: Sweep, folder: SweepFolder, ledger: SweepState) -> None:
     """Stored values become overrides, which may name code to import, and the folder may be someone else's."""
     options = json.loads(json.dumps({key: span.options or [] for key, span in sweep.space.items()}))
     for config in (config for trial in ledger.trials for _, config in trial.history):

@@ -13,7 +13,7 @@ from ray import tune
 from raytrain.background import in_background
 from raytrain.cluster.reach import unseen
 from raytrain.cluster.resources import Request
-from raytrain.cluster.worker import opened_trainer, own_device
+from raytrain.cluster.worker import local_device, opened_trainer
 from raytrain.data.prefetcher import read_here
 from raytrain.data.samples import Dataset
 from raytrain.distributed.context import DistributedContext
@@ -69,7 +69,7 @@ class TrialActor(tune.Trainable):
     def _reports(self, segment: Segment) -> Generator[dict[str, Any], None, None]:
         context, run = self.context, self.context.folder.trial(segment.trial)
         if not context.folder.ledger_file.is_file():  # this node joined after the driver had asked them all
-            raise unseen(context.folder.place, ray.util.get_node_ip_address())
+            raise unseen(context.folder.root, ray.util.get_node_ip_address())
         job = self._prepared(segment, run)
         tail = MetricsTail(run.metrics_file)
         metrics: dict[str, float] = {}
@@ -104,7 +104,7 @@ class TrialActor(tune.Trainable):
     def _train_here(self, job: Job, run: RunFolder, until: int | None) -> Generator[None, None, None]:
         """Pauses after each validation. Starting a TorchTrainer, or Ray Data, would cost more than a short trial."""
         request = self.context.request
-        dist = DistributedContext(own_device(request.gpus))
+        dist = DistributedContext(local_device(request.gpus))
         with opened_trainer(job, run, Control(run).new_attempt(), dist, read_here, request.threads) as trainer:
             yield
             while trainer.can_go_on(until):
@@ -118,7 +118,7 @@ class TrialActor(tune.Trainable):
         control = Control(run)
         training = in_background(Supervisor(job, run, control, self.context.request, print, until).train)
         try:
-            while futures.wait([training], run.place.poll_seconds(_POLL_SECONDS)).not_done:
+            while futures.wait([training], run.root.poll_seconds(_POLL_SECONDS)).not_done:
                 yield
             yield
             training.result()

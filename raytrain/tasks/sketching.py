@@ -10,7 +10,7 @@ from raytrain.encoders.base import Encoder
 from raytrain.tasks import drawing
 from raytrain.tasks.base import Task
 
-_MOST_FRAMES, _SHEET_WIDTH, _LETTER_WIDTH = 4, 1500, 5
+_MAX_FRAMES, _SHEET_WIDTH, _LETTER_WIDTH = 4, 1500, 5
 
 
 def sketch(task: Task, batch: Batch, encoder: Encoder) -> Image.Image | None:
@@ -24,7 +24,7 @@ def sketch(task: Task, batch: Batch, encoder: Encoder) -> Image.Image | None:
     drawn = []
     for index, frames in enumerate(pixels.unflatten(0, (len(batch["row"]), -1)).numpy()):
         sample = {name: values[index] for name, values in batch.items() if name != "image"}
-        strip = np.concatenate(frames[drawing.spread(len(frames), _MOST_FRAMES)], 1)
+        strip = np.concatenate(frames[drawing.spread(len(frames), _MAX_FRAMES)], 1)
         drawn.append((_with_targets(task, strip, sample), task.Diagnostics(task).caption(sample)))
     spare = max(0, *(_LETTER_WIDTH * len(caption) - picture.shape[1] for picture, caption in drawn))
     margin = ((0, 0), (0, spare if spare > drawn[0][0].shape[1] / 4 else 0), (0, 0))  # for a sentence

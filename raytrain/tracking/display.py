@@ -83,7 +83,7 @@ class Display:
                     self.say(f"step {row['step']} validation  {scores}")
             return progress.panel()
 
-        return self.live(draw, run.place.poll_seconds(_POLL_SECONDS))
+        return self.live(draw, run.root.poll_seconds(_POLL_SECONDS))
 
     def metrics(self, last: Mapping[str, float], best: Mapping[str, float], best_step: int | None) -> None:
         rows = []
@@ -99,7 +99,7 @@ class Display:
         self.say(f"  {command('raytrain')} predict {folder} IMAGES --out predictions --overlays")
         self.say(f"  {command('raytrain')} export {folder} --out model.onnx")
         self.say(f"  {command('raytrain')} resume {folder} steps={2 * steps}")
-        self.mlflow_command(run.place)
+        self.mlflow_command(run.root)
 
     def mlflow_command(self, folder: StoragePath) -> None:
         link = read_link(folder)

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from raytrain.checkpoint.store import Checkpoint
 from raytrain.errors import InputError
-from raytrain.tracking.mlflow_run import Remote, patient_with_uploads
+from raytrain.tracking.mlflow_run import MlflowRun, patient_with_uploads
 
 MODEL_NAME = "model"
 
 
-def log_model(remote: Remote, checkpoint: Checkpoint) -> None:
+def log_model(remote: MlflowRun, checkpoint: Checkpoint) -> None:
     """Once per step. `runs:/<id>/model` is the one of the highest step, so none of a later step may stay."""
     from mlflow.entities import LoggedModelOutput
     from mlflow.models import Model

@@ -23,7 +23,7 @@ def patient_with_uploads() -> contextlib.AbstractContextManager[None]:
     return environment({TIMEOUT_VARIABLE: _UPLOAD_SECONDS} if is_ours else {})
 
 
-class Remote:
+class MlflowRun:
     def __init__(self, client: Any, run: Any, database: Path | None) -> None:
         self.client, self.id, self.status = client, str(run.info.run_id), run.info.status
         self.started: float = run.info.start_time / 1000

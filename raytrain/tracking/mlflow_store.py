@@ -17,7 +17,7 @@ from filelock import FileLock
 from raytrain.errors import InputError, redact
 from raytrain.host import default_environment
 from raytrain.recipe.schema import Recipe
-from raytrain.tracking.mlflow_run import KEY_TAG, PARENT_TAG, REQUEST_SECONDS, TIMEOUT_VARIABLE, Remote
+from raytrain.tracking.mlflow_run import KEY_TAG, PARENT_TAG, REQUEST_SECONDS, TIMEOUT_VARIABLE, MlflowRun
 
 # MLflow takes these from the environment alone. By default one call to an absent server blocks for minutes.
 _SETTINGS = {
@@ -60,7 +60,7 @@ class Store:
             if self.database:
                 _follow_moved_artifacts(self.database)
 
-    def existing_run(self, run_id: str) -> Remote | None:
+    def existing_run(self, run_id: str) -> MlflowRun | None:
         """None if the run, or the store that held it, was deleted."""
         from mlflow.exceptions import MlflowException
 
@@ -72,7 +72,7 @@ class Store:
             return None
         return self._remote(run) if run.info.lifecycle_stage == "active" else None
 
-    def run(self, key: str, name: str, parent_id: str | None, nested: bool = False) -> Remote:
+    def run(self, key: str, name: str, parent_id: str | None, nested: bool = False) -> MlflowRun:
         """The run of this key, made if need be. Searching by key survives a crash just after it was made.
 
         The run that `MLFLOW_RUN_ID` names serves the first key that asks. Others, and `nested` ones, are its children.
@@ -89,8 +89,8 @@ class Store:
         tags: Mapping[str, str] = {KEY_TAG: key} | ({PARENT_TAG: parent_id} if parent_id else {})
         return self._remote(runs[0] if runs else self.client.create_run(experiment_id, tags=tags, run_name=name))
 
-    def _remote(self, run: Any) -> Remote:
-        return Remote(self.client, run, self.database)
+    def _remote(self, run: Any) -> MlflowRun:
+        return MlflowRun(self.client, run, self.database)
 
     @functools.cached_property
     def _experiment_id(self) -> str:

@@ -26,7 +26,7 @@ from raytrain.recipe.fields import flatten
 from raytrain.recipe.schema import Recipe
 from raytrain.storage import StoragePath
 from raytrain.tracking.mlflow_model import log_model
-from raytrain.tracking.mlflow_run import REQUEST_SECONDS, Remote, patient_with_uploads
+from raytrain.tracking.mlflow_run import REQUEST_SECONDS, MlflowRun, patient_with_uploads
 from raytrain.tracking.mlflow_store import Store, settings
 
 LINK = "mlflow.json"
@@ -45,7 +45,7 @@ def read_link(folder: StoragePath) -> Link:
     return Link(**json.loads((folder / LINK).read())) if (folder / LINK).is_file() else Link()
 
 
-def linked_run(store: Store, folder: StoragePath, key: str, name: str, parent_id: str | None = None) -> Remote:
+def linked_run(store: Store, folder: StoragePath, key: str, name: str, parent_id: str | None = None) -> MlflowRun:
     """A folder keeps its MLflow run when it moves. A copy gets one of its own."""
     link = read_link(folder)
     is_stage = (folder.parent / "stages.json").is_file()
@@ -58,7 +58,7 @@ def linked_run(store: Store, folder: StoragePath, key: str, name: str, parent_id
     return remote
 
 
-def _belongs_elsewhere(remote: Remote, folder: StoragePath) -> bool:
+def _belongs_elsewhere(remote: MlflowRun, folder: StoragePath) -> bool:
     home = StoragePath.parse(remote.tags.get("folder", folder.uri))
     with best_effort(), contextlib.suppress(InputError):  # a folder that cannot be reached from here has moved
         are_local = home.is_local and folder.is_local
@@ -126,7 +126,7 @@ def following(mirror: Mirror, folder: StoragePath, recipe: Recipe, say: Callable
 class RunCopier:
     """Sends what is new in a run folder to its MLflow run."""
 
-    def __init__(self, run: RunFolder, remote: Remote) -> None:
+    def __init__(self, run: RunFolder, remote: MlflowRun) -> None:
         self.run, self.remote = run, remote
         self._tail = MetricsTail(run.metrics_file, repeats=True)
         self._previews = remote.artifacts("previews")
@@ -186,7 +186,7 @@ class RunMirror:
         self.is_stopping = False
 
     def connect(self, store: Store) -> None:
-        remote = linked_run(store, self.run.place, self.run.identity().id, self.run.place.name)
+        remote = linked_run(store, self.run.root, self.run.identity().id, self.run.root.name)
         self._copier = RunCopier(self.run, remote)
         self._copier.remote.set_status("RUNNING")
 
@@ -212,10 +212,10 @@ class ScoresMirror:
 
     def connect(self, store: Store) -> None:
         self._store = store
-        self._remote: Remote | None = None
+        self._remote: MlflowRun | None = None
 
     def send(self) -> None:
-        if self._remote is None and (link := read_link(self.run.place)).run_id:  # training makes the run
+        if self._remote is None and (link := read_link(self.run.root)).run_id:  # training makes the run
             self._remote = self._store.existing_run(link.run_id)
         if self._remote:
             self._remote.log(

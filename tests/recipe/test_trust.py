@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import raytrain
 from raytrain import InputError
 from raytrain.cli.main import app
-from raytrain.folders.sweep import Ledger, SweepFolder, Trial
+from raytrain.folders.sweep import SweepFolder, SweepState, Trial
 from raytrain.recipe import yaml_text
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.sweep import load_sweep
@@ -223,6 +223,6 @@ def test_a_stage_cannot_lie_outside_its_run(tmp_path):
 def test_a_stored_trial_cannot_name_code_that_its_sweep_does_not(tmp_path, config):
     loaded = load_sweep({"recipe": recipe(), "space": {"encoder": {"grid": ["resnet18", "resnet34"]}}})
     arguments = (loaded.sweep, loaded.recipe, None, SweepFolder(StoragePath.parse(tmp_path)))
-    Population(*arguments, Ledger({}, [Trial(0, [(0, {"encoder": "resnet34"})])]))
+    Population(*arguments, SweepState({}, [Trial(0, [(0, {"encoder": "resnet34"})])]))
     with pytest.raises(InputError, match="outside this sweep"):
-        Population(*arguments, Ledger({}, [Trial(0, [(0, config)])]))
+        Population(*arguments, SweepState({}, [Trial(0, [(0, config)])]))

@@ -102,13 +102,13 @@ def test_decoding_agrees_with_teacher_forcing(conditioning):
         logits[..., [unknown, start]] = -torch.inf
         return logits.log_softmax(2)
 
-    greedy = decoder.written(frames, 3, 1)
+    greedy = decoder.beam_search(frames, 3, 1)
     written = until_end(greedy, end)
     assert torch.equal(chances(frames, greedy).argmax(2)[written], greedy[written])
     every = torch.tensor(
         [[*words, *[end] * (3 - length)] for length in range(4) for words in itertools.product((0, 1), repeat=length)]
     )
-    for seen, found in zip(frames, decoder.written(frames, 3, 27), strict=True):
+    for seen, found in zip(frames, decoder.beam_search(frames, 3, 27), strict=True):
         totals = (
             chances(seen.expand(len(every), -1, -1), every).gather(2, every[..., None])[..., 0] * until_end(every, end)
         ).sum(1)

@@ -135,9 +135,9 @@ def test_the_tusimple_example():
         np.array([[125, 135, 145, 155], [500, 519, 520, -2]]),
     )
     rows = np.array([100.0, 110, 120, 130])
-    assert official.tusimple_figures(list(truths), list(found), rows) == (0.875, 0.5, 0.5)
-    assert official.tusimple_figures(list(truths), list(found), rows, 201) == (0, 0, 1)
-    assert official.tusimple_figures(list(truths), [], rows) == (0, 0, 1)
+    assert official.tusimple_metrics(list(truths), list(found), rows) == (0.875, 0.5, 0.5)
+    assert official.tusimple_metrics(list(truths), list(found), rows, 201) == (0, 0, 1)
+    assert official.tusimple_metrics(list(truths), [], rows) == (0, 0, 1)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_position_score_and_turn_of_the_worked_examples():
     assert positions.flatten().tolist() == pytest.approx([0, 0, 0.2766, -0.2766], abs=1e-4)
     assert scores[0].item() == pytest.approx(0.7)
     assert networks.Detector(spec(softargmax=-10), []).peak(maps)[1][1] == 9
-    turns = networks.as_turn(torch.tensor([[0.0, 0], [-3, 0]]))
+    turns = networks.as_rotation(torch.tensor([[0.0, 0], [-3, 0]]))
     assert turns.flatten().tolist() == pytest.approx([0.5**0.5, 0.5**0.5, -1, 0.001], abs=1e-5)
 
 
@@ -132,12 +132,12 @@ def test_match_figures():
     places = np.array([[10.0, 10], [50, 10], [10, 50], [50, 50], [30, 25], [20, 40], [95, 5]])
     moved = places[:6] + np.array([[10, 0]] * 4 + [[12, 0], [10, 9]])
     one, other = metrics.Found(places, np.eye(7), (100, 100)), metrics.Found(moved, np.eye(7)[:6], (100, 100))
-    found = metrics.pair_figures(one, other, np.array([[1.0, 0, 10], [0, 1, 0], [0, 0, 1]]))
+    found = metrics.pair_metrics(one, other, np.array([[1.0, 0, 10], [0, 1, 0], [0, 0, 1]]))
     names = ("repeatability", "matching_score", "mma1", "mma3", "mma10")
     assert [found[name] for name in names] == pytest.approx([5 / 6, 5 / 6, 4 / 6, 5 / 6, 1])
-    exact = metrics.pair_figures(one, metrics.Found(places + 1, np.eye(7), (100, 100)), np.eye(3))
+    exact = metrics.pair_metrics(one, metrics.Found(places + 1, np.eye(7), (100, 100)), np.eye(3))
     assert (exact["homography1"], exact["homography3"]) == (0, 1)
-    assert not any(metrics.pair_figures(one, metrics.Found(places[:0], np.eye(7)[:0], (9, 9)), np.eye(3)).values())
+    assert not any(metrics.pair_metrics(one, metrics.Found(places[:0], np.eye(7)[:0], (9, 9)), np.eye(3)).values())
 
 
 def test_the_pyramids_scales_and_peaks():

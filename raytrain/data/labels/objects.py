@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 DIFFICULTIES = ("easy", "moderate", "hard")
-LEAST_HEIGHTS = (40, 25, 25)
+MIN_HEIGHTS = (40, 25, 25)
 
 
 class Role(enum.IntEnum):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageStat
 
-_MOST_BITS_THAT_LOOK_BLACK = 12
+_MAX_BITS_THAT_LOOK_BLACK = 12
 _PIXELS_PER_STUCK_ONE = 10_000
 _NEARLY_WHITE = 224
 
@@ -30,7 +30,7 @@ class Rendering:
     def narrowed(self, values: np.ndarray) -> Image.Image:
         """From 16 bits to 8. What lies beyond `bits` is white."""
         bits = self.bits or used_bits(values)
-        if not self.bits and bits > _MOST_BITS_THAT_LOOK_BLACK:
+        if not self.bits and bits > _MAX_BITS_THAT_LOOK_BLACK:
             bits = 16
         return Image.fromarray(np.minimum(values >> (bits - 8), 255).astype(np.uint8))
 

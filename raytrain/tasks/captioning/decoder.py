@@ -26,7 +26,7 @@ class Decoder(nn.Module):
         previous = torch.cat([torch.full_like(words[:, :1], self.start), words[:, :-1]], 1)
         return self._decode(previous, *self._initial_state(frames))[0]
 
-    def written(self, frames: Tensor, longest: int, beam: int) -> Tensor:
+    def beam_search(self, frames: Tensor, longest: int, beam: int) -> Tensor:
         """Beam search. N x `longest` words, padded with EOS; the highest mean log-probability wins."""
         context, state = (tensor.repeat_interleave(beam, 0) for tensor in self._initial_state(frames))
         vocabulary = torch.arange(self.start + 1, device=frames.device)

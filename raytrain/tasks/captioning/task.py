@@ -114,7 +114,7 @@ class Captioning(ClipTask):
         (seen,) = self.input.sequences(maps, batch, 1)
         if "words" in batch:
             return {"logits": head(seen, batch["words"].clamp(min=0))}
-        return {"tokens": head.written(seen, self.longest_written, self.spec.beam)}
+        return {"tokens": head.beam_search(seen, self.longest_written, self.spec.beam)}
 
     def served(self, head: nn.Module, maps: Maps) -> Outputs:
         return self.outputs(head, maps, {})

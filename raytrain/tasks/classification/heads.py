@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.tasks.classification.spec import ClassificationSpec
-from raytrain.tasks.layers import started
+from raytrain.tasks.layers import trunc_normal_init
 
 
 class Pooled(nn.Module):
@@ -41,7 +41,7 @@ class Flattened(nn.Module):
         if min(rows, columns) < 1:
             raise InputError(f"size {list(spec.size)} leaves the head {spec.head} no cells; raise it")
         for conv in convs:
-            started(conv, math.sqrt(2 / conv.weight[0].numel()) if is_high_res else 0.05)
+            trunc_normal_init(conv, math.sqrt(2 / conv.weight[0].numel()) if is_high_res else 0.05)
         self.convs = nn.ModuleList(convs)
         self.dropout = nn.Dropout(0.5 if spec.dropout is None else spec.dropout)
         self.linear = _last_layer(rows * columns * width, classes)
@@ -54,4 +54,4 @@ class Flattened(nn.Module):
 
 
 def _last_layer(inputs: int, classes: int) -> nn.Module:
-    return started(nn.Linear(inputs, classes), math.sqrt(1 / inputs))
+    return trunc_normal_init(nn.Linear(inputs, classes), math.sqrt(1 / inputs))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from raytrain.tasks.layers import started
+from raytrain.tasks.layers import trunc_normal_init
 
 
 class Lstm(nn.Module):
@@ -42,4 +42,4 @@ def projection(inputs: int, outputs: int, always: bool = False) -> nn.Module:
     """LRCN's linear layer, which is left out where the widths agree."""
     if inputs == outputs and not always:
         return nn.Identity()
-    return started(nn.Linear(inputs, outputs), 0.05, bias=0.1)
+    return trunc_normal_init(nn.Linear(inputs, outputs), 0.05, bias=0.1)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain.data.labels.objects import DIFFICULTIES, LEAST_HEIGHTS, Objects, Role
+from raytrain.data.labels.objects import DIFFICULTIES, MIN_HEIGHTS, Objects, Role
 
 _RECALL_POINTS = 41
 
@@ -103,7 +103,7 @@ def coco_precision(images: Sequence[ClassOverlaps], min_iou: float) -> float:
 def _kitti_metrics(images: Sequence[ClassOverlaps], min_iou: float, small_rule: bool) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for level, name in enumerate(DIFFICULTIES):
-        precisions = _kitti_curve(images, min_iou, level, LEAST_HEIGHTS[level] if small_rule else -np.inf)
+        precisions = _kitti_curve(images, min_iou, level, MIN_HEIGHTS[level] if small_rule else -np.inf)
         if precisions is not None:
             parts = {40: precisions[1:], 11: precisions[::4], 41: precisions}
             metrics |= {f"ap{points}_{name}": float(part.mean()) for points, part in parts.items()}

@@ -22,7 +22,7 @@ from raytrain.tasks.detection.reporter import BoxReporter
 from raytrain.tasks.detection.spec import DetectionSpec
 
 _HEADS = {"pyramid": anchor_free, "fastbox": fastbox}
-_LEAST_SHARE_IN_VIEW = 0.3
+_MIN_SHARE_IN_VIEW = 0.3
 _TRUTH = ("true_boxes", "classes", "roles", "difficulties")
 
 
@@ -85,7 +85,7 @@ class Detection(Task):
         whole, (height, width) = batch["boxes"], batch["image"].shape[2:]
         boxes = torch.stack([whole[..., 0::2].clamp(0, width), whole[..., 1::2].clamp(0, height)], -1).flatten(-2)
         in_view, before = (geometry.area(box[..., 2:] - box[..., :2]) for box in (boxes, whole))
-        roles = torch.where(in_view < _LEAST_SHARE_IN_VIEW * before, Role.REGION, batch["roles"])
+        roles = torch.where(in_view < _MIN_SHARE_IN_VIEW * before, Role.REGION, batch["roles"])
         return batch | {"boxes": boxes, "roles": roles * (in_view > 0)}
 
     def head(self, features: Features) -> nn.Module:

@@ -26,7 +26,7 @@ from raytrain.tasks.reporting import png
 from raytrain.tasks.splitters import Splitter, hold_out
 
 _PREVIEW_QUERIES, _PREVIEW_RANKS = 5, 8
-_MOST_QUERIES_JUDGED = 4096
+_MAX_QUERIES_JUDGED = 4096
 _PROTOCOL = ("label", "camera", "is_query", "in_gallery", "tracklet")
 
 
@@ -86,7 +86,7 @@ class RankingDiagnostics(Diagnostics):
         entries, rows = tally.derived(_tracklets)
         queries, in_gallery = (tally.rows[role][rows].nonzero()[:, 0] for role in ("is_query", "in_gallery"))
         gallery, errors = entries[in_gallery], torch.full((len(tally),), -torch.inf)
-        for some in queries[drawing.spread(len(queries), _MOST_QUERIES_JUDGED)].split(256):
+        for some in queries[drawing.spread(len(queries), _MAX_QUERIES_JUDGED)].split(256):
             cosines, *kinds = ranking.compare(entries[some], gallery)
             good, wrong = (torch.where(kind, cosines, -torch.inf).amax(1) for kind in kinds)
             errors[rows[some]] = torch.where(good.isfinite(), wrong - good, -torch.inf)

@@ -101,7 +101,7 @@ def culane_scores(counts: np.ndarray, categories: np.ndarray) -> dict[str, float
     return scores
 
 
-def tusimple_figures(
+def tusimple_metrics(
     truths: Sequence[np.ndarray], predictions: Sequence[np.ndarray], rows: np.ndarray, milliseconds: float = 0
 ) -> tuple[float, float, float]:
     """Accuracy, FP and FN of one image. Each lane has an x for each row. FP can be negative, as it is officially."""

@@ -123,7 +123,7 @@ class Lanes(Task):
             ys = np.trim_zeros(sample["rows"], "b")
             xs = list(points.tusimple_lanes(spec, maps, sample["exists"], frame, ys).values())
             true_xs = [np.array([{y: x for x, y in lane}.get(y, points.ABSENT) for y in ys]) for lane in truths]
-            found, tusimple = [points.as_points(lane, ys) for lane in xs], official.tusimple_figures(true_xs, xs, ys)  # type: ignore[assignment]
+            found, tusimple = [points.as_points(lane, ys) for lane in xs], official.tusimple_metrics(true_xs, xs, ys)  # type: ignore[assignment]
         else:
             row_count = spec.points or self.rows_with_lanes
             found = list(points.culane_lanes(spec, maps, sample["exists"], frame, row_count).values())

@@ -61,7 +61,7 @@ def mutual_matches(gaps: np.ndarray) -> np.ndarray:
     return pairs[gaps.argmin(0)[pairs[:, 1]] == pairs[:, 0]]
 
 
-def pair_figures(one: Found, other: Found, homography: np.ndarray) -> dict[str, float]:
+def pair_metrics(one: Found, other: Found, homography: np.ndarray) -> dict[str, float]:
     """`homography` leads from the first image to the second."""
     sources, targets = one.keypoints[:, :2].astype(float), other.keypoints[:, :2].astype(float)
     gaps = distances(one.descriptors, other.descriptors)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from raytrain.tasks.layers import Layer, started
+from raytrain.tasks.layers import Layer, trunc_normal_init
 from raytrain.tasks.local_features.spec import LocalFeaturesSpec
 
 DETECTOR_SIDE, DETECTOR_KERNEL, CROP_SIDE = 48, 25, 64
@@ -118,10 +118,10 @@ class Orientation(nn.Module):
         values = self.convs(_channels_last(pixels)).flatten(1)
         for dense, norm in zip(self.dense, self.norms, strict=True):
             values = ghh(norm(dense(values)))
-        return as_turn(values.float())
+        return as_rotation(values.float())
 
 
-def as_turn(values: Tensor) -> Tensor:
+def as_rotation(values: Tensor) -> Tensor:
     values = values / values.abs().amax(1, keepdim=True).clamp(min=1e-10)
     return functional.normalize(values + torch.where(values < 0, -1e-3, 1e-3))
 
@@ -171,7 +171,7 @@ def _norm(
 
 
 def _initialised(layer: Layer) -> Layer:
-    return started(layer, 2 / layer.weight[0].numel())  # without a root, as published
+    return trunc_normal_init(layer, 2 / layer.weight[0].numel())  # without a root, as published
 
 
 def _channels_last(pixels: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from raytrain.tasks.local_features.quadruples import Quadruples
 from raytrain.tasks.local_features.spec import LocalFeaturesSpec
 
 _DRAWS_PER_PATCH = 5
-_SCORED_QUADRUPLES, _MOST_VISITS_SCORED = 12_800, 3
+_SCORED_QUADRUPLES, _MAX_VISITS_SCORED = 12_800, 3
 
 
 class PatchInput(Input):
@@ -45,7 +45,7 @@ class PatchInput(Input):
             return np.asarray(np.argsort(table["slot"].to_numpy()).reshape(-1, 4))
         scores_detector = "kp" in self.spec.used and BACKGROUND in table["point"].to_numpy()
         fixed = Quadruples(table, 4 if scores_detector else 3, key_of(self.spec.data.split_seed, "scored"))
-        return fixed.rows(np.arange(min(_SCORED_QUADRUPLES, _MOST_VISITS_SCORED * fixed.item_count)))
+        return fixed.rows(np.arange(min(_SCORED_QUADRUPLES, _MAX_VISITS_SCORED * fixed.item_count)))
 
     def normalizer(self, encoder: Encoder) -> nn.Module:
         return AsFloats()

@@ -7,12 +7,12 @@ from raytrain.data import samples
 from raytrain.data.labels import keypoints
 from raytrain.data.split import Split
 from raytrain.tasks.local_features.extraction import extract, extract_sift
-from raytrain.tasks.local_features.metrics import pair_figures
+from raytrain.tasks.local_features.metrics import pair_metrics
 from raytrain.tasks.local_features.networks import Head
 from raytrain.tasks.local_features.spec import LocalFeaturesSpec
 
 
-def sequence_figures(spec: LocalFeaturesSpec, head: Head, split: Split) -> dict[str, float]:
+def sequence_metrics(spec: LocalFeaturesSpec, head: Head, split: Split) -> dict[str, float]:
     """Means over the pairs of a sequence's first image with each of its others."""
     sequences: dict[int, dict[str | bytes, np.ndarray]] = {}
     for row in split.table.select(["group", "image", "from_first"]).to_pylist():
@@ -26,7 +26,7 @@ def sequence_figures(spec: LocalFeaturesSpec, head: Head, split: Split) -> dict[
             matrices.append(resizing @ matrix)
         for other, matrix in zip(features[1:], matrices[1:], strict=True):
             homography = matrix @ np.linalg.inv(matrices[0])
-            by_method = {prefix: pair_figures(features[0][prefix], other[prefix], homography) for prefix in other}
+            by_method = {prefix: pair_metrics(features[0][prefix], other[prefix], homography) for prefix in other}
             pairs.append({prefix + name: value for prefix in by_method for name, value in by_method[prefix].items()})
     return {name: float(np.mean([pair[name] for pair in pairs])) for name in pairs[0]}
 

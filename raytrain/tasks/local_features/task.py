@@ -22,7 +22,7 @@ from raytrain.tasks.local_features.networks import Head, crop
 from raytrain.tasks.local_features.patches import AsFloats, PatchInput, with_truth
 from raytrain.tasks.local_features.quadruples import patch_table
 from raytrain.tasks.local_features.reporter import KeypointReporter
-from raytrain.tasks.local_features.sequences import sequence_figures
+from raytrain.tasks.local_features.sequences import sequence_metrics
 from raytrain.tasks.local_features.spec import LocalFeaturesSpec
 from raytrain.tasks.splitters import GroupSplitter
 
@@ -148,7 +148,7 @@ class LocalFeatures(Task):
             pairs = tally.rows[f"{prefix}distances"].numpy().T
             scores |= {f"{prefix}error": metrics.descriptor_error(*pairs), f"{prefix}fpr95": metrics.fpr95(*pairs)}
         is_sequence = "from_first" in tally.split.table.column_names
-        return scores | sequence_figures(self.spec, tally.head, tally.split) if is_sequence else scores
+        return scores | sequence_metrics(self.spec, tally.head, tally.split) if is_sequence else scores
 
     def preview(self, tally: Tally, look: Look) -> Image.Image:
         """The patches as the descriptor sees them or, for the detector, about where it puts their points."""

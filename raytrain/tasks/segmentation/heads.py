@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.encoders.base import Features, Maps
-from raytrain.tasks.layers import started
+from raytrain.tasks.layers import trunc_normal_init
 from raytrain.tasks.pyramid import Pyramid
 
 
@@ -39,7 +39,7 @@ class Fcn8s(nn.Module):
         # The finer maps start near zero, so that the coarse prediction is learned first.
         stds = [math.sqrt(2 * (scale_down or 1) ** depth / width) for depth, width in enumerate(channels)]
         for score, std in zip(scores, stds if scale_down else (stds[0], 1e-3, 1e-4), strict=False):
-            started(score, std)
+            trunc_normal_init(score, std)
         self.scores = nn.ModuleList(scores)
         factors = [coarse // fine for coarse, fine in zip(strides, [*strides[1:], 1], strict=True)]
         self.upsamplings = nn.ModuleList(Upsampling(classes, factor) for factor in factors)
