@@ -166,6 +166,7 @@ def test_importance_weighs_each_samples_loss(kind):
     assert loss.total().item() != pytest.approx(loss.per_sample.mean().item(), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_two_workers_keep_what_one_does_and_what_a_plain_loop_does(cluster, tmp_path):
     keys = recipe(
         {

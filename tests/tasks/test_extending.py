@@ -81,6 +81,7 @@ def test_the_depth_example_of_the_first_release_still_runs(tmp_path):
     assert float(output) < 0.15
 
 
+@pytest.mark.slow
 def test_the_depth_example_is_swept(cluster, depth):
     keys = {"trials": 2, "steps": 4, "tracking.mlflow": False}
     raytrain.tune(depth[0] / "sweep.yaml", keys, out=depth[0] / "sweep", quiet=True)
@@ -123,6 +124,7 @@ def test_normalised_images_and_a_folder_in_use_are_refused(tmp_path):
         raytrain.from_torch([(PIXELS[0], 0)], out=tmp_path)
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_twice_on_ray_with_its_own_dataset_and_task(tmp_path):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(each) for each in NOTEBOOK.split("----")])
     nbclient.NotebookClient(notebook, timeout=240, resources={"metadata": {"path": tmp_path}}).execute()
