@@ -22,6 +22,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Ray gives its workers a low priority, so that on a busy machine they would hardly run.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
+LONG_MODULES = ("test_ranks", "test_serving", "test_wheel")
+
 
 def pytest_configure(config):
     """The other tests expect the CPU's exact results, and more workers than a machine has GPUs."""
@@ -31,10 +33,13 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process has the Ray cluster, and a module's other tests stay together to share its fixtures."""
+    """One process has the Ray cluster, and a module's other tests stay together to share its fixtures.
+
+    The longest groups start first, so that both processes end at about the same time.
+    """
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ray" if "cluster" in item.fixturenames else item.path.stem))
-    items.sort(key=lambda item: "cluster" not in item.fixturenames)
+    items.sort(key=lambda item: ("cluster" not in item.fixturenames, item.path.stem not in LONG_MODULES))
 
 
 def pytest_collection_finish():
