@@ -66,9 +66,9 @@ def test_every_part_of_a_run_means_the_delivered_model(tmp_path, mlflow_client, 
 
 @pytest.mark.parametrize("kind", registry.TASK_TYPES)
 def test_every_metric_declares_its_direction(kind):
-    own = job_of(recipe({"a": task(kind)})).tasks["a"]
-    assert own.directions.keys() >= set(own.metric_names)
-    assert own.directions[own.metric_names[0]]
+    built = job_of(recipe({"a": task(kind)})).tasks["a"]
+    assert built.directions.keys() >= set(built.metric_names)
+    assert built.directions[built.metric_names[0]]
 
 
 @pytest.mark.parametrize(
@@ -89,10 +89,12 @@ def test_a_metric_without_a_direction_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shared", "own", "decay"), [({}, {}, 1e-4), ({"weight_decay": 0}, {}, 0), ({}, {"weight_decay": 0.3}, 0.3)]
+    ("shared", "task_keys", "decay"), [({}, {}, 1e-4), ({"weight_decay": 0}, {}, 0), ({}, {"weight_decay": 0.3}, 0.3)]
 )
-def test_a_tasks_own_rule_has_its_own_weight_decay(shared, own, decay):
-    keys = recipe({"a": task("classification", optimizer={"type": "sgd", **own})}, optimizer=shared, selection="cycle")
+def test_a_tasks_own_rule_has_its_own_weight_decay(shared, task_keys, decay):
+    keys = recipe(
+        {"a": task("classification", optimizer={"type": "sgd", **task_keys})}, optimizer=shared, selection="cycle"
+    )
     with trainer_of(keys) as trainer:
         trainer.step(0)
         used = trainer.step.optimizer.groups["a"]._optimizer

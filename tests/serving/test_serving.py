@@ -201,7 +201,7 @@ def test_the_deepsort_contract(run, tmp_path):
 
 def test_pt2_and_safetensors_hold_the_chosen_heads(run, tmp_path):
     chosen, images = ["classification", "fastbox"], noise([(48, 48, 3), (64, 96, 3)], 4)
-    expected = live_outputs(run, noise({each.input.shape for each in open_trained(run.folder).tasks.values()}, 4))
+    expected = live_outputs(run, noise({built.input.shape for built in open_trained(run.folder).tasks.values()}, 4))
     for kind in ("pt2", "safetensors"):
         raytrain.export(run.folder, out=tmp_path / f"model.{kind}", tasks=chosen, quiet=True)
     extra = {"classes": ""}
