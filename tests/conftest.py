@@ -13,7 +13,9 @@ for name in (
     *(f"MLFLOW_{key}" for key in ("TRACKING_URI", "EXPERIMENT_NAME", "EXPERIMENT_ID", "RUN_ID")),
 ):
     os.environ.pop(name, None)
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+# Ray's workers and other child processes import the classes that the tests define.
+TEST_FOLDERS = sorted({str(file.parent) for file in Path(__file__).parent.rglob("test_*.py")})
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*TEST_FOLDERS, os.environ.get("PYTHONPATH")]))
 
 
 # The tests run in two processes on as many cores, where a thread that spins while it waits would stall the other.
