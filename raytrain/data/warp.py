@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from raytrain.data.decoders import IGNORE
 from raytrain.data.fields import Field
-from raytrain.recipe.task_spec import Augment
+from raytrain.recipe.input_spec import Augment
 
 DRAWS = 13
 Size = tuple[int, int]

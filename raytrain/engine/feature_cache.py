@@ -17,8 +17,8 @@ from raytrain.encoders.folding import cast_convolutions, fold_batch_norms
 from raytrain.models.multitask import MultiTaskModel
 from raytrain.plan.samplers import samples_of
 from raytrain.plan.sharding import whole_batches
+from raytrain.recipe.input_spec import Augment
 from raytrain.recipe.schema import Recipe
-from raytrain.recipe.task_spec import Augment
 from raytrain.splits.task_data import TaskData
 
 _MAX_BYTES = 4 << 30

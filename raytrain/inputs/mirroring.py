@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection
 from typing import TypeVar
 
-from raytrain.recipe.task_spec import AutoFlip, TaskSpec
+from raytrain.recipe.input_spec import AutoFlip
+from raytrain.recipe.task_spec import TaskSpec
 
 S = TypeVar("S", bound=TaskSpec)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")

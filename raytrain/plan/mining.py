@@ -1,7 +1,7 @@
 """How many candidates a step scores to find its batch."""
 
 from raytrain.plan.schedules import value_at
-from raytrain.recipe.task_spec import Mining
+from raytrain.recipe.input_spec import Mining
 
 _DEFAULT_CEIL = 32
 

@@ -13,9 +13,9 @@ from raytrain.errors import InputError, some, suggest
 from raytrain.recipe import files, trust, yaml_text
 from raytrain.recipe.extending import merged
 from raytrain.recipe.fields import Section, absolute, flatten, plain_numbers, section_of
+from raytrain.recipe.input_spec import Augment
 from raytrain.recipe.migration import added_since_format_1, moved_paths
 from raytrain.recipe.schema import Recipe
-from raytrain.recipe.task_spec import Augment
 from raytrain.storage import moved_into_job
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -33,7 +33,17 @@ SHORT_FORMS = {
 }
 # Sections whose keys are the user's names. In an override, `null` removes such an entry.
 _NAMED_BY_MODULE = ("multipliers", "penalties")
-_NAMED_ENTRIES = ("tasks", "streams", "stages", "weights", "joint_weights", "classes", "replace", *_NAMED_BY_MODULE)
+_NAMED_ENTRIES = (
+    "tasks",
+    "inputs",
+    "streams",
+    "stages",
+    "weights",
+    "joint_weights",
+    "classes",
+    "replace",
+    *_NAMED_BY_MODULE,
+)
 
 
 class StoredKeys(dict[str, Any]):
@@ -200,14 +210,16 @@ def _expand(keys: dict[str, Any], folder: Path) -> None:
             raise InputError(f"stages: a name is repeated in {some(names, 20)}")
         changes = [{key: value for key, value in stage.items() if key != "name"} for stage in stages]
         keys["stages"] = dict(zip(names, changes, strict=True))
-    if tasks := section_of(keys, "tasks"):  # `extends` would take a section with numbers as keys for a schedule
-        keys["tasks"] = {str(name): task for name, task in tasks.items()}
+    for section in ("tasks", "inputs"):  # `extends` would take a section with numbers as keys for a schedule
+        if entries := section_of(keys, section):
+            keys[section] = {str(name): entry for name, entry in entries.items()}
     for task in _subsections(keys, "tasks"):
         for owner in (task, *_subsections(task, "streams")):
             if isinstance(owner.get("data"), str):
                 owner["data"] = files.read(files.find(owner["data"], "datasets", [folder, folder.parent]))
-        if task.get("augment") in (False, "none", "off", "no"):
-            task["augment"] = Augment().model_dump()
+    for owner in (*_subsections(keys, "tasks"), *_subsections(keys, "inputs")):
+        if owner.get("augment") in (False, "none", "off", "no"):
+            owner["augment"] = Augment().model_dump()
 
 
 def _make_importable(keys: dict[str, Any], recipe_folders: list[Path]) -> None:

@@ -21,11 +21,14 @@ from raytrain.recipe.fields import (
     Section,
     values_of,
 )
-from raytrain.recipe.task_spec import Mining, TaskSpec
+from raytrain.recipe.input_spec import InputSpec, Mining
+from raytrain.recipe.sharing import INPUT_KEYS, settle_sharing, with_input_keys
+from raytrain.recipe.task_spec import TaskSpec
 from raytrain.recipe.updating import Balance, OptimizerSpec, RateSpec
 
 JOINT = "joint"
 _MAX_TASKS_FOR_CAGRAD = 12  # it tries every subset of them
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
 Modules = Annotated[list[str], OneOrMore]
 
 
@@ -52,7 +55,8 @@ class SelectionSpec(Section):
     """`joint` trains every task in each step. The others train one task: in turn, in a weighted cycle, or sampled."""
     weights: dict[str, Schedule] = Field(default_factory=dict)
     """Each task's share of the steps under `cycle` (whole numbers) and `random`. A task left out has 1.
-    The name `joint` stands for steps of all tasks together."""
+    The name `joint` stands for steps of all tasks together. On a shared input, under any policy, they are the shares
+    of each batch that are drawn from each task's images."""
     joint_weights: dict[str, Amount] = Field(default_factory=dict)
     """Extra loss weights per task, applied in joint steps only."""
 
@@ -66,8 +70,6 @@ class SelectionSpec(Section):
 
     @model_validator(mode="after")
     def _weights_fit_policy(self) -> Self:
-        if self.weights and "policy" not in self.model_fields_set:
-            raise ValueError("weights need policy: random or cycle. To weigh losses, set tasks.<name>.weight")
         values = [value for weight in self.weights.values() for value in values_of(weight)]
         if self.policy == "cycle" and any(value % 1 for value in values):
             raise ValueError("the weights of a cycle are whole numbers; use policy: random for fractions")
@@ -182,6 +184,8 @@ class Recipe(Section):
     """The length of the run, in epochs of the first task's data. Give this or `steps`."""
     encoder: EncoderSpec = Field(default_factory=EncoderSpec)
     """The shared backbone. A bare name stands for `{model: name}`."""
+    inputs: dict[Name, InputSpec] = Field(default_factory=dict)
+    """Streams of images that several tasks share, by name: one batch, one augmentation and one encoder pass each."""
     tasks: Annotated[dict[str, Annotated[SerializeAsAny[TaskSpec], BeforeValidator(_as_its_type)]], Field(min_length=1)]
     """Each task, by a name of letters, digits, `_` and `-`."""
     selection: SelectionSpec = Field(default_factory=SelectionSpec)
@@ -203,7 +207,7 @@ class Recipe(Section):
     """How many of the latest checkpoints to keep, besides the best."""
     warm_start: WarmStart | None = None
     """Weights to fine-tune from. A bare path stands for `{source: path}`."""
-    stages: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")], dict[str, Any]] = Field(default_factory=dict)
+    stages: dict[Name, dict[str, Any]] = Field(default_factory=dict)
     """A list of changes to this recipe, each with a `name`. They run in order, each from the best weights before it."""
     cache_gb: Amount = 20.0
     """Disk space for the cache of decoded images on each node; 0 decodes at every use."""
@@ -214,6 +218,11 @@ class Recipe(Section):
     cluster: Cluster = Field(default_factory=Cluster)
     python_path: Annotated[list[Location], OneOrMore] = Field(default_factory=list)
     """Folders with your own classes. The recipe's folder and the current one are always searched."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hand_out_input_keys(cls, given: Any) -> Any:
+        return with_input_keys(given) if isinstance(given, dict) else given
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
@@ -230,23 +239,54 @@ class Recipe(Section):
         for key, names in (("weights", selection.weights.keys() - {JOINT}), ("joint_weights", selection.joint_weights)):
             for name in names - self.tasks.keys():
                 raise ValueError(f"selection.{key}.{name}: no such task; {suggest(name, self.tasks)}")
+        settle_sharing(self.tasks, self.tasks_by_input())
+        if self._idle_weights() and "policy" not in selection.model_fields_set:
+            raise ValueError(
+                "selection: weights need policy: random or cycle. To weigh losses, set tasks.<name>.weight"
+            )
         if selection.is_weighted:
             selection.weights = dict.fromkeys(self.tasks, 1.0) | selection.weights
         if self.balance.method == "cagrad" and len(self.tasks) > _MAX_TASKS_FOR_CAGRAD:
             raise ValueError(f"balance: cagrad takes at most {_MAX_TASKS_FOR_CAGRAD} tasks; try famo")
         return self
 
+    def tasks_by_input(self) -> dict[str, list[str]]:
+        """A task without `input` has one to itself, under its own name."""
+        by_input: dict[str, list[str]] = {}
+        for name, task in self.tasks.items():
+            by_input.setdefault(task.input or name, []).append(name)
+        return by_input
+
+    def sharing_tasks(self) -> list[str]:
+        """Those that are not alone on their input."""
+        return [name for names in self.tasks_by_input().values() if len(names) > 1 for name in names]
+
+    def input_key(self, task: str) -> str:
+        """Where a task's size, batch, augmentation and mining are set."""
+        return f"inputs.{self.tasks[task].input}" if self.tasks[task].input else f"tasks.{task}"
+
+    def _idle_weights(self) -> list[str]:
+        return [
+            name
+            for name in self.selection.weights
+            if not self.selection.is_weighted and name not in self.sharing_tasks()
+        ]
+
     def idle_keys(self, defaults_too: bool = False) -> dict[str, str]:
         """The keys that other keys leave without effect, each with the reason."""
-        idle = {}
-        if self.selection.weights and not self.selection.is_weighted:
-            idle["selection.weights"] = f"selection.policy is {self.selection.policy}, not random or cycle"
+        idle = {
+            f"inputs.{name}": "no task names it as its input"
+            for name in self.inputs.keys() - self.tasks_by_input().keys()
+        }
+        for name in self._idle_weights():
+            key = f"selection.weights.{name}" if self.sharing_tasks() else "selection.weights"
+            idle[key] = f"selection.policy is {self.selection.policy}, not random or cycle"
         if self.selection.joint_weights and not self.selection.has_joint_steps:
             idle["selection.joint_weights"] = "no step is a joint one"
         for name, task in self.tasks.items():
             if task.optimizer and self.selection.policy == JOINT:
                 idle[f"tasks.{name}.optimizer"] = "selection.policy is joint, and joint steps use `optimizer`"
-            mining, key = task.mining, f"tasks.{name}.mining"
+            mining, key = task.mining, f"{self.input_key(name)}.mining"
             if mining.schedule != "none" and mining.step == 0:
                 idle[key] = f"{key}.step is 0; for a constant ratio, give any step and set base and ceil to it"
             elif mining.schedule == "none":
@@ -261,7 +301,12 @@ class Recipe(Section):
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values that load as this recipe again."""
-        return self.model_dump(by_alias=True)
+        keys = self.model_dump(by_alias=True, exclude=set() if self.inputs else {"inputs"})
+        for name, task in keys["tasks"].items():
+            keys["tasks"][name] = {key: task[key] for key in task if not (task["input"] and key in INPUT_KEYS)}
+            if task["input"] and task["statistics"] == task["input"]:
+                del keys["tasks"][name]["statistics"]
+        return keys
 
     def as_yaml(self) -> str:
         return yaml_text.dump(self.as_dict())

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypeVar
 
+import numpy as np
 import pyarrow as pa
 from PIL import Image
 from torch import Tensor, nn
@@ -27,6 +28,8 @@ Outputs = dict[str, Tensor]
 Look = Callable[[Sequence[int]], tuple[Batch, Outputs]]
 """Given validation samples, returns their batch, with uint8 images, and the model's outputs, both on the CPU."""
 Direction = Literal["max", "min"]
+LABELLED = "is labelled"
+"""In a task's batch, if some images of its input lack its label: which samples have it."""
 _METHODS_OF_PARTS = {
     "Input": ("order", "members", "pass_length", "input_shape", "centre", "normalizer", "gathered_input", "augmenter"),
     "splitter": ("split", "split_by", "kept_apart"),
@@ -81,6 +84,10 @@ class Diagnostics:
     def class_counts(self, split: Split) -> dict[str, int]:
         return {}
 
+    def empty_rows(self, split: Split) -> np.ndarray:
+        """Which rows are labelled as showing nothing, such as an image without objects."""
+        return np.zeros(len(split), bool)
+
     def caption(self, sample: Batch) -> str:
         """A training sample's target in words."""
         label = int(sample["label"].flatten()[0]) if self.classes and "label" in sample else -1
@@ -124,6 +131,9 @@ class Task:
     directions: Mapping[str, Direction | None] = {}
     """Whether each is better at its `max` or its `min`. It may be left out for the usual names, such as `accuracy` and
     `iou`, and for those that end in `loss` or `error`."""
+    compares_unlabelled = False
+    """Whether `batch_losses` leaves out the samples of a shared input that `gathered[LABELLED]`, if present, marks as
+    not labelled. `losses` need not: such samples get a stand-in target, and the engine drops their values."""
     reads_only_pooled = False
     """Whether the head needs only `maps.pooled`, which a frozen encoder then computes once for all epochs."""
     replayable: ClassVar[bool] = False

@@ -17,7 +17,8 @@ from raytrain.data.fields import Field
 from raytrain.data.prefetcher import Prefetcher, read_here
 from raytrain.data.split import Split
 from raytrain.plan.samplers import samples_of
-from raytrain.recipe.task_spec import Augment, TaskSpec
+from raytrain.recipe.input_spec import Augment
+from raytrain.recipe.task_spec import TaskSpec
 from raytrain.storage import StoragePath
 
 EVERYTHING = Augment(

@@ -15,7 +15,8 @@ from raytrain.data.prefetcher import read_here
 from raytrain.data.split import Split
 from raytrain.devices import CPU
 from raytrain.engine.gpu_cache import upload_split
-from raytrain.recipe.task_spec import Augment, TaskSpec
+from raytrain.recipe.input_spec import Augment
+from raytrain.recipe.task_spec import TaskSpec
 from raytrain.storage import StoragePath
 
 DEPTHS = np.random.default_rng(0).uniform(0, 30_000, (5, 3, 7))

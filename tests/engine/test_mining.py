@@ -24,8 +24,8 @@ from raytrain.devices import CPU
 from raytrain.engine.skipping import Skipper
 from raytrain.plan.mining import candidate_count
 from raytrain.plan.samplers import RandomSampler
+from raytrain.recipe.input_spec import Mining
 from raytrain.recipe.loading import load_recipe
-from raytrain.recipe.task_spec import Mining
 
 GROWING = {"schedule": "smooth", "base": 1, "step": 3, "ceil": 3.4}
 

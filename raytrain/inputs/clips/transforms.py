@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from raytrain.data.augment import Augmenter, Normalizer
-from raytrain.recipe.task_spec import Augment, TaskSpec
+from raytrain.recipe.input_spec import Augment
+from raytrain.recipe.task_spec import TaskSpec
 
 _NO_COLOUR = {"brightness": 0, "contrast": 0, "saturation": (0, 0), "hue": 0, "erase": 0}
 

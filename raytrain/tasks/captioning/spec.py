@@ -4,7 +4,8 @@ from pydantic import Field
 
 from raytrain.inputs.clips.spec import ClipSpec
 from raytrain.recipe.fields import BelowOne, Count, Fraction, Location
-from raytrain.recipe.task_spec import Augment, Starter
+from raytrain.recipe.input_spec import Augment
+from raytrain.recipe.task_spec import Starter
 
 
 class CaptioningSpec(ClipSpec):

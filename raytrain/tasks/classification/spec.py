@@ -1,7 +1,8 @@
 from typing import Annotated, Literal
 
 from raytrain.recipe.fields import Amount, BelowOne, Count, Fraction, OneOrMore
-from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Starter, TaskSpec
+from raytrain.recipe.input_spec import AUTO_FLIP, Augment
+from raytrain.recipe.task_spec import Starter, TaskSpec
 
 
 class ClassificationSpec(TaskSpec):

@@ -3,7 +3,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Section, Size
-from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Starter, TaskSpec
+from raytrain.recipe.input_spec import AUTO_FLIP, Augment
+from raytrain.recipe.task_spec import Starter, TaskSpec
 
 
 class FastBoxSpec(Section):

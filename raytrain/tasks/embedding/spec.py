@@ -3,10 +3,12 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Size
-from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Starter, TaskSpec
+from raytrain.recipe.input_spec import AUTO_FLIP, Augment
+from raytrain.recipe.task_spec import Starter, TaskSpec
 
 
 class EmbeddingSpec(TaskSpec):
+    leads_input = True
     starter = Starter(128 * 64, batch=64, epochs=3, lr=1.2e-2)
     default_augment = Augment(flip=AUTO_FLIP, shift=0.05)
 

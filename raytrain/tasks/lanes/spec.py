@@ -3,7 +3,8 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from raytrain.recipe.fields import Amount, BelowOne, Count, Fraction, Size
-from raytrain.recipe.task_spec import Augment, Starter, TaskSpec
+from raytrain.recipe.input_spec import Augment
+from raytrain.recipe.task_spec import Starter, TaskSpec
 
 
 class LanesSpec(TaskSpec):

@@ -3,7 +3,8 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from raytrain.recipe.fields import Amount, Count, Size
-from raytrain.recipe.task_spec import Augment, Starter, TaskSpec
+from raytrain.recipe.input_spec import Augment
+from raytrain.recipe.task_spec import Starter, TaskSpec
 
 Module = Literal["kp", "ori", "desc"]
 _USED = {"desc": ("desc",), "ori": ("ori", "desc"), "kp": ("kp",), "joint": ("kp", "ori", "desc")}

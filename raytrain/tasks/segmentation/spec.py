@@ -1,7 +1,8 @@
 from typing import Literal
 
 from raytrain.recipe.fields import Amount, Count, Positive
-from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Starter, TaskSpec
+from raytrain.recipe.input_spec import AUTO_FLIP, Augment
+from raytrain.recipe.task_spec import Starter, TaskSpec
 
 
 class SegmentationSpec(TaskSpec):

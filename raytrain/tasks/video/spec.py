@@ -4,7 +4,8 @@ from pydantic import Field, model_validator
 
 from raytrain.inputs.clips.spec import ClipSpec
 from raytrain.recipe.fields import BelowOne, Count, Fraction, Section, Size
-from raytrain.recipe.task_spec import AUTO_FLIP, Augment, Data, Starter
+from raytrain.recipe.input_spec import AUTO_FLIP, Augment
+from raytrain.recipe.task_spec import Data, Starter
 
 Fusion = Literal["avg", "last"]
 
