@@ -31,6 +31,11 @@ class BoxDiagnostics(Diagnostics):
         classes, roles = (pc.list_flatten(split.table[name]).to_numpy() for name in ("classes", "roles"))
         return tables.counted(classes[roles == Role.COUNTED] - 1, self.classes)
 
+    def empty_rows(self, split: Split) -> np.ndarray:
+        roles = split.table["roles"].combine_chunks()
+        rows = pc.list_parent_indices(roles).to_numpy()[roles.flatten().to_numpy() == Role.COUNTED]
+        return np.asarray(np.bincount(rows, minlength=len(split)) == 0)
+
 
 class Detection(Task):
     """A batch has its objects' `boxes` in the model's pixels, `classes` from 1, and `roles`, padded with zeros."""

@@ -13,10 +13,14 @@ def overlaps(logits: Tensor, masks: Tensor) -> Tensor:
     return torch.stack([(probs * truth).sum((2, 3)), probs.sum((2, 3)) + truth.sum((2, 3))], 1)
 
 
-def soft_loss(kind: str, sums: Tensor) -> Tensor:
-    """One value per image. Their mean is the batch's loss, and they differ as the images' own losses do."""
+def soft_loss(kind: str, sums: Tensor, labelled: Tensor | None = None) -> Tensor:
+    """One value per image. Their mean over the `labelled` images, by default all, is the loss of those as a batch, and
+    they differ as the images' own losses do."""
+    if labelled is not None:
+        sums = torch.where(labelled[:, None, None], sums, 0)
     per_image = _ratio(kind, sums.detach())
-    return _ratio(kind, sums.sum(0)) + per_image - per_image.mean()
+    mean = per_image.mean() if labelled is None else (per_image * labelled).sum() / labelled.sum().clamp(min=1)
+    return _ratio(kind, sums.sum(0)) + per_image - mean
 
 
 def _ratio(kind: str, sums: Tensor) -> Tensor:

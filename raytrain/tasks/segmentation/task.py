@@ -1,6 +1,6 @@
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,21 +17,24 @@ from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
 from raytrain.tasks import drawing, pixels, tables
-from raytrain.tasks.base import Diagnostics, Look, Outputs, Tally, Task, declared
+from raytrain.tasks.base import LABELLED, Diagnostics, Look, Outputs, Tally, Task, declared
 from raytrain.tasks.segmentation import losses, road_scores
 from raytrain.tasks.segmentation.class_values import values_by_recipe, values_in_masks
 from raytrain.tasks.segmentation.heads import Fcn8s, PyramidDecoder
 from raytrain.tasks.segmentation.reporter import MaskReporter
 from raytrain.tasks.segmentation.spec import SegmentationSpec
 
+_MASKS_PER_READ = 64
+
 
 class MaskDiagnostics(Diagnostics):
     def class_counts(self, split: Split) -> dict[str, int]:
         """The images that show each."""
-        masks = split.without(["image"])
-        blocks = (masks.read(rows)["mask"] for rows in np.array_split(np.arange(len(split)), -(-len(split) // 64)))
-        shown = sum(np.bincount(mask.ravel(), minlength=IGNORE + 1) > 0 for block in blocks for mask in block)
+        shown = sum(np.bincount(mask.ravel(), minlength=IGNORE + 1) > 0 for mask in _masks(split))
         return dict(zip(self.classes, np.asarray(shown).tolist(), strict=False))
+
+    def empty_rows(self, split: Split) -> np.ndarray:
+        return np.array([((mask == 0) | (mask == IGNORE)).all() for mask in _masks(split)], bool)
 
     def confusion(self, tally: Tally) -> tuple[Sequence[str], Tensor]:
         return self.classes, tally.sums["confusion"]
@@ -43,6 +46,7 @@ class Segmentation(Task):
     Reporter = MaskReporter
     spec: SegmentationSpec
     replayable = True
+    compares_unlabelled = True
     columns = ("image", "mask")
     geometry = {"mask": "mask"}  # noqa: RUF012
     remembered = ("classes", "class_values")
@@ -106,7 +110,7 @@ class Segmentation(Task):
         return {"accuracy": labelled, "cross_entropy": labelled if self.spec.divide_by == "labelled" else everything}
 
     def batch_losses(self, gathered: Batch) -> dict[str, Tensor]:
-        return {self.spec.loss: losses.soft_loss(self.spec.loss, gathered["overlaps"])}
+        return {self.spec.loss: losses.soft_loss(self.spec.loss, gathered["overlaps"], gathered.get(LABELLED))}
 
     def _cross_entropy(self, outputs: Outputs, batch: Batch) -> Tensor:
         logits, weights = outputs["logits"], self.spec.class_weights
@@ -140,6 +144,12 @@ class Segmentation(Task):
             for caption, mask in (("truth", truth), ("prediction", guess)):
                 tiles.append(drawing.tile(drawing.tinted(grey, mask.numpy(), len(self.classes)), caption))
         return drawing.sheet(tiles, 4)
+
+
+def _masks(split: Split) -> Iterator[np.ndarray]:
+    masks = split.without(["image"])
+    for start in range(0, len(split), _MASKS_PER_READ):
+        yield from masks.read(np.arange(start, min(start + _MASKS_PER_READ, len(split))))["mask"]
 
 
 @functools.cache
