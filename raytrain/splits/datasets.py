@@ -58,6 +58,8 @@ def prepare_data(
                 raise InputError(some(unfit, separator="\n"))
             sides[name] = sides.get(name) or split_alone(task, datasets[name])
             tables[name] = _tables(task, sides[name].of(datasets[name]))
+            if inferred := task.Diagnostics(task).inferred(sides[name].of(datasets[name])):
+                say("\n  ".join([f"{name} learns:", *inferred]))
     share = cached_share(recipe, [(tasks[name], datasets[name], sum(map(len, tables[name]))) for name in tables])
     prepared = {}
     for name, task in tasks.items():

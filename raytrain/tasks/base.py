@@ -81,6 +81,10 @@ class Diagnostics:
         """Errors about recipe keys that name what the data lacks. They stop a new run."""
         return ()
 
+    def inferred(self, dataset: Dataset) -> Sequence[str]:
+        """Lines about what `learn` took the data to mean, for the user to confirm."""
+        return ()
+
     def class_counts(self, split: Split) -> dict[str, int]:
         return {}
 
