@@ -8,6 +8,7 @@ from raytrain.errors import suggest
 
 # name: (the task class, its recipe keys). The keys live apart, so that a recipe is checked without importing torch.
 TASK_TYPES = {
+    "attributes": ("attributes.task:Attributes", "attributes.spec:AttributesSpec"),
     "captioning": ("captioning.task:Captioning", "captioning.spec:CaptioningSpec"),
     "classification": ("classification.task:Classification", "classification.spec:ClassificationSpec"),
     "detection": ("detection.task:Detection", "detection.spec:DetectionSpec"),
@@ -40,6 +41,7 @@ FORMATS = {
     "phototour": "phototour:Phototour",
     "road_scenes": "road_scenes:RoadScenes",
     "shapes": "shapes:Shapes",
+    "table": "table:Table",
     "textures": "textures:Textures",
     "tusimple": "tusimple:Tusimple",
     "ucf101": "ucf101:Ucf101",

@@ -30,6 +30,7 @@ from raytrain.splits import datasets
 ENCODER = {"model": "resnet10t", "options": {"channels": [8, 8, 16, 16], "stem_width": 8}}
 # Registering a task type without a line here fails the shared tests, which so cover every type.
 DATA = {
+    "attributes": {"format": "shapes", "samples": 30, "val_samples": 21},
     "classification": {"format": "shapes", "samples": 30, "val_samples": 21},
     "segmentation": {"format": "shapes", "samples": 30, "val_samples": 3},
     "detection": {"format": "shapes", "samples": 30, "val_samples": 5},
@@ -40,6 +41,7 @@ DATA = {
     "embedding": {"format": "shapes", "label": "identity", "samples": 40, "val_samples": 21, "views": 4},
 }
 SMALL = {
+    "attributes": {"mirror_negates": "offset"},
     "segmentation": {"width": 8},
     "detection": {"width": 16},
     "lanes": {"width": 8},

@@ -14,10 +14,11 @@ Use = Literal["eval", "predict", "graph", "safetensors"]
 
 _WORKER_KEYS = ("cluster.gpus_per_worker", "cluster.cpus_per_worker")
 # The other types write their predictions as the dataset's format has its labels.
-_ONE_FILE_FORMAT = ("classification", "embedding", "local_features", "video")
+_ONE_FILE_FORMAT = ("attributes", "classification", "embedding", "local_features", "video")
 # A task's keys, by type. Those that are in none of these tables shape the network, or are the user's own.
 _TRAINING_KEYS = {
     "*": "batch micro_batch weight augment mining optimizer train_eval resolution",
+    "attributes": "columns mirror_negates balance dropout",
     "captioning": "clips gap dropout label_smoothing rare longest missing_vectors word_vectors word_width",
     "classification": "balanced dropout",
     "detection": "crop",
@@ -29,6 +30,7 @@ _TRAINING_KEYS = {
 }
 _SCORING_KEYS = {
     "*": "data",
+    "attributes": "tag_separator",
     "captioning": "replace short",
     "classification": "label_smoothing positive",
     "detection": "fastbox.focus fastbox.biggest_box fastbox.weights fastbox.dont_care fastbox.rezoom_positive",
