@@ -11,7 +11,7 @@ from raytrain.formats.base import FolderFormat
 from raytrain.recipe.fields import Section
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.sweep import Range, Sweep
-from raytrain.recipe.task_spec import DataSpec, TaskSpec
+from raytrain.recipe.task_spec import DataSpec, PartKeys, TaskSpec
 
 PAGE = Path(__file__).with_name("keys.md")
 INTRODUCTION = """# Keys
@@ -63,6 +63,7 @@ def text() -> str:
         note = f"Its default augmentation is {code(spec.default_augment.model_dump(exclude_defaults=True))}."
         parts.append(table(f"Task type `{name}`", rows(spec, inherited=TaskSpec), note))
     parts.append(table("Every dataset", rows(DataSpec)))
+    parts.append(table("Every dataset in a list", rows(PartKeys)))
     parts.append(table("Every format with a folder", rows(FolderFormat, inherited=DataSpec)))
     for name in registry.FORMATS:
         if lines := rows(registry.format_class(name), inherited=FolderFormat):

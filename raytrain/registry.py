@@ -76,6 +76,11 @@ def format_class(name: str) -> Any:
     return _load_users(name, "format", list(FORMATS), "raytrain.formats.base:Format")
 
 
+def merged_format_class() -> Any:
+    """What a list of datasets becomes."""
+    return _load("raytrain.formats.merged:Merged")
+
+
 def scorer_class(name: str) -> Any:
     if name in SCORERS:
         return _load(f"raytrain.scorers.{SCORERS[name]}")

@@ -17,11 +17,13 @@ from raytrain.data.reader import Source
 from raytrain.data.split import Split
 from raytrain.devices import CPU, inference_batch
 from raytrain.distributed.context import DistributedContext
+from raytrain.evaluation.by_dataset import part_tallies
 from raytrain.evaluation.metrics import direction_of
 from raytrain.evaluation.previews import Preview, preview_of
+from raytrain.formats.merged import part_names
 from raytrain.models.multitask import MultiTaskModel
 from raytrain.plan.sharding import whole_batches
-from raytrain.tasks.base import Outputs, Tally
+from raytrain.tasks.base import Outputs, Tally, Task
 
 
 @dataclass
@@ -36,7 +38,8 @@ class EvalResult:
 class RankResult:
     """Of one rank's shard of each task's split."""
 
-    tallies: dict[str, Tally] = field(default_factory=dict)
+    tallies: dict[str, dict[int, Tally]] = field(default_factory=dict)
+    """By task, and by the index of its dataset."""
     seconds_per_sample: dict[str, list[float]] = field(default_factory=dict)
 
 
@@ -73,10 +76,12 @@ class Evaluator:
         result, metrics, headline_scores = EvalResult(), dict[str, float](), []
         for name in self.splits:
             task, tally = self.model.tasks[name], self._whole_tally(name, by_rank)
-            computed = task.metrics(tally)
-            ordered = {metric: computed[metric] for metric in (*task.metric_names, *computed)}
-            ordered.setdefault("samples", len(tally))
+            ordered = _ordered_metrics(task, tally)
             metrics |= {f"{self.prefix}/{name}/{metric}": value for metric, value in ordered.items()}
+            for index, part in enumerate(part_names(task.spec.data)):
+                if len(part_tally := self._whole_tally(name, by_rank, index)):
+                    of_part = _ordered_metrics(task, part_tally)
+                    metrics |= {f"{self.prefix}/{name}/{part}/{metric}": value for metric, value in of_part.items()}
             headline, value = next(iter(ordered.items()))
             headline_scores.append(-value if direction_of(task, headline) == "min" else value)
             timings = [seconds for rank_result in by_rank for seconds in rank_result.seconds_per_sample[name]]
@@ -94,8 +99,10 @@ class Evaluator:
         task = self.model.tasks[name]
         yield from task.Diagnostics(task).files(self._whole_tally(name, by_rank), functools.partial(self._look, name))
 
-    def _whole_tally(self, name: str, by_rank: Sequence[RankResult]) -> Tally:
-        tally = _merged([rank_result.tallies[name] for rank_result in by_rank])
+    def _whole_tally(self, name: str, by_rank: Sequence[RankResult], part: int | None = None) -> Tally:
+        """Of all the task's datasets, or of one. Their rows follow one another, so the samples stay in order."""
+        by_part = [rank_result.tallies[name] for rank_result in by_rank]
+        tally = _merged([tallies[index] for tallies in by_part for index in tallies if part in (None, index)])
         tally.split, tally.head = self.splits[name], self.model.eval().use_norm_stats([name]).head(name)
         return tally
 
@@ -104,21 +111,22 @@ class Evaluator:
         pixels = split.rows_per_sample * math.prod(split.reader.fields["image"].shape[:2])
         return inference_batch(pixels, self.model.device)
 
-    def _tally(self, name: str, prefetcher: Prefetcher, count: int) -> tuple[Tally, list[float]]:
+    def _tally(self, name: str, prefetcher: Prefetcher, count: int) -> tuple[dict[int, Tally], list[float]]:
         self.model.eval().use_norm_stats([name])
-        tallies: list[Tally] = []
+        by_part: dict[int, list[Tally]] = {}
         size, timings = self._batch_size(name), []
         for start in range(0, count, size):
             block, started = prefetcher.take(min(size, count - start)), time.perf_counter()
             batch = self.transforms[name](self.upload(block))
-            tally = self.model.tasks[name].tally(self.model(batch, [name])[name], batch)
-            # Copies: a view would keep its whole block of images alive. They also wait for the device.
-            tally.rows = {key: values.to(CPU, copy=True) for key, values in {**tally.rows, "row": batch["row"]}.items()}
-            timings.append((time.perf_counter() - started) / len(tally))
-            if tallies:  # one running sum, since a confusion matrix per batch would fill the memory
-                tally.sums, tallies[-1].sums = _summed([tallies[-1], tally]), {}
-            tallies.append(tally)
-        return _merged(tallies), timings
+            for part, tally in part_tallies(self.model.tasks[name], self.model(batch, [name])[name], batch):
+                # Copies: a view would keep its whole block of images alive. They also wait for the device.
+                tally.rows = {key: values.to(CPU, copy=True) for key, values in tally.rows.items()}
+                if tallies := by_part.setdefault(part, []):
+                    # One running sum, since a confusion matrix per batch would fill the memory.
+                    tally.sums, tallies[-1].sums = _summed([tallies[-1], tally]), {}
+                tallies.append(tally)
+            timings.append((time.perf_counter() - started) / len(batch["row"]))
+        return {part: _merged(tallies) for part, tallies in by_part.items()}, timings
 
     def _look(self, name: str, samples: Sequence[int]) -> tuple[Batch, Outputs]:
         self.model.eval().use_norm_stats([name])
@@ -127,6 +135,13 @@ class Evaluator:
         by_chunk = [self.model(self.transforms[name](chunk), [name])[name] for chunk in chunks]
         outputs = {key: torch.cat([chunk[key].to(CPU) for chunk in by_chunk]) for key in by_chunk[0]}
         return {key: values.to(CPU) for key, values in batch.items()}, outputs
+
+
+def _ordered_metrics(task: Task, tally: Tally) -> dict[str, float]:
+    computed = task.metrics(tally)
+    ordered = {metric: computed[metric] for metric in (*task.metric_names, *computed)}
+    ordered.setdefault("samples", len(tally))
+    return ordered
 
 
 def _summed(tallies: Sequence[Tally]) -> dict[str, torch.Tensor]:

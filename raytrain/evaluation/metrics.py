@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 from raytrain.errors import InputError, suggest
+from raytrain.formats.merged import part_names
 from raytrain.tasks.base import Direction, Task
 
 SCORE = "val/score"
@@ -24,8 +25,9 @@ def headlines(tasks: Mapping[str, Task]) -> dict[str, str]:
 def directions(tasks: Mapping[str, Task]) -> dict[str, Direction | None]:
     """Of every validated metric. None where neither way is better, or the task does not say."""
     of_tasks = {
-        f"val/{name}/{metric}": direction_of(task, metric)
+        f"val/{name}/{prefix}{metric}": direction_of(task, metric)
         for name, task in tasks.items()
+        for prefix in ("", *(f"{part}/" for part in part_names(task.spec.data)))
         for metric in task.metric_names
     }
     return {SCORE: "max", **of_tasks}
@@ -61,7 +63,10 @@ def noise_of(metric: str, metrics: Mapping[str, float], tasks: Mapping[str, Task
 
 def _standard_error(metric: str, metrics: Mapping[str, float], tasks: Mapping[str, Task]) -> float:
     _, task, name = metric.split("/", 2)
-    value, count = metrics[metric], max(1, metrics.get(f"val/{task}/queries") or metrics[f"val/{task}/samples"])
+    scope, (part, _, rest) = f"val/{task}", name.partition("/")
+    if rest and part in part_names(tasks[task].spec.data):
+        scope, name = f"{scope}/{part}", rest
+    value, count = metrics[metric], max(1, metrics.get(f"{scope}/queries") or metrics[f"{scope}/samples"])
     if direction_of(tasks[task], name) == "max" and 0 <= value <= 1:
         # As a share of successes, which bounds any mean of values from 0 to 1 (Agresti and Coull, 1998).
         share = (value * count + 2) / (count + 4)

@@ -5,7 +5,7 @@ from typing import Any
 
 from raytrain.errors import InputError, some
 from raytrain.recipe import yaml_text
-from raytrain.recipe.fields import flatten
+from raytrain.recipe.fields import flatten, with_parts_flattened, without_part_index
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.migration import defaults_to_keep, is_gone
 from raytrain.recipe.schema import Recipe
@@ -23,7 +23,7 @@ def is_free(key: str) -> bool:
 
 def fixed_keys(recipe: Recipe) -> dict[str, Any]:
     """The dotted keys that cannot change during a run, as `recipe.yaml` stores them."""
-    stored = flatten(yaml_text.parse(recipe.as_yaml(), "the recipe"))
+    stored = with_parts_flattened(flatten(yaml_text.parse(recipe.as_yaml(), "the recipe")))
     return {key: value for key, value in stored.items() if not is_free(key)}
 
 
@@ -34,13 +34,13 @@ def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
 
 def _is_compatible(key: str, old: Any, new: Any) -> bool:
     """Data may move, since a checkpoint knows its samples. `ignore: 255` only spells out the default."""
-    states_the_default = key.endswith(".data.ignore") and (old, new) == (None, 255)
+    states_the_default = without_part_index(key).endswith(".data.ignore") and (old, new) == (None, 255)
     return bool(old == new or is_gone(old) or states_the_default)
 
 
 def continuing(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
     """The recipe with the defaults that a run began with. `stored` are that run's dotted keys."""
-    kept = defaults_to_keep(stored, flatten(recipe.as_dict()))
+    kept = defaults_to_keep(with_parts_flattened(stored), with_parts_flattened(flatten(recipe.as_dict())))
     return load_recipe(recipe, kept) if kept else recipe
 
 

@@ -154,3 +154,19 @@ def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def with_parts_flattened(dotted: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys in which a list of datasets has keys too, such as `tasks.x.data.1.root`."""
+    flat = {}
+    for key, value in dotted.items():
+        if key.endswith(".data") and isinstance(value, list):
+            flat |= flatten({str(index): part for index, part in enumerate(value)}, f"{key}.")
+        else:
+            flat[key] = value
+    return flat
+
+
+def without_part_index(dotted: str) -> str:
+    """The key as a single dataset has it."""
+    return re.sub(r"(^|\.)data\.\d+(?=\.|$)", r"\1data", dotted)

@@ -7,10 +7,12 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from raytrain import registry
 from raytrain.recipe.loading import SHORT_FORMS
 from raytrain.recipe.schema import Recipe
+from raytrain.recipe.task_spec import PartKeys
 
 Schema = dict[str, Any]
 _TEXT = {"type": "string"}
 _CLASS_NAME = _TEXT | {"pattern": ":"}
+_PARTS = {"type": "array", "minItems": 1, "items": {"anyOf": [{"$ref": "#/$defs/AnyPart"}, _TEXT]}}
 # By validator name: the other forms that a key accepts, beside its declared type or instead of it.
 _ALSO: dict[str, list[Schema]] = {
     "_twice": [{"type": "number"}],
@@ -22,7 +24,8 @@ _ALSO: dict[str, list[Schema]] = {
 }
 _INSTEAD: dict[str, Schema] = {
     "_as_its_type": {"anyOf": [{"$ref": "#/$defs/AnyTask"}, {"type": "null"}]},
-    "_as_its_format": {"anyOf": [{"$ref": "#/$defs/AnyData"}, _TEXT]},
+    "as_its_format": {"anyOf": [{"$ref": "#/$defs/AnyData"}, _TEXT]},
+    "_as_one_format": {"anyOf": [{"$ref": "#/$defs/AnyData"}, _TEXT, _PARTS]},
 }
 
 
@@ -44,7 +47,7 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def _without_any_refs(schema: Any) -> Any:
-    """pydantic cannot resolve `AnyTask` and `AnyData`, which are defined only after it has run."""
+    """pydantic cannot resolve `AnyTask`, `AnyData` and `AnyPart`, which are defined only after it has run."""
     if isinstance(schema, dict):
         return {key: _without_any_refs(value) for key, value in schema.items() if "/Any" not in str(value)[:12]}
     return [_without_any_refs(item) for item in schema] if isinstance(schema, list) else schema
@@ -64,6 +67,11 @@ def recipe_schema() -> Schema:
         return {"type": "object", "properties": {key: {"anyOf": [{"enum": list(kinds)}, _CLASS_NAME]}}, "allOf": cases}
 
     definitions = whole["$defs"] | {"AnyTask": one_of("type", types), "AnyData": one_of("format", formats)}
+    # A format's definition allows no further keys, so in a list it has a copy that takes those of a part too.
+    part_keys, definitions["AnyPart"] = PartKeys.model_json_schema()["properties"], one_of("format", formats)
+    for case in definitions["AnyPart"]["allOf"]:
+        alone = definitions[case["then"]["$ref"].rpartition("/")[2]]
+        case["then"] = {"properties": alone["properties"] | part_keys, "additionalProperties": False}
     recipe = definitions.pop("Recipe")
     for key, short_form in {**dict.fromkeys(SHORT_FORMS, _TEXT), "stages": {"type": "array"}}.items():
         recipe["properties"][key] = {"anyOf": [recipe["properties"][key], short_form]}

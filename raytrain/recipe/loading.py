@@ -12,10 +12,11 @@ from pydantic import ValidationError
 from raytrain.errors import InputError, some, suggest
 from raytrain.recipe import files, trust, yaml_text
 from raytrain.recipe.extending import merged
-from raytrain.recipe.fields import Section, absolute, flatten, plain_numbers, section_of
+from raytrain.recipe.fields import Section, absolute, flatten, plain_numbers, section_of, with_parts_flattened
 from raytrain.recipe.input_spec import Augment
 from raytrain.recipe.migration import added_since_format_1, moved_paths
 from raytrain.recipe.schema import Recipe
+from raytrain.recipe.task_spec import DataSpec
 from raytrain.storage import moved_into_job
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -42,6 +43,7 @@ _NAMED_ENTRIES = (
     "joint_weights",
     "classes",
     "replace",
+    "rename",
     *_NAMED_BY_MODULE,
 )
 
@@ -56,7 +58,7 @@ class StoredKeys(dict[str, Any]):
         if not (isinstance(keys, dict) and section_of(keys, "tasks")) or keys.get("extends") or keys.get("stages"):
             raise InputError(f"{origin} is damaged: it does not hold a recipe as raytrain stores it")
         _expand(keys, Path.cwd())
-        dotted = flatten(keys)
+        dotted = with_parts_flattened(flatten(keys))
         for key, value in (added_since_format_1(dotted) | moved_paths(dotted, origin)).items():
             set_key(keys, key, value)
         super().__init__(keys)
@@ -139,6 +141,9 @@ def set_key(keys: dict[Any, Any], dotted: str, value: Any, section: str = "") ->
     parent, _, rest = dotted.partition(".")
     if rest and dotted not in by_text and section not in _NAMED_BY_MODULE:  # module names hold dots themselves
         key = by_text.get(parent, parent)
+        if key == "data" and isinstance(keys.get(key), list):
+            _set_in_parts(keys[key], rest, value)
+            return
         if not isinstance(keys.get(key), dict):
             keys[key] = {}
         set_key(keys[key], rest, value, "" if section in _NAMED_ENTRIES else parent)
@@ -148,6 +153,26 @@ def set_key(keys: dict[Any, Any], dotted: str, value: Any, section: str = "") ->
         keys[by_text[dotted]] = _Removed()
     else:
         keys[by_text.get(dotted, dotted)] = value
+
+
+def _set_in_parts(parts: list[Any], dotted: str, value: Any) -> None:
+    """A key that starts with a dataset's index is for that one. One that fits any dataset may be set for all."""
+    index, _, rest = dotted.partition(".")
+    if index.isdecimal() and int(index) < len(parts) and not rest:
+        parts[int(index)] = _Removed() if value is None else value
+        return
+    if index.isdecimal() and int(index) < len(parts):
+        chosen = [parts[int(index)]]
+    elif dotted != "format" and dotted in (*DataSpec.model_fields, "val"):
+        chosen, rest = parts, dotted
+    else:
+        raise InputError(
+            f"data.{dotted}: data is a list, so say which of its datasets is meant, from data.0 to "
+            f"data.{len(parts) - 1}, or replace it whole with data={{format: ..., root: ...}}"
+        )
+    for part in chosen:
+        if isinstance(part, dict):
+            set_key(part, rest, value)
 
 
 class _Removed:
@@ -165,6 +190,10 @@ def _drop_removed(keys: dict[Any, Any]) -> None:
             del keys[key]
         elif isinstance(value, dict):
             _drop_removed(value)
+        elif key == "data" and isinstance(value, list):
+            keys[key] = [part for part in value if not isinstance(part, _Removed)]
+            for part in (part for part in value if isinstance(part, dict)):
+                _drop_removed(part)
 
 
 def validated(section: type[S], keys: dict[str, Any], origin: str) -> S:
@@ -192,6 +221,8 @@ def _unshared(value: Any) -> Any:
     """A copy in which no two keys hold the same dictionary, so that an override changes one place."""
     if isinstance(value, type):  # from Python, a class may stand for its name
         return f"{value.__module__}:{value.__name__}"
+    if isinstance(value, list):
+        return [_unshared(inner) for inner in value]
     return {key: _unshared(inner) for key, inner in value.items()} if isinstance(value, Mapping) else copy.copy(value)
 
 
@@ -215,11 +246,17 @@ def _expand(keys: dict[str, Any], folder: Path) -> None:
             keys[section] = {str(name): entry for name, entry in entries.items()}
     for task in _subsections(keys, "tasks"):
         for owner in (task, *_subsections(task, "streams")):
-            if isinstance(owner.get("data"), str):
-                owner["data"] = files.read(files.find(owner["data"], "datasets", [folder, folder.parent]))
+            if isinstance(data := owner.get("data"), list | tuple):
+                owner["data"] = [_dataset_keys(part, folder) for part in data]
+            elif data:
+                owner["data"] = _dataset_keys(data, folder)
     for owner in (*_subsections(keys, "tasks"), *_subsections(keys, "inputs")):
         if owner.get("augment") in (False, "none", "off", "no"):
             owner["augment"] = Augment().model_dump()
+
+
+def _dataset_keys(given: Any, folder: Path) -> Any:
+    return files.read(files.find(given, "datasets", [folder, folder.parent])) if isinstance(given, str) else given
 
 
 def _make_importable(keys: dict[str, Any], recipe_folders: list[Path]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from raytrain.recipe.fields import without_part_index
 from raytrain.recipe.updating import WEIGHT_DECAYS
 
 # By key suffix: the current default, and that of format 1.
@@ -41,7 +42,11 @@ def defaults_to_keep(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dic
     def is_kept(key: str) -> bool:
         values = (given[key], stored[key])
         changed = any(key.endswith(suffix) and values == defaults for suffix, defaults in _CHANGED_DEFAULTS.items())
-        return changed or (key.endswith(_FILLED_IN_LATER) and given[key] is None and stored[key] is not None)
+        # A dataset's name comes from its folder's, and its scores go on under that name when it has moved.
+        has_moved = key.endswith(".name") and is_gone(stored.get(f"{key.removesuffix('name')}root"))
+        return (
+            changed or has_moved or (key.endswith(_FILLED_IN_LATER) and given[key] is None and stored[key] is not None)
+        )
 
     return {key: stored[key] for key in given if key in stored and is_kept(key)}
 
@@ -52,7 +57,7 @@ def is_gone(path: Any) -> bool:
 
 def moved_paths(stored: Mapping[str, Any], origin: str) -> dict[str, Any]:
     """The dotted keys to update, if a folder that holds both the data and the file `origin` was moved or renamed."""
-    roots = (Path(value) for key, value in stored.items() if key.endswith(".data.root") and is_gone(value))
+    roots = (Path(value) for key, value in stored.items() if _is_root(key) and is_gone(value))
     moves = (move for root in roots for move in _moves_of(root, Path(origin)))
     if (move := next(moves, None)) is None:
         return {}
@@ -65,6 +70,10 @@ def moved_paths(stored: Mapping[str, Any], origin: str) -> dict[str, Any]:
         return str(new / Path(value).relative_to(old)) if is_gone(value) and Path(value).is_relative_to(old) else value
 
     return {key: moved(value) for key, value in stored.items() if moved(value) != value}
+
+
+def _is_root(key: str) -> bool:
+    return without_part_index(key).endswith(".data.root")
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     SerializeAsAny,
+    field_validator,
 )
 
 from raytrain import registry
@@ -38,7 +39,16 @@ class DataSpec(Section):
     """Report and skip unreadable files, instead of stopping."""
 
 
-def _as_its_format(given: Any) -> Any:
+class PartKeys(Section):
+    """What a dataset takes in a list, beside its format's keys."""
+
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$", max_length=100)] | None = None
+    """Its name in the scores, `val/<task>/<name>/<metric>`. By default its folder's."""
+    rename: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
+    """New names for its classes or attributes, such as `{automobile: car, van: car}`."""
+
+
+def as_its_format(given: Any) -> Any:
     if isinstance(given, dict) and isinstance(given.get("format"), str):
         return registry.format_class(given["format"]).model_validate(given)
     if isinstance(given, dict):
@@ -46,7 +56,11 @@ def _as_its_format(given: Any) -> Any:
     return given
 
 
-Data = Annotated[SerializeAsAny[DataSpec], BeforeValidator(_as_its_format)]
+Data = Annotated[SerializeAsAny[DataSpec], BeforeValidator(as_its_format)]
+
+
+def _as_one_format(given: Any) -> Any:
+    return registry.merged_format_class().of_list(given) if isinstance(given, list | tuple) else as_its_format(given)
 
 
 @dataclass(frozen=True)
@@ -67,12 +81,15 @@ class TaskSpec(InputSpec):
 
     leads_input: ClassVar[bool] = False
     """Whether its sampler draws the whole batch of an input that it shares."""
+    why_one_dataset: ClassVar[str | None] = "merging is not built for this type"
+    """Why `data` cannot be a list, or None if it can."""
     starter: ClassVar[Starter]
 
     type: str
     """A task type, or `package.module:Class` for your own."""
-    data: Data
-    """The dataset's keys, or the name of a file in `datasets/` that holds them."""
+    data: Annotated[SerializeAsAny[DataSpec], BeforeValidator(_as_one_format)]
+    """The dataset's keys, or the name of a file in `datasets/` that holds them. A list of those
+    [merges several datasets](several-datasets.md)."""
     input: str | None = None
     """The name of an entry of `inputs`, which then gives the task's size, batch, augmentation and mining."""
     tap: str | None = None
@@ -85,6 +102,13 @@ class TaskSpec(InputSpec):
     """Also evaluate this fraction of the training samples at each validation, as `train_eval/...`."""
     statistics: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")] | None = None
     """Tasks with the same name here share the encoder's batch-norm running statistics. By default none do."""
+
+    @field_validator("data", mode="before")
+    @classmethod
+    def _refuse_list(cls, given: Any) -> Any:
+        if isinstance(given, list | tuple) and cls.why_one_dataset:
+            raise ValueError(f"this task takes one dataset, because {cls.why_one_dataset}. Give each a task of its own")
+        return given
 
     @property
     def uses_encoder(self) -> bool:

@@ -17,11 +17,13 @@ _OFFICIAL_NAME = re.compile(r"(?:COCO_\w+_)?(\d{12})\.jpg")
 _FOLDERS_ABOVE = 3  # as from root/images/val/batch/
 
 
-def coco_image_ids(inputs: Sequence[Input], data: Coco | CocoCaptions) -> dict[str, Any]:
+def coco_image_ids(inputs: Sequence[Input], *formats: Coco | CocoCaptions) -> dict[str, Any]:
     """By the inputs' names. An input with no id, or with one that another input has too, is left out."""
     images = {given.file.path: given for given in inputs if not given.is_video}
     ids: dict[str, Any] = {}
-    for root, file in _annotation_files([given.file for given in images.values()], data):
+    files = [given.file for given in images.values()]
+    candidates = ((data, *found) for data in formats for found in _annotation_files(files, data))
+    for data, root, file in candidates:
         listed = {path: image_id for path, image_id in _listed_ids(root, file, data).items() if path in images}
         ids = listed | ids if len(listed) <= len(ids) else ids | listed  # the file that lists more inputs wins
         if len(listed) == len(images):

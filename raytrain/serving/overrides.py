@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from raytrain.errors import InputError
-from raytrain.recipe.fields import flatten
+from raytrain.recipe.fields import flatten, without_part_index
 from raytrain.recipe.loading import Overrides, parse_overrides
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import TaskSpec
@@ -64,7 +64,7 @@ def refuse_ignored(
             reason = "that task is left out"
         else:
             has_new_format = bool(keys.keys() & {f"tasks.{name}.data", f"tasks.{name}.data.format"})
-            reason = _why_ignored_in_task(task_key, recipe.tasks[name], use, has_new_format)
+            reason = _why_ignored_in_task(without_part_index(task_key), recipe.tasks[name], use, has_new_format)
         if reason:
             raise InputError(f"{key} would have no effect, because {reason}; leave it out")
 

@@ -117,7 +117,8 @@ class Trained:
         """A file that `of_file` reads. It names no folder of the machine that made it."""
         keys: dict[str, Any] = self.recipe.as_dict() | {"warm_start": None, "python_path": []}
         for task in keys["tasks"].values():
-            task["data"] |= {key: "/" for key in ("root",) if key in task["data"]}
+            for data in task["data"] if isinstance(task["data"], list) else [task["data"]]:
+                data |= {key: "/" for key in ("root",) if key in data}
         about = {"format": FORMAT, "recipe": yaml_text.dump(keys), "step": self.step, "metrics": self.metrics}
         about["tasks"] = {
             name: task.state_dict() | {"split": self.stored_tasks[name].get("split", {})}

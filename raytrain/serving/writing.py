@@ -20,6 +20,7 @@ from raytrain.devices import tuned
 from raytrain.errors import InputError
 from raytrain.formats.coco import Coco
 from raytrain.formats.coco_captions import CocoCaptions
+from raytrain.formats.merged import formats_of
 from raytrain.serving.coco_ids import coco_image_ids
 from raytrain.serving.inputs import Input
 from raytrain.serving.outputs import OutputFolder
@@ -183,8 +184,8 @@ class Writer:
                 all_rows = stored.iter_batches(_ROWS_PER_READ, columns=list(names))
                 task_rows = (rows.filter(rows[mark].is_valid()) for rows in all_rows)
                 batches = (rows.rename_columns(names) for rows in task_rows if len(rows))
-                data = reporter.spec.data
-                image_ids = coco_image_ids(inputs, data) if isinstance(data, Coco | CocoCaptions) else {}
+                formats = [data for data in formats_of(reporter.spec.data) if isinstance(data, Coco | CocoCaptions)]
+                image_ids = coco_image_ids(inputs, *formats) if formats else {}
                 reporter.collect(Collected(count, seconds, batches, image_ids), folder / task, self.to.extras)
             return int(stored.metadata.num_rows)
 

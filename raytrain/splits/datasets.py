@@ -12,8 +12,9 @@ from raytrain import registry
 from raytrain.checkpoint.store import Checkpoint
 from raytrain.data.media.bit_depth import rendering_of
 from raytrain.data.media.rendering import Rendering
+from raytrain.data.parts import MergedDataset
 from raytrain.data.reader import refuse_unreadable
-from raytrain.data.samples import Dataset, split_fingerprint
+from raytrain.data.samples import Dataset
 from raytrain.data.split import Split, cache_bytes
 from raytrain.errors import InputError, some
 from raytrain.formats.names import refusing_undecodable_names
@@ -22,6 +23,7 @@ from raytrain.splits.changes import label_digests
 from raytrain.splits.holdout import split_alone, split_together
 from raytrain.splits.labels import with_tidy_labels
 from raytrain.splits.leaks import leaks_of
+from raytrain.splits.parts import by_part, fingerprint_of, table_of
 from raytrain.splits.remembered import memory_of
 from raytrain.splits.task_data import TaskData
 from raytrain.tasks.base import Task
@@ -71,7 +73,7 @@ def prepare_data(
             task.input.sampler(train.table, 0)  # these two may refuse the data
             train.fields(task.geometry)
             record = {
-                "fingerprint": split_fingerprint(train.table, val.table),
+                "fingerprint": fingerprint_of(datasets[name], train.table, val.table),
                 "label_files": label_digests(task, [train, val]),
                 "split": memory_of(task, datasets[name], sides[name]),
                 "splits_together": not is_apart,
@@ -90,6 +92,8 @@ def read_once(task: Task, known: dict[str, Dataset]) -> Dataset:
 
 def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
     """Unreadable samples leave before the plan is made, so that skipping them cannot depend on timing."""
+    if isinstance(dataset, MergedDataset):
+        return dataset.with_parts(by_part(task, dataset, lambda _, alone, part: usable(alone, part, cache_gb, say)))
     spec = task.spec
     if lacking := [column for column in task.columns if column not in dataset.train.column_names]:
         raise InputError(f"{spec.type} needs each sample's {some(lacking)}, which the format {spec.data.format} lacks")
@@ -142,8 +146,8 @@ def naming(task: str) -> Iterator[None]:
 def _tables(task: Task, dataset: Dataset) -> list[pa.Table]:
     """To train on, to validate and, if asked for, the part of the former to score too."""
     task.learn(dataset)
-    tables = [task.table(dataset, dataset.train, True), task.table(dataset, dataset.val, False)]
+    tables = [table_of(task, dataset, dataset.train, True), table_of(task, dataset, dataset.val, False)]
     if count := math.ceil(task.spec.train_eval * len(dataset.train)):
         rows = np.sort(shuffled(len(dataset.train), task.spec.data)[:count])
-        tables.append(task.table(dataset, dataset.train.take(rows), False))
+        tables.append(table_of(task, dataset, dataset.train.take(rows), False))
     return [table.combine_chunks() for table in tables]

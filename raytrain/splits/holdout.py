@@ -8,8 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain.data.copies import content_ids
+from raytrain.data.parts import MergedDataset
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
+from raytrain.splits.parts import by_part, parts_of
 from raytrain.tasks.base import Task
 
 _ID = "content id"
@@ -29,12 +31,42 @@ class Sides:
     def of(self, dataset: Dataset) -> Dataset:
         return dataclasses.replace(dataset, train=self.train, val=self.val)
 
+    @classmethod
+    def joined(cls, dataset: MergedDataset, parts: Sequence["Sides"]) -> "Sides":
+        train, val, leaked = (
+            dataset.joined([getattr(part, side) for part in parts]) for side in ("train", "val", "leaked")
+        )
+        twins = [
+            f"{part.name}: {twin}" for part, sides in zip(dataset.parts, parts, strict=True) for twin in sides.twins
+        ]
+        return cls(train, val, leaked or None, twins)
+
 
 def split_alone(task: Task, dataset: Dataset) -> Sides:
+    if isinstance(dataset, MergedDataset):
+        return Sides.joined(dataset, by_part(task, dataset, lambda _, alone, part: split_alone(alone, part)))
     return Sides(dataset.train, dataset.val) if dataset.val else Sides(*task.splitter(dataset.train, task.spec.data))
 
 
 def split_together(
+    tasks: Mapping[str, Task], datasets: Mapping[str, Dataset], say: Callable[[str], None]
+) -> dict[str, Sides]:
+    """Each of a task's datasets counts as a task, so that all are validated on and none leaks into another."""
+    pairs: dict[str, dict[str, tuple[Task, Dataset]]] = {}
+    for name, task in tasks.items():
+        if isinstance(dataset := datasets[name], MergedDataset):
+            pairs[name] = {f"{name}: data.{index}": pair for index, pair in enumerate(parts_of(task, dataset))}
+        else:
+            pairs[name] = {name: (task, dataset)}
+    flat = {key: pair for by_key in pairs.values() for key, pair in by_key.items()}
+    sides = _split_unmerged({key: flat[key][0] for key in flat}, {key: flat[key][1] for key in flat}, say)
+    for name in tasks:
+        if isinstance(dataset := datasets[name], MergedDataset):
+            sides[name] = Sides.joined(dataset, [sides[key] for key in pairs[name]])
+    return {name: sides[name] for name in tasks}
+
+
+def _split_unmerged(
     tasks: Mapping[str, Task], datasets: Mapping[str, Dataset], say: Callable[[str], None]
 ) -> dict[str, Sides]:
     """A file's side is set by the first of these that has it: a split of the user's, a task that holds out whole

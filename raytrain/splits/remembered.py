@@ -9,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 
 from raytrain.data import samples
+from raytrain.data.parts import MergedDataset
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
 from raytrain.plan.seeds import mix
 from raytrain.splits.holdout import Sides, split_alone
+from raytrain.splits.parts import by_part, parts_of
 from raytrain.tasks.base import Task
 from raytrain.tasks.splitters import value_keys
 
@@ -22,6 +24,13 @@ _REMEDY = "Restore the data, or name other samples to score with val under data 
 
 def memory_of(task: Task, dataset: Dataset, sides: Sides) -> dict[str, str]:
     """Hashes, and no names: of the samples that were held out, or of those in the data's split that were not scored."""
+    if isinstance(dataset, MergedDataset):
+        memory = {}
+        for index, (alone, part) in enumerate(parts_of(task, dataset)):
+            leaked = sides.leaked and dataset.rows_of(index, sides.leaked)
+            of_part = memory_of(alone, part, Sides(part.train, dataset.rows_of(index, sides.val), leaked))
+            memory |= {f"{dataset.parts[index].name}/{kind}": keys for kind, keys in of_part.items()}
+        return memory
     if dataset.val:
         return {"leaked": _packed(value_keys(sides.leaked["image"]) if sides.leaked else np.zeros(0, np.uint64))}
     return {"held_out": _packed(_sample_keys(task, dataset, sides.val))}
@@ -32,6 +41,16 @@ def recalled_sides(
 ) -> Sides:
     """`stored` is what a checkpoint holds of the task."""
     memory = stored.get("split", {})
+    if isinstance(dataset, MergedDataset):
+        names = [part.name for part in dataset.parts]
+
+        def recall(index: int, alone: Task, part: Dataset) -> Sides:
+            of_part = {key.removeprefix(f"{names[index]}/"): keys for key, keys in memory.items()}
+            return recalled_sides(
+                alone, part, {"split": of_part}, is_training_data, lambda text: say(f"{names[index]}: {text}")
+            )
+
+        return Sides.joined(dataset, by_part(task, dataset, recall))
     if dataset.val:
         is_leaked = (
             np.isin(value_keys(dataset.val["image"]), _unpacked(memory["leaked"])) if memory.get("leaked") else None

@@ -12,10 +12,10 @@ def count_pairs(truth: Tensor, values: Tensor, classes: int, levels: int) -> Ten
     return torch.bincount(cells.flatten(), minlength=classes * levels + 1)[:-1].view(classes, levels)
 
 
-def ious(confusion: Tensor) -> Tensor:
-    """Per class; NaN for one that is neither present nor predicted."""
+def ious(confusion: Tensor, missed: Tensor | int = 0) -> Tensor:
+    """Per class; NaN for one that is neither present nor predicted. `missed` pixels were taken for no class."""
     intersection = confusion.diag().double()
-    return intersection / (confusion.sum(0) + confusion.sum(1) - intersection)
+    return intersection / (confusion.sum(0) + confusion.sum(1) + missed - intersection)
 
 
 def are_right(logits: Tensor, masks: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from raytrain.folders.run import RunFolder, write_json
 from raytrain.object_store import best_effort
 from raytrain.plan.seeds import key_of
 from raytrain.recipe.changes import is_free
-from raytrain.recipe.fields import flatten
+from raytrain.recipe.fields import flatten, with_parts_flattened
 from raytrain.recipe.schema import Recipe
 from raytrain.storage import StoragePath
 from raytrain.tracking.mlflow_model import log_model
@@ -135,7 +135,7 @@ class RunCopier:
     def send(self) -> None:
         rows = self._tail.new_rows()
         if not self._is_described and self.run.recipe_file.is_file():
-            keys = flatten(self.run.recipe_keys())
+            keys = with_parts_flattened(flatten(self.run.recipe_keys()))
             tags = {key: value for key, value in keys.items() if is_free(key)}
             self.remote.describe({key: value for key, value in keys.items() if key not in tags}, tags)
             self.remote.upload(self.run.recipe_file)

@@ -5,6 +5,7 @@ import json
 
 from raytrain.folders.metrics_file import Row, read_rows
 from raytrain.folders.run import RunFolder
+from raytrain.formats.merged import part_names
 from raytrain.recipe.schema import Recipe
 from raytrain.tracking import page
 from raytrain.tracking.display import duration, number
@@ -27,7 +28,9 @@ def write_report(run: RunFolder, recipe: Recipe) -> None:
         title, scores = "Last validation", {name: curves[name][-1][1] for name in curves if name.startswith("val/")}
     sections = {title: page.columns([_scores(task, scores) for task in recipe.tasks])}
     for task in recipe.tasks:
-        sections[f"Task {task}"] = _curves(task, curves) + _pictures(run, task, step)
+        sections[f"Task {task}"] = _curves(task, part_names(recipe.tasks[task].data), curves) + _pictures(
+            run, task, step
+        )
     mining = {task: curves.get(f"train/{task}/mining_ratio", []) for task in recipe.tasks}
     charts = [page.chart("share of the steps", _shares(rows, list(recipe.tasks))), page.chart("mining ratio", mining)]
     charts += [page.chart(name, {"": curves.get(name, [])}) for name in ("train/lr", "train/gradient_norm")]
@@ -41,12 +44,15 @@ def _scores(task: str, last: Row) -> str:
     return page.table([task, ""], rows) if rows else ""
 
 
-def _curves(task: str, curves: Curves) -> str:
+def _curves(task: str, parts: list[str], curves: Curves) -> str:
     losses = [name for name in curves if name.startswith(f"train/{task}/") and name.endswith("loss")]
     charts = [page.chart("training", {name.split("/", 2)[2]: curves[name] for name in losses})]
     for name in [name for name in curves if name.startswith(f"val/{task}/")][:2]:
         smoothed = curves[name.replace("val/", "smoothed/", 1)]
         charts.append(page.chart(name.split("/", 2)[2], {"raw": curves[name], "smoothed": smoothed}))
+    if parts and (headline := next((name.split("/", 2)[2] for name in curves if name.startswith(f"val/{task}/")), "")):
+        by_part = {part: curves.get(f"val/{task}/{part}/{headline}", []) for part in parts}
+        charts.append(page.chart(f"{headline} by dataset", by_part))
     return "".join(charts)
 
 

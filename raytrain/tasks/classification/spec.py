@@ -6,6 +6,7 @@ from raytrain.recipe.task_spec import Starter, TaskSpec
 
 
 class ClassificationSpec(TaskSpec):
+    why_one_dataset = None
     starter = Starter(160 * 160, batch=32, epochs=10)
     default_augment = Augment(flip=AUTO_FLIP, scale=(0.9, 1.3), shift=0.08, brightness=0.1, contrast=0.2)
 

@@ -14,6 +14,7 @@ from raytrain.data.labels.objects import Role
 from raytrain.encoders.base import Features, Maps
 from raytrain.tasks.detection import geometry
 from raytrain.tasks.detection.spec import DetectionSpec
+from raytrain.tasks.partial_labels import LABELLED_CLASSES
 from raytrain.tasks.pyramid import Pyramid
 
 _CELLS_PER_SIDE = 4  # a level takes the boxes of 4 to 8 of its cells
@@ -59,6 +60,8 @@ def losses(spec: DetectionSpec, outputs: dict[str, Tensor], batch: Batch) -> dic
     is_class = (geometry.taken(batch["classes"], assigned) * positive)[..., None] == classes
     target = is_class * iou.detach()[..., None]
     bce = functional.binary_cross_entropy_with_logits(logits, target, reduction="none")
+    if LABELLED_CLASSES in batch:
+        bce = bce * batch[LABELLED_CLASSES][:, None]
     focal = ((logits.sigmoid() - target).square() * bce).sum(2) * (positive | ~ignored)
     # Every object weighs the same, however many cells it has.
     cells_of_object = torch.zeros_like(batch["boxes"][..., 0]).scatter_add_(1, assigned, positive.float())

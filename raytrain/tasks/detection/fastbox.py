@@ -11,6 +11,7 @@ from raytrain.data.labels.objects import Role
 from raytrain.encoders.base import Features, Maps
 from raytrain.tasks.detection import geometry
 from raytrain.tasks.detection.spec import DetectionSpec, FastBoxSpec
+from raytrain.tasks.partial_labels import LABELLED_CLASSES, marginal_logits
 
 _EARLY_STRIDE, _REZOOM_WIDTH = 8, 128
 
@@ -76,6 +77,13 @@ def losses(task: DetectionSpec, outputs: dict[str, Tensor], batch: Batch) -> dic
     labels, target, counted = targets(spec, cells, batch)
     positive = (labels > 0)[..., None]
     score_weight, box_weight = spec.weights
+    if LABELLED_CLASSES in batch:
+        is_labelled = functional.pad(batch[LABELLED_CLASSES], (1, 0), value=1).bool()
+        outputs = outputs | {
+            name: marginal_logits(logits.transpose(1, 2), is_labelled, 0).transpose(1, 2)
+            for name, logits in outputs.items()
+            if name.endswith("logits")
+        }
 
     def confidence(logits: Tensor, labels: Tensor) -> Tensor:
         return (counted * functional.cross_entropy(logits.transpose(1, 2), labels, reduction="none")).mean(1)

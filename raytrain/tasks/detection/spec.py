@@ -35,6 +35,7 @@ class FastBoxSpec(Section):
 
 
 class DetectionSpec(TaskSpec):
+    why_one_dataset = None
     starter = Starter(192 * 624, batch=4, epochs=25)
     default_augment = Augment(
         flip=AUTO_FLIP, scale=(0.6, 1.7), shift=0.15, brightness=0.12, contrast=0.3, saturation=0.5, hue=0.1

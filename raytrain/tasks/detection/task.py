@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from raytrain.data.batch import Batch
 from raytrain.data.labels.objects import Objects, Role
+from raytrain.data.parts import MergedDataset
 from raytrain.data.samples import Dataset, array_of
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
@@ -20,6 +21,7 @@ from raytrain.tasks.detection import anchor_free, fastbox, geometry, precision
 from raytrain.tasks.detection.nms import box_limit, merged
 from raytrain.tasks.detection.reporter import BoxReporter
 from raytrain.tasks.detection.spec import DetectionSpec
+from raytrain.tasks.partial_labels import LABELLED_CLASSES, labelled_classes
 
 _HEADS = {"pyramid": anchor_free, "fastbox": fastbox}
 _MIN_SHARE_IN_VIEW = 0.3
@@ -82,6 +84,12 @@ class Detection(Task):
             "classes": pa.ListArray.from_arrays(ends, pc.index_in(labels.flatten(), pa.array(names))),
             **{name: samples[name] for name in ("image", "roles")},
         }
+        if isinstance(dataset, MergedDataset):
+            by_part = [part.header.classes for part in dataset.parts]
+            for index, classes in enumerate(by_part):
+                found = pc.list_flatten(dataset.rows_of(index, samples)["labels"])
+                tables.refuse_unknown(found.unique().to_pylist(), ["", *classes])
+            columns[LABELLED_CLASSES] = labelled_classes(samples, self.classes, by_part)
         scored = {"true_boxes": boxes, "frame": samples["frame"], "difficulties": samples["difficulties"]}
         return pa.table(columns if training else columns | scored)
 
@@ -114,6 +122,8 @@ class Detection(Task):
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         boxes, scores = (output.cpu().numpy() for output in self._as_served(outputs).values())
+        if LABELLED_CLASSES in batch:  # before NMS, so that they take no place among the image's best boxes
+            scores = scores * batch[LABELLED_CLASSES].cpu().numpy()[:, None]
         limit = box_limit(self.spec, self.most_objects)
         found = np.zeros((len(boxes), limit, 6), np.float32)
         for index, frame in enumerate(batch["frame"].tolist()):

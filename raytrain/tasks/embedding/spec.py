@@ -9,6 +9,7 @@ from raytrain.recipe.task_spec import Starter, TaskSpec
 
 class EmbeddingSpec(TaskSpec):
     leads_input = True
+    why_one_dataset = "the identities, cameras and galleries of different datasets must not be mixed"
     starter = Starter(128 * 64, batch=64, epochs=3, lr=1.2e-2)
     default_augment = Augment(flip=AUTO_FLIP, shift=0.05)
 

@@ -15,7 +15,7 @@ def values_in_masks(coding: MaskCoding) -> list[int | Colour]:
 
 def values_by_recipe(data: DataSpec, classes: Sequence[str]) -> list[int | Colour]:
     """For a model that was stored without them: those that its recipe or its class names state, or else none."""
-    if data.format != "mask_folder":
+    if data.format != "mask_folder" or "classes" not in vars(data):  # a list has none
         return []
     stated = vars(data)["classes"]
     if isinstance(stated, dict):

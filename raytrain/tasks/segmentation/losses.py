@@ -6,9 +6,11 @@ from torch import Tensor
 from raytrain.data.decoders import IGNORE
 
 
-def overlaps(logits: Tensor, masks: Tensor) -> Tensor:
+def overlaps(logits: Tensor, masks: Tensor, labelled_classes: Tensor | None = None) -> Tensor:
     """N x 2 x C: per image and class, the sum of probability times truth, and of probability plus truth."""
     probs = logits.softmax(1) * (masks != IGNORE)[:, None]
+    if labelled_classes is not None:
+        probs = probs * labelled_classes[:, :, None, None]
     truth = masks[:, None] == torch.arange(logits.shape[1], device=masks.device)[:, None, None]
     return torch.stack([(probs * truth).sum((2, 3)), probs.sum((2, 3)) + truth.sum((2, 3))], 1)
 

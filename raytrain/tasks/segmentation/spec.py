@@ -6,6 +6,7 @@ from raytrain.recipe.task_spec import Starter, TaskSpec
 
 
 class SegmentationSpec(TaskSpec):
+    why_one_dataset = None
     starter = Starter(128 * 384, batch=8, epochs=12, weight=8)
     default_augment = Augment(
         flip=AUTO_FLIP, scale=(0.7, 1.6), shift=0.1, brightness=0.15, contrast=0.4, saturation=0.5, hue=0.1

@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,15 +10,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.data.batch import Batch
-from raytrain.data.decoders import IGNORE, Decoder, MaskDecoder
+from raytrain.data.decoders import IGNORE, Decoder, MaskCoding, MaskDecoder
+from raytrain.data.parts import BACKGROUND, PART, MergedDataset
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
-from raytrain.tasks import drawing, pixels, tables
+from raytrain.tasks import drawing, pixels
 from raytrain.tasks.base import LABELLED, Diagnostics, Look, Outputs, Tally, Task, declared
+from raytrain.tasks.partial_labels import LABELLED_CLASSES, labelled_classes, marginal_logits
 from raytrain.tasks.segmentation import losses, road_scores
 from raytrain.tasks.segmentation.class_values import values_by_recipe, values_in_masks
+from raytrain.tasks.segmentation.decoding import MergedMaskDecoder, recoded
 from raytrain.tasks.segmentation.heads import Fcn8s, PyramidDecoder
 from raytrain.tasks.segmentation.reporter import MaskReporter
 from raytrain.tasks.segmentation.spec import SegmentationSpec
@@ -72,21 +74,32 @@ class Segmentation(Task):
         self.classes = list(dataset.masks.classes if dataset.masks else ())
         self.input.keep_class_names_true(self.classes)
         self.class_values = values_in_masks(dataset.masks) if dataset.masks else []
+        if len(self.classes) > IGNORE:
+            raise InputError(f"there are {len(self.classes)} classes in all, but a mask holds at most {IGNORE}")
         if self.spec.class_weights and len(self.spec.class_weights) != len(self.classes):
             raise InputError(f"class_weights needs one number for each of the classes {some(self.classes, 20)}")
 
     def table(self, dataset: Dataset, samples: pa.Table, training: bool) -> pa.Table:
-        return samples.select(self.columns)
+        if not isinstance(dataset, MergedDataset):
+            return samples.select(self.columns)
+        by_part = [self._coding(part.header).classes for part in dataset.parts]
+        is_labelled = labelled_classes(samples, self.classes, by_part)
+        return samples.select([*self.columns, PART]).append_column(LABELLED_CLASSES, is_labelled)
 
     def decoders(self, dataset: Dataset) -> dict[str, Decoder]:
-        if (coding := dataset.masks) is None:
+        if isinstance(dataset, MergedDataset):
+            by_part = tuple(self._mask_decoder(part.header) for part in dataset.parts)
+            return {**super().decoders(dataset), "mask": MergedMaskDecoder(by_part)}
+        return {**super().decoders(dataset), "mask": self._mask_decoder(dataset)}
+
+    def _mask_decoder(self, dataset: Dataset) -> MaskDecoder:
+        coding = self._coding(dataset)  # the data may be other than what was trained on
+        return MaskDecoder(self.spec.size, recoded(coding, self.classes) if self.classes else coding)
+
+    def _coding(self, dataset: Dataset) -> MaskCoding:
+        if dataset.masks is None:
             raise InputError(f"the format {self.spec.data.format} does not say what its masks' values mean")
-        if classes := self.classes:  # the data may be other than what was trained on
-            tables.refuse_unknown(coding.classes, classes)
-            ours = {index: classes.index(name) for index, name in enumerate(coding.classes)}
-            meanings = {value: ours.get(index, IGNORE) for value, index in coding.meanings.items()}
-            coding = dataclasses.replace(coding, classes=tuple(classes), meanings=meanings)
-        return {**super().decoders(dataset), "mask": MaskDecoder(self.spec.size, coding)}
+        return dataset.masks
 
     def head(self, features: Features) -> nn.Module:
         if self.spec.head == "fcn8s":
@@ -95,14 +108,24 @@ class Segmentation(Task):
 
     def outputs(self, head: nn.Module, maps: Maps, batch: Batch) -> Outputs:
         outputs: Outputs = head(maps)
-        return outputs | {"overlaps": losses.overlaps(outputs["logits"], batch["mask"])} if self.gathered else outputs
+        if not self.gathered:
+            return outputs
+        overlaps = losses.overlaps(self._as_labelled(outputs, batch), batch["mask"], batch.get(LABELLED_CLASSES))
+        return outputs | {"overlaps": overlaps}
+
+    def _as_labelled(self, outputs: Outputs, batch: Batch) -> Tensor:
+        """The logits, with the classes that a sample's dataset lacks counted as its background."""
+        if LABELLED_CLASSES not in batch or BACKGROUND not in self.classes:
+            return outputs["logits"]
+        return marginal_logits(outputs["logits"], batch[LABELLED_CLASSES].bool(), self.classes.index(BACKGROUND))
 
     def served(self, head: nn.Module, maps: Maps) -> Outputs:
         return {"probabilities": head(maps)["logits"].softmax(1)}
 
     def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        accuracy = {"accuracy": pixels.are_right(outputs["logits"], batch["mask"]).sum((1, 2))}
-        return accuracy if self.gathered else accuracy | {"cross_entropy": self._cross_entropy(outputs, batch)}
+        logits = self._as_labelled(outputs, batch)
+        accuracy = {"accuracy": pixels.are_right(logits, batch["mask"]).sum((1, 2))}
+        return accuracy if self.gathered else accuracy | {"cross_entropy": self._cross_entropy(logits, batch)}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
         labelled = (batch["mask"] != IGNORE).sum((1, 2))
@@ -112,8 +135,8 @@ class Segmentation(Task):
     def batch_losses(self, gathered: Batch) -> dict[str, Tensor]:
         return {self.spec.loss: losses.soft_loss(self.spec.loss, gathered["overlaps"], gathered.get(LABELLED))}
 
-    def _cross_entropy(self, outputs: Outputs, batch: Batch) -> Tensor:
-        logits, weights = outputs["logits"], self.spec.class_weights
+    def _cross_entropy(self, logits: Tensor, batch: Batch) -> Tensor:
+        weights = self.spec.class_weights
         weight = _on_device(tuple(weights), logits.device) if weights else None
         loss = functional.cross_entropy(logits, batch["mask"].long(), weight, ignore_index=IGNORE, reduction="none")
         return loss.sum((1, 2))
@@ -121,19 +144,38 @@ class Segmentation(Task):
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         truth, classes = batch["mask"], len(self.classes)
         probability = outputs["logits"].softmax(1)
+        guesses = probability.max(1).indices
+        if LABELLED_CLASSES in batch:
+            guesses = (
+                self._scored_classes(batch[LABELLED_CLASSES].bool()).gather(1, guesses.flatten(1)).view_as(guesses)
+            )
+            probability = probability * batch[LABELLED_CLASSES][:, :, None, None]
+        counts = pixels.count_pairs(truth, guesses, classes, classes + 1)
         sums = {
-            "confusion": pixels.count_pairs(truth, probability.max(1).indices, classes, classes),
+            "confusion": counts[:, :classes],
+            "missed": counts[:, classes],
             "histogram": foreground_histogram(truth, probability[:, 1:].sum(1)),
         }
-        return Tally(sums, {"loss": self._cross_entropy(outputs, batch)})
+        return Tally(sums, {"loss": self._cross_entropy(self._as_labelled(outputs, batch), batch)})
+
+    def _scored_classes(self, is_labelled: Tensor) -> Tensor:
+        """N x C: what each guess counts as. A class that the dataset lacks is its background or, if it has none, the
+        index C: a miss of the true class, and no class's false positive."""
+        count = len(self.classes)
+        unlabelled = torch.full_like(is_labelled, count, dtype=torch.long)
+        if BACKGROUND in self.classes:
+            background = self.classes.index(BACKGROUND)
+            unlabelled = unlabelled.masked_fill(is_labelled[:, background, None], background)
+        return torch.where(is_labelled, torch.arange(count, device=is_labelled.device), unlabelled)
 
     def metrics(self, tally: Tally) -> dict[str, float]:
-        confusion = tally.sums["confusion"]
+        confusion, missed = tally.sums["confusion"], tally.sums["missed"]
+        scored_pixels = confusion.sum() + missed.sum()
         return {
-            "miou": pixels.ious(confusion).nanmean().item(),
+            "miou": pixels.ious(confusion, missed).nanmean().item(),
             **road_scores.kitti_scores(tally.sums["histogram"].numpy()),
-            "pixel_accuracy": (confusion.trace().double() / confusion.sum()).item(),
-            "loss": (tally.rows["loss"].double().sum() / confusion.sum()).item(),
+            "pixel_accuracy": (confusion.trace().double() / scored_pixels).item(),
+            "loss": (tally.rows["loss"].double().sum() / scored_pixels).item(),
         }
 
     def preview(self, tally: Tally, look: Look) -> Image.Image:
