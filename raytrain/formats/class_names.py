@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain.data.decoders import IGNORE, MaskCoding
+from raytrain.data.labels.attributes import PREFIX, attribute_names, column_name
 from raytrain.data.parts import BACKGROUND, holds_text, with_column
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some, suggest
 
-_ATTRIBUTE = "attribute:"
 _SPACING = re.compile(r"\s+|(?<!\d)[_-]+(?!\d)|(?<=[^\W\d])[_-]+")
 _LIKE_BACKGROUND = ("background", "bg", "other", "others", "rest", "none", "void", "unlabelled", "unlabeled", "0")
 
@@ -23,20 +23,20 @@ def names_in(dataset: Dataset) -> dict[str, list[str]]:
     """By the kind of label, since a format may supply several."""
     tables = [table for table in (dataset.train, dataset.val) if table]
     labels = [table["label"] for table in tables if "label" in table.column_names and holds_text(table["label"])]
-    columns = [column for column in dataset.train.column_names if column.startswith(_ATTRIBUTE)]
     return {
         "boxes": list(dataset.classes),
         "masks": list(dataset.masks.classes if dataset.masks else ()),
         "labels": [name for column in labels for name in column.unique().drop_null().to_pylist()],
-        "attributes": [column.removeprefix(_ATTRIBUTE) for column in columns],
+        "attributes": attribute_names(dataset.train),
     }
 
 
 def renamed(dataset: Dataset, rename: Mapping[str, str]) -> Dataset:
     if not rename:
         return dataset
-    known = dict.fromkeys(itertools.chain(*names_in(dataset).values()))
-    if lacking := [name for name in rename if name not in known]:
+    names = names_in(dataset)
+    known = dict.fromkeys(itertools.chain(*names.values()))
+    if lacking := [name for name in rename if name not in known and column_name(name) not in names["attributes"]]:
         raise InputError(f"rename: the dataset has no '{lacking[0]}'; {suggest(lacking[0], known)}")
     classes: dict[str, int] = {}
     for name, number in dataset.classes.items():
@@ -114,13 +114,17 @@ def _renamed_table(table: pa.Table, rename: Mapping[str, str]) -> pa.Table:
         table = with_column(
             table, "labels", type(labels).from_arrays(labels.offsets, _renamed_values(labels.values, rename))
         )
-    new_columns = {_ATTRIBUTE + old: _ATTRIBUTE + new for old, new in rename.items()}
+    new_columns = {
+        PREFIX + heading: PREFIX + column_name(new)
+        for old, new in rename.items()
+        for heading in (old, column_name(old))
+    }
     columns: dict[str, pa.ChunkedArray] = {}
     for column, values in zip(table.column_names, table.columns, strict=True):
         name = new_columns.get(column, column)
         if name in columns and (row := pc.index(pc.not_equal(columns[name], values), True).as_py()) >= 0:
             raise InputError(
-                f"rename: the columns that become '{name.removeprefix(_ATTRIBUTE)}' disagree about "
+                f"rename: the columns that become '{name.removeprefix(PREFIX)}' disagree about "
                 f"{table['image'][row].as_py()!s:.200}: '{columns[name][row]}' and '{values[row]}'"
             )
         columns[name] = pc.coalesce(columns[name], values) if name in columns else values

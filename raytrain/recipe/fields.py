@@ -158,7 +158,7 @@ def flatten(tree: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 def with_parts_flattened(dotted: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys in which a list of datasets has keys too, such as `tasks.x.data.1.root`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in dotted.items():
         if key.endswith(".data") and isinstance(value, list):
             flat |= flatten({str(index): part for index, part in enumerate(value)}, f"{key}.")

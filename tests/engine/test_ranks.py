@@ -37,6 +37,15 @@ CASES |= {
     "turns": recipe(PAIR, selection="round_robin", ema=0.9, steps=2 * STEPS),
     "stored features": recipe({"a": task("classification", augment=False)}, freeze="encoder"),
 }
+FEW_SHAPES = {"format": "shapes", "samples": 12, "val_samples": 3}
+TWO_DATASETS = [FEW_SHAPES, FEW_SHAPES | {"split_seed": 1, "rename": {"disc": "ball"}}]
+CASES["several datasets"] = recipe(
+    {
+        "a": task("detection", data=TWO_DATASETS),
+        "b": task("segmentation", data=TWO_DATASETS),
+        "c": task("segmentation", data=TWO_DATASETS, loss="soft_iou"),
+    }
+)
 REPLAYED = [case for case in CASES if case != "balance pcgrad"]
 MOODY = recipe({"a": task("probes:Moody", batch=4, micro_batch=2)})
 
@@ -162,6 +171,11 @@ def step_on_meta(keys):
 @pytest.mark.parametrize("case", [case for case in REPLAYED if case != "stored features"])
 def test_a_step_mixes_in_no_host_tensor_and_reads_no_value(case, without_autocast):
     assert all(outcome.is_meta for outcome in step_on_meta(CASES[case] | {"ema": None}).values())
+
+
+def test_fastbox_on_several_datasets_reads_no_value(without_autocast):
+    outcomes = step_on_meta(recipe({"a": task("detection", data=TWO_DATASETS, head="fastbox")}))
+    assert all(outcome.is_meta for outcome in outcomes.values())
 
 
 def test_a_step_that_reads_a_value_is_noticed(without_autocast):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.data.batch import Batch
+from raytrain.data.parts import PART
 from raytrain.data.samples import Dataset, array_column
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError, some
@@ -76,6 +77,7 @@ class Attributes(Task):
             signs = [-1 if column.name in negated else 1 for column in self.layout.groups["numbers"]]
             arrays["mirrored_numbers"] = arrays["numbers"] * np.array(signs, np.float32)
         encoded = {name: array_column(values) for name, values in arrays.items()}
+        encoded |= {PART: samples[PART]} if PART in samples.column_names else {}  # since rows are dropped
         return pa.table({"image": samples["image"], **encoded, "known_cells": known_cells}).filter(known_cells > 0)
 
     def _encoded(self, column: Column, samples: pa.Table) -> tuple[np.ndarray, np.ndarray]:
