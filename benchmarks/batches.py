@@ -62,7 +62,10 @@ def ray_data(root: Path, augmented: bool, cache_gb: float) -> float:
     with open(os.devnull, "w") as log, diverted(log), ray_session(None, core_count(), log):
         from raytrain.data.ray_source import RaySource
 
-        stream, upload = SampleStream("people", data, 0, DistributedContext(CPU), RaySource(), 0, 10**9), Uploader(CPU)
+        stream, upload = (
+            SampleStream("people", data.input_data, 0, DistributedContext(CPU), RaySource(), 0, 10**9),
+            Uploader(CPU),
+        )
         augment = (
             Augmenter(data.task.spec, {}, Normalizer([0.5] * 3, [0.25] * 3, None), CPU)
             if augmented

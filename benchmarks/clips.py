@@ -65,7 +65,7 @@ def our_clips(root: Path) -> float:
         data = datasets.prepare_data(recipe, print)["a"]
         data.train.scan(len(data.train))
         steps = PASSES * data.epoch_length // BATCH
-        stream = SampleStream("a", data, 0, DistributedContext(torch.device("cpu")), read_here, 0, steps)
+        stream = SampleStream("a", data.input_data, 0, DistributedContext(torch.device("cpu")), read_here, 0, steps)
         delivered = sum(len(clips) for clips in (stream.take(BATCH)["image"] for _ in range(steps)) if clips.max() >= 0)
         return delivered / (time.perf_counter() - started)
 

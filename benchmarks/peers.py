@@ -49,7 +49,11 @@ class Batches(torch.utils.data.Dataset):
 
     def __init__(self, job, encoder):
         ((name, data),) = job.data.items()
-        self.task, self.steps, (_, self.describe) = data.task, job.steps, describer(name, data, job.recipe.seed)
+        self.task, self.steps, (_, self.describe) = (
+            data.task,
+            job.steps,
+            describer(name, data.input_data, job.recipe.seed),
+        )
         self.augment = self.task.input.train_transform(encoder, data.train.fields(self.task.geometry), CPU)
         plain, decoders = {ImageDecoder: PlainImage, MaskDecoder: PlainMask}, data.train.reader.decoders
         decoders = {key: plain.get(type(each), type(each))(**vars(each)) for key, each in decoders.items()}

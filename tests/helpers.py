@@ -68,6 +68,18 @@ def recipe(tasks=None, **keys):
     return {**defaults, "every": {"log": 2}, "tasks": tasks or {"shape": task("classification")}, **keys}
 
 
+def shared_recipe(counts, camera=(), **keys):
+    """One input, with a task of each of these types. A task labels only the first so many pictures."""
+    tasks = {kind: on_input(task(kind)) for kind in counts}
+    for kind, count in counts.items():
+        tasks[kind]["data"]["samples"] = count
+    return recipe(tasks, inputs={"camera": {"size": 48, "batch": 8, **dict(camera)}}, **keys)
+
+
+def on_input(keys, name="camera"):
+    return {key: value for key, value in keys.items() if key not in ("size", "batch")} | {"input": name}
+
+
 def train(out, keys, overrides=(), workers=0):
     return raytrain.train(keys, overrides, workers=workers, out=out, quiet=True)
 
@@ -138,9 +150,9 @@ def trainer_of(keys, overrides=(), device=CPU):
 
 def batches(trainer, name):
     """The augmented batches that a fresh trainer is about to see."""
-    stream = SampleStream(name, trainer.job.data[name], 0, trainer.dist, read_here, 0, 1)
+    stream = SampleStream(name, trainer.job.inputs[name], 0, trainer.dist, read_here, 0, 1)
     while True:
-        yield trainer.step.transforms[name](Uploader(CPU)(stream.take(trainer.job.recipe.tasks[name].batch)), 0)
+        yield trainer.step.transforms[name](Uploader(CPU)(stream.take(trainer.job.inputs[name].input.spec.batch)), 0)
 
 
 def trainable(model):
@@ -151,7 +163,7 @@ def backpropagated(trainer, batch):
     """The loss of the task `a` on an augmented batch, after its backward pass."""
     (encoder_pass,) = trainer.step._encoder_passes(["a"])
     encoder_pass.augment(batch, lambda micro_batch, _: micro_batch, 0)
-    encoder_pass.run({"a": torch.ones(())}, None)
+    encoder_pass.run({"a": torch.ones(())})
     return encoder_pass.losses["a"]
 
 

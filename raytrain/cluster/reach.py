@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from raytrain.cluster import nodes
+from raytrain.data.split import Split
 from raytrain.engine.job import Job
 from raytrain.errors import InputError, some
 from raytrain.splits import datasets
@@ -21,18 +22,23 @@ def within_reach(job: Job, marker: StoragePath, say: Callable[[str], None], may_
     if without_folder:
         raise unseen(marker.parent, *(node.address for node in without_folder))
     data = dict(job.data)
-    for (name, file), cut_off in zip(samples.items(), without_data, strict=True):
-        if not cut_off:
+    unreachable = {name: cut_off for name, cut_off in zip(samples, without_data, strict=True) if cut_off}
+    for names in job.recipe.tasks_by_input().values():
+        if not (name := next((name for name in names if name in unreachable), None)):
             continue
-        splits: dict[str, Any] = {
-            part: split.shipped(MAX_BYTES_SHIPPED) if may_ship else None for part, split in data[name].splits().items()
-        }
-        if None in splits.values():
+        cut_off, first = _named(unreachable[name]), data[names[0]]
+        splits = [first.input_data.train, *(split for task in names for split in data[task].scored_splits().values())]
+        shipped: dict[Split, Any] = {split: split.shipped(MAX_BYTES_SHIPPED) if may_ship else None for split in splits}
+        if None in shipped.values():
             size = f", and the data is too large to ship (over {MAX_BYTES_SHIPPED >> 20} MB)" if may_ship else ""
-            raise InputError(f"tasks.{name}.data: {file} cannot be seen from {_named(cut_off)}{size}. {_REMEDY}")
-        datasets.fill_caches({name: data[name]}, everything=True)  # only here can a bad file still be named
-        say(f"{name}: the data cannot be seen from {_named(cut_off)}, so it is shipped with the job.")
-        data[name] = dataclasses.replace(data[name], **splits)
+            raise InputError(f"tasks.{name}.data: {samples[name]} cannot be seen from {cut_off}{size}. {_REMEDY}")
+        datasets.fill_caches({task: data[task] for task in names}, everything=True)  # a bad file can still be named
+        say(f"{name}: the data cannot be seen from {cut_off}, so it is shipped with the job.")
+        train = shipped[splits[0]]
+        training = {"shared": dataclasses.replace(first.shared, train=train)} if first.shared else {"train": train}
+        for task in names:
+            scored = {part: shipped[split] for part, split in data[task].scored_splits().items()}
+            data[task] = dataclasses.replace(data[task], **scored, **training)
     return dataclasses.replace(job, data=data)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
+from raytrain.data.columns import sibling
 from raytrain.data.media.rendering import DEFAULT, Rendering
 from raytrain.errors import InputError, some
 
@@ -47,12 +48,13 @@ class PartsDecoder:
         return out[0]
 
 
-def context_of(decoder: Decoder) -> tuple[str, ...]:
-    return getattr(decoder, "context", ())
+def context_of(decoder: Decoder, column: str) -> list[str]:
+    return [sibling(column, name) for name in getattr(decoder, "context", ())]
 
 
-def covered_by(decoder: Decoder) -> str | None:
-    return getattr(decoder, "covers", None)
+def covered_by(decoder: Decoder, column: str = "") -> str | None:
+    covered = getattr(decoder, "covers", None)
+    return covered and sibling(column, covered)
 
 
 class Refused(ValueError):

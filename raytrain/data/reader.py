@@ -88,7 +88,7 @@ class Reader:
         stamps = request[stamp_column(column)].to_numpy()[first]
         pixels = self.caches[column].field.zeros(len(rows))
         checked = pixels.view(_Lossless)
-        references, *columns = (request[name].take(first).to_pylist() for name in (column, *context_of(decode)))
+        references, *columns = (request[name].take(first).to_pylist() for name in (column, *context_of(decode, column)))
         contexts, in_file = list(zip(*columns, strict=True)) or [()] * len(rows), slice(0, 0)
         for reference, same in itertools.groupby(references):
             in_file = slice(in_file.stop, in_file.stop + len(list(same)))
@@ -100,7 +100,7 @@ class Reader:
                     content = samples.load(self.root, reference)
                     for index in range(in_file.start, in_file.stop):
                         checked[index] = decode(content, *contexts[index])
-                    if (covered := covered_by(decode)) in request.column_names and isinstance(reference, str):
+                    if (covered := covered_by(decode, column)) in request.column_names and isinstance(reference, str):
                         self._compare_sizes(reference, content, request[covered][first[in_file.start]].as_py())
             except UNREADABLE as error:
                 name = (

@@ -43,6 +43,8 @@ class Dataset:
     """Where the layout lists its classes: their names in its order, each with the number that it gives them."""
     unreadable: Sequence[str] = ()
     """Files that the format had to open and could not, each with the cause. They are not in the tables."""
+    unlabelled: Sequence[str] = ()
+    """Images that are left out of the tables, because they have no label file."""
     unfit_keys: Sequence[str] = ()
     """Errors about keys that do not fit these files. They stop training, but a trained model may be scored here."""
 

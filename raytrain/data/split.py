@@ -50,16 +50,15 @@ class Split:
         self.stamps, self._cache_stamps = {}, {}
         for column in decoders:
             self.stamps[column], self._cache_stamps[column] = samples.stamps_of(root, checked[column].to_pylist())
-        self._covered = {
-            column: name for column in decoders for name in decoders if covered_by(decoders[column]) == name
-        }
-        for column, covered in self._covered.items():  # a mask is compared with its image again when either changes
-            self._cache_stamps[column] = np.add(self._cache_stamps[column], self._cache_stamps[covered])
+        covered = {column: covered_by(decoder, column) for column, decoder in decoders.items()}
+        self._covered = {column: name for column, name in covered.items() if name and name in table.column_names}
+        for column, name in self._covered.items():
+            if name in decoders:  # a mask is compared with its image again when either changes
+                self._cache_stamps[column] = np.add(self._cache_stamps[column], self._cache_stamps[name])
         caches = {}
         for column, decoder in decoders.items():
-            key = key_of(
-                decoder_key(decoder), str(root), samples.fingerprint(checked.select([column, *context_of(decoder)]))
-            )
+            sources = checked.select([column, *context_of(decoder, column)])
+            key = key_of(decoder_key(decoder), str(root), samples.fingerprint(sources))
             caches[column] = Cache(key, self.capacity, Field.decoded_by(decoder), budget)
         self.reader = Reader(root, decoders, caches)
 
@@ -92,7 +91,7 @@ class Split:
         """What a reader on any machine needs to produce the pixels of `rows`."""
         columns = {"row": pa.array(rows)}
         for column in self.stamps:
-            names = (column, *context_of(self.reader.decoders[column]), self._covered.get(column))
+            names = (column, *context_of(self.reader.decoders[column], column), self._covered.get(column))
             columns |= {name: self.table[name].take(rows) for name in names if name and name not in columns}
             columns[stamp_column(column)] = self._cache_stamps[column].take(rows, mode="clip")
         return pa.table(columns)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from raytrain.data.batch import Batch, select
+from raytrain.data.columns import task_view
 from raytrain.distributed.context import DistributedContext
 from raytrain.engine.cuda_graphs import StepRNG
 from raytrain.engine.losses import GlobalLoss
 from raytrain.engine.profiler import PhaseTimer
 from raytrain.engine.transform import TrainTransform
-from raytrain.models.multitask import MultiTaskModel
+from raytrain.models.multitask import Branch, MultiTaskModel
 from raytrain.plan.sharding import micro_batch_count
 from raytrain.tasks.base import Outputs
 
@@ -29,7 +30,7 @@ class ForwardBackward:
         timer: PhaseTimer,
     ) -> None:
         self.input, self.tasks, self.model, self.dist, self.rng, self.timer = input, tasks, model, dist, rng, timer
-        self._global_count = micro_batch_count(model.tasks[input].input.spec, dist.world_size)
+        self._global_count = micro_batch_count(model.tasks[tasks[0]].input.spec, dist.world_size)
 
     def augment(self, batch: Batch, transform: TrainTransform, step: int) -> None:
         count = self._global_count // self.dist.world_size
@@ -37,7 +38,10 @@ class ForwardBackward:
             self.micro_batches = [transform(select(batch, slice(index, None, count)), step) for index in range(count)]
 
     def run(
-        self, loss_weights: Mapping[str, Tensor], before_last_backward: Callable[[Sequence[str]], None] | None
+        self,
+        loss_weights: Mapping[str, Tensor],
+        branch: Branch | None = None,
+        before_last_backward: Callable[[Sequence[str]], None] | None = None,
     ) -> None:
         """Accumulate this rank's part of the gradient of the weighted global losses."""
         with self.timer("forward", self.input):
@@ -47,7 +51,7 @@ class ForwardBackward:
                 for stats in self.model.norm_stats_of(self.tasks)
             }
             for index in range(len(self.micro_batches)):
-                outputs = self._forward(index)
+                outputs = self._forward(index, branch)
                 for stats, mean in self._batch_stats.items():
                     mean += stats.of_last_batch() / self._global_count
                 objectives = self._objectives(self.losses, outputs, index)
@@ -72,16 +76,21 @@ class ForwardBackward:
         return [*of_losses, *self._batch_stats.values()]
 
     def update_norm_stats(self, is_finite: Tensor) -> None:
+        losses = self.losses.items()
+        gates = {
+            self.model.head_norm_stats(name): loss.has_labels for name, loss in losses if loss.has_labels is not None
+        }
         for stats, mean in self._batch_stats.items():
-            stats.update(mean, is_finite)
+            stats.update(mean, is_finite & gates[stats] if stats in gates else is_finite)
 
     def _begin(self) -> dict[str, GlobalLoss]:
         self.model.train().use_norm_stats(self.tasks)
-        return {name: GlobalLoss(self.model.tasks[name], self.micro_batches, self.dist) for name in self.tasks}
+        views = {name: [task_view(batch, name) for batch in self.micro_batches] for name in self.tasks}
+        return {name: GlobalLoss(self.model.tasks[name], views[name], self.dist) for name in self.tasks}
 
-    def _forward(self, index: int) -> dict[str, Outputs]:
+    def _forward(self, index: int, branch: Branch | None = None) -> dict[str, Outputs]:
         self.rng.seed_forward(self.input, self.dist.rank + index * self.dist.world_size)
-        outputs: dict[str, Outputs] = self.model(self.micro_batches[index], self.tasks)
+        outputs: dict[str, Outputs] = self.model(self.micro_batches[index], self.tasks, branch)
         return outputs
 
     def _objectives(self, losses: Mapping[str, GlobalLoss], outputs: Mapping[str, Outputs], index: int) -> Batch:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from raytrain.data.batch import Batch, Uploader
+from raytrain.data.batch import Batch, Uploader, select
+from raytrain.data.columns import task_view
 from raytrain.data.prefetcher import read_here
 from raytrain.devices import tuned
 from raytrain.distributed.context import DistributedContext
@@ -24,6 +25,7 @@ from raytrain.engine.transform import TrainTransform
 from raytrain.models.multitask import MultiTaskModel
 from raytrain.plan.selection import Selection
 from raytrain.plan.sharding import micro_batch_count
+from raytrain.tasks.base import LABELLED
 
 _STEPS_SURVEYED = 1000
 _RUNS = {"cpu": 2, "cuda": 4}  # the last is timed; those before choose kernels
@@ -39,17 +41,25 @@ class Estimate:
     """Of all steps, without start-up and validation. None if a step would not fit this machine."""
 
 
-def first_batch(job: Job, model: MultiTaskModel, name: str, count: int) -> Batch:
-    """The first samples that training will see, as the model will."""
-    stream = SampleStream(name, job.data[name], job.recipe.seed, DistributedContext(model.device), read_here, 0, 1)
-    with contextlib.closing(stream.prefetcher):
-        return TrainTransform(job, name, model)(Uploader(model.device)(stream.take(count)), 0)
+def first_batches(job: Job, model: MultiTaskModel, count: int) -> dict[str, Batch]:
+    """By task: the first labelled samples that training will see, as the model will."""
+    batches, dist = {}, DistributedContext(model.device)
+    for name, tasks in job.recipe.tasks_by_input().items():
+        stream = SampleStream(name, job.inputs[name], job.recipe.seed, dist, read_here, 0, 1)
+        with contextlib.closing(stream.prefetcher):
+            batch = TrainTransform(job, name, model)(Uploader(model.device)(stream.take(count * len(tasks))), 0)
+        for task in tasks:
+            view = task_view(batch, task)
+            if len(tasks) > 1:
+                is_labelled = view.get(LABELLED, torch.ones(len(view["row"])))
+                view = select(view, is_labelled.nonzero()[:count, 0])
+            batches[task] = view
+    return batches
 
 
 def estimate(job: Job, model: MultiTaskModel, workers: int, device: torch.device) -> Estimate:
     job = _on_one_worker(job, workers)
-    micro_batches = {name: spec.micro_batch or spec.batch for name, spec in job.recipe.tasks.items()}
-    needed = max(_activation_bytes(job, model, name) * size for name, size in micro_batches.items())
+    needed = max(_activation_bytes(job, model, name, tasks) for name, tasks in job.recipe.tasks_by_input().items())
     if needed > _memory_of(device) / 2:
         return Estimate(device.type, needed, None)
     job = dataclasses.replace(job, initial_weights=model.state_dict())
@@ -79,8 +89,8 @@ def _on_one_worker(job: Job, workers: int) -> Job:
     return dataclasses.replace(job, recipe=recipe, data=data)
 
 
-def _activation_bytes(job: Job, model: MultiTaskModel, name: str) -> int:
-    """What the backward pass needs per sample, from a forward pass of two."""
+def _activation_bytes(job: Job, model: MultiTaskModel, name: str, tasks: list[str]) -> int:
+    """What the backward pass of an input's micro-batch needs, from a forward pass of two samples."""
     saved: dict[int, int] = {}
     weights = {tensor.data_ptr() for tensor in model.state_dict().values()}
 
@@ -88,10 +98,13 @@ def _activation_bytes(job: Job, model: MultiTaskModel, name: str) -> int:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    batch = TrainTransform(job, name, model)(blank_batch(job.data[name], 2), 0)
+    batch = TrainTransform(job, name, model)(blank_batch(job.inputs[name], 2), 0)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), torch.random.fork_rng([]):
-        model.train().use_norm_stats([name])(batch, [name])
-    return sum(size for address, size in saved.items() if address not in weights) // 2
+        model.train().use_norm_stats(tasks)(batch, tasks)
+    spec = job.recipe.tasks[tasks[0]]
+    return (
+        sum(size for address, size in saved.items() if address not in weights) // 2 * (spec.micro_batch or spec.batch)
+    )
 
 
 def _memory_of(device: torch.device) -> int:

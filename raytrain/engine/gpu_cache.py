@@ -27,12 +27,13 @@ def budget(job: Job, device: torch.device) -> float:
 
 def inputs_that_fit(job: Job, dist: DistributedContext, batches_ahead: Mapping[str, int]) -> list[str]:
     """The smallest first. Every rank holds every row, which pays only if it would read as many anyway."""
-    splits = {name: job.data[name].train for name in job.tasks_by_input() if name not in job.caching_features}
+    inputs = job.inputs
+    splits = {name: data.train for name, data in inputs.items() if name not in job.caching_features}
     (room,) = dist.min(budget(job, dist.device))  # mined batches hold pixels on all ranks or on none
     chosen = []
     for size, name in sorted((len(split) * split.sample_bytes, name) for name, split in splits.items()):
-        samples_ahead = batches_ahead[name] * job.recipe.tasks[name].batch / dist.world_size
-        if size <= room and samples_ahead >= job.data[name].epoch_length:
+        samples_ahead = batches_ahead[name] * inputs[name].input.spec.batch / dist.world_size
+        if size <= room and samples_ahead >= inputs[name].epoch_length:
             room -= size
             chosen.append(name)
     return chosen

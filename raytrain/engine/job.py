@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from raytrain.inputs.base import Input
+from raytrain.data.columns import column_of
 from raytrain.recipe.schema import Recipe
-from raytrain.splits.task_data import TaskData
-from raytrain.tasks.base import Task
+from raytrain.splits.task_data import InputData, TaskData
+from raytrain.tasks.base import LABELLED, Task
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Job:
     def tasks(self) -> dict[str, Task]:
         return {name: data.task for name, data in self.data.items()}
 
-    def tasks_by_input(self, selected: Collection[str] | None = None) -> dict[str, list[str]]:
-        """The heads that each input feeds, or those `selected`. An input has its first task's name and samples."""
-        names: dict[Input, str] = {}
-        heads: dict[str, list[str]] = {}
-        for name, data in self.data.items():
-            input_name = names.setdefault(data.task.input, name)
-            if selected is None or name in selected:
-                heads.setdefault(input_name, []).append(name)
-        return heads
+    @property
+    def inputs(self) -> dict[str, InputData]:
+        return {name: self.data[tasks[0]].input_data for name, tasks in self.recipe.tasks_by_input().items()}
+
+    @property
+    def partly_labelled(self) -> list[str]:
+        """The tasks that lack labels for some images of their input."""
+        tables = {name: data.input_data.train.table for name, data in self.data.items()}
+        return [name for name, table in tables.items() if column_of(name, LABELLED) in table.column_names]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from raytrain.data.batch import Batch
 from raytrain.distributed.context import DistributedContext, interleaved
-from raytrain.tasks.base import Outputs, Task
+from raytrain.tasks.base import LABELLED, Outputs, Task
 
 IMPORTANCE = "importance"
 """In a batch drawn with `skip_easy`: each sample's weight."""
@@ -18,10 +18,10 @@ def is_graph_safe(task: Task) -> bool:
     return bool(vars(type(task)).get("replayable"))
 
 
-def sample_losses(task: Task, terms: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> Tensor | int:
+def sample_losses(task: Task, terms: Mapping[str, Tensor], counts: Mapping[str, Tensor], batch: Batch) -> Tensor | int:
     """How hard each sample is: the sum of its terms, each divided by the sample's count."""
     return sum(
-        values.detach() / counts[term].clamp(min=1) if term in counts else values.detach()
+        _if_labelled(values.detach() / counts[term].clamp(min=1) if term in counts else values.detach(), batch)
         for term, values in terms.items()
         if term not in task.readings
     )
@@ -35,6 +35,8 @@ class GlobalLoss:
         self.terms: dict[str, Tensor] = {}
         """The readings among them."""
         self.per_sample = torch.zeros(task.input.spec.batch, device=dist.device)
+        self.has_labels: Tensor | None = None
+        """Whether any sample of the global batch is labelled, for a task that lacks some labels."""
         self._counts = self._global_counts()
         self._output_grads: Outputs = {}
         """Of the terms that compare samples, at this rank's outputs."""
@@ -45,10 +47,10 @@ class GlobalLoss:
         terms = self.task.losses(outputs, batch)
         if IMPORTANCE in batch:  # only skipping remembers each sample's loss
             slots = slice(self.dist.rank + index * world_size, None, local_count * world_size)
-            self.per_sample[slots] += sample_losses(self.task, terms, self.task.counts(batch))
+            self.per_sample[slots] += sample_losses(self.task, terms, self.task.counts(batch), batch)
         objective = torch.zeros((), device=self.dist.device)
         for term, values in terms.items():
-            loss = _weighted(values, batch).sum() / self._counts.get(term, len(self.per_sample))
+            loss = _weighted(values, batch).sum() / self._count_of(term)
             self._add(term, loss)
             if term not in self.task.readings:
                 objective = objective + loss
@@ -59,15 +61,17 @@ class GlobalLoss:
     def add_batch_terms(self, outputs: Sequence[Outputs]) -> None:
         """Compute the terms that compare samples on the all-gathered batch, given each micro-batch's outputs."""
         local = [batch | batch_outputs for batch, batch_outputs in zip(self.micro_batches, outputs, strict=True)]
-        names = [*self.task.gathered, *local[0].keys() & {IMPORTANCE}]
+        names = [*self.task.gathered, *(name for name in (IMPORTANCE, LABELLED) if name in local[0])]
         with torch.no_grad():
             gathered = {name: self.dist.all_gather(interleaved([batch[name] for batch in local])) for name in names}
         trained = [name for name in names if name in outputs[0] and outputs[0][name].requires_grad]
         leaves = [gathered[name].requires_grad_() for name in trained]
         terms = self.task.batch_losses(gathered)
         if self.dist.is_rank_zero:  # every rank has these whole, and the all-reduce must count them once
-            self.per_sample += sample_losses(self.task, terms, {})
+            self.per_sample += sample_losses(self.task, terms, {}, gathered)
         means = {term: _weighted(values, gathered).mean() for term, values in terms.items()}
+        if LABELLED in gathered:
+            means = {term: mean * len(self.per_sample) / self._counts[LABELLED] for term, mean in means.items()}
         for term, mean in means.items():
             self._add(term, mean * self.dist.is_rank_zero)
         losses = [mean for term, mean in means.items() if term not in self.task.readings]
@@ -95,6 +99,10 @@ class GlobalLoss:
     def _losses(self) -> dict[str, Tensor]:
         return {term: value for term, value in self.terms.items() if term not in self.task.readings}
 
+    def _count_of(self, term: str) -> Tensor | int:
+        """By default the labelled samples."""
+        return self._counts.get(term, self._counts.get(LABELLED, len(self.per_sample)))
+
     def _add(self, term: str, value: Tensor) -> None:
         self.terms[term] = self.terms.get(term, 0) + value.detach().double()
 
@@ -103,8 +111,11 @@ class GlobalLoss:
         for batch in self.micro_batches:
             for term, values in self.task.counts(batch).items():
                 counts[term] = counts.get(term, 0) + _weighted(values, batch).double().sum()
+            if LABELLED in batch:
+                counts[LABELLED] = counts.get(LABELLED, 0) + batch[LABELLED].double().sum()
         counts = self._on_all_ranks(counts)
         self.dist.all_reduce(list(counts.values()))
+        self.has_labels = counts[LABELLED] > 0 if LABELLED in counts else None
         return {term: torch.where(count > 0, count, 1).float() for term, count in counts.items()}
 
     def _on_all_ranks(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -115,4 +126,8 @@ class GlobalLoss:
 
 
 def _weighted(values: Tensor, batch: Batch) -> Tensor:
-    return values * batch[IMPORTANCE] if IMPORTANCE in batch else values
+    return _if_labelled(values * batch[IMPORTANCE] if IMPORTANCE in batch else values, batch)
+
+
+def _if_labelled(values: Tensor, batch: Batch) -> Tensor:
+    return torch.where(batch[LABELLED], values, 0) if LABELLED in batch else values

@@ -26,7 +26,8 @@ class Meters:
         self["skipped"].add_(~is_finite)
         for task, loss in losses.items():
             task_metrics = loss.metrics()
-            self.add({f"train/{task}/{name}": value for name, value in task_metrics.items()}, is_finite)
+            counts = is_finite if loss.has_labels is None else is_finite & loss.has_labels
+            self.add({f"train/{task}/{name}": value for name, value in task_metrics.items()}, counts)
             streak = self[f"streak:{task}"].add_(1).mul_(~is_finite)
             self[f"longest:{task}"].clamp_(min=streak)
             self[f"bad_losses:{task}"].add_(~task_metrics["loss"].isfinite())

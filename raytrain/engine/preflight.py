@@ -10,6 +10,7 @@ import torch
 
 from raytrain.data.augment import DRAWS
 from raytrain.data.batch import Batch, Uploader
+from raytrain.data.columns import task_view
 from raytrain.devices import CPU
 from raytrain.engine import feature_cache
 from raytrain.engine.job import Job
@@ -25,7 +26,7 @@ from raytrain.recipe.fields import passes_in
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.updating import RATES, WEIGHT_DECAYS
 from raytrain.splits.datasets import Say
-from raytrain.splits.task_data import TaskData
+from raytrain.splits.task_data import InputData, TaskData
 from raytrain.tasks.base import Outputs, Task
 
 # Samples per worker. A loss that compares samples suffers sooner when they are normalised apart.
@@ -56,10 +57,14 @@ def prepare_job(
         say("This run has a checkpoint, which wins over the warm start.")
     elif not resuming:
         _refuse_untrained(tasks)
-    first_task = next(iter(data.values()))
-    steps = recipe.steps or _steps_in(recipe, first_task, recipe.epochs or 0)
-    caching = [name for name in data if feature_cache.applies(recipe, name, data[name], model)]
-    resolved = _with_defaults(recipe, steps, model, first_task)
+    first_input = next(iter(data.values())).input_data
+    steps = recipe.steps or _steps_in(recipe, first_input, recipe.epochs or 0)
+    caching = [
+        name
+        for name, heads in recipe.tasks_by_input().items()
+        if feature_cache.applies(recipe, heads, data[heads[0]].input_data, model)
+    ]
+    resolved = _with_defaults(recipe, steps, model, first_input)
     resolved.validation.mode = mode
     return Job(resolved, steps, data, {} if resuming else model.state_dict(), caching), model
 
@@ -84,9 +89,9 @@ def harmless_counts(job: Job, model: MultiTaskModel) -> list[int]:
     return [count for count in sharing_counts(job.recipe) if count <= most]
 
 
-def blank_batch(data: TaskData, count: int) -> Batch:
+def blank_batch(data: InputData, count: int) -> Batch:
     """The first training samples, with black pixels, so that no file is read."""
-    sampler = data.task.input.sampler(data.train.table, 0)
+    sampler = data.input.sampler(data.train.table, 0)
     return Uploader(CPU)(data.train.blank(described(sampler, np.arange(count)))) | {"draws": torch.zeros(count, DRAWS)}
 
 
@@ -94,10 +99,10 @@ def blank_batch(data: TaskData, count: int) -> Batch:
 def refuse_unfit(job: Job, model: MultiTaskModel, workers: int) -> None:
     """Try each input's forward pass at its sizes, and on a micro-batch as small as a worker will see."""
     refuse_unshared(job.recipe, workers)
-    for name, tasks in job.tasks_by_input().items():
-        spec, transform = job.recipe.tasks[name], TrainTransform(job, name, model)
+    for name, tasks in job.recipe.tasks_by_input().items():
+        spec, transform = job.recipe.tasks[tasks[0]], TrainTransform(job, name, model)
         micro_batch = spec.batch // micro_batch_count(spec, workers)
-        blank = blank_batch(job.data[name], min(micro_batch, 2))
+        blank = blank_batch(job.inputs[name], min(micro_batch, 2))
         try:
             with torch.random.fork_rng([]):
                 for step in spec.resolution if isinstance(spec.resolution, dict) else [0]:
@@ -106,13 +111,14 @@ def refuse_unfit(job: Job, model: MultiTaskModel, workers: int) -> None:
                 if spec.crop or spec.resolution != 1:
                     model.eval()(transform.input.eval_transform(model.backbone, CPU)(blank), tasks)
                 for task in tasks:
-                    _refuse_missing_target(task, job.tasks[task], outputs[task], batch)
+                    _refuse_missing_target(task, job.tasks[task], outputs[task], task_view(batch, task))
         except (RuntimeError, ValueError, AssertionError) as error:
             advice = "Try another size, crop or resolution"
             if micro_batch == 1:
                 advice = "Batch norm needs 2: raise batch or micro_batch"
             raise InputError(
-                f"tasks.{name}: a pass over {micro_batch} images of {list(spec.size)} fails: {error}. {advice}"
+                f"{job.recipe.input_key(tasks[0])}: a pass over {micro_batch} images of {list(spec.size)} fails: "
+                f"{error}. {advice}"
             ) from error
 
 
@@ -129,12 +135,12 @@ def _refuse_missing_target(name: str, task: Task, outputs: Outputs, batch: Batch
         return
 
 
-def _steps_in(recipe: Recipe, first_task: TaskData, epochs: float | Fraction) -> int:
-    batches = epochs * first_task.epoch_length / first_task.task.spec.batch
+def _steps_in(recipe: Recipe, first_input: InputData, epochs: float | Fraction) -> int:
+    batches = epochs * first_input.epoch_length / first_input.input.spec.batch
     return Selection(recipe).steps_until(math.ceil(batches))
 
 
-def _with_defaults(recipe: Recipe, steps: int, model: MultiTaskModel, first_task: TaskData) -> Recipe:
+def _with_defaults(recipe: Recipe, steps: int, model: MultiTaskModel, first_input: InputData) -> Recipe:
     """Fill in the defaults that depend on the length or the encoder."""
     recipe = recipe.model_copy(deep=True)
     shared, every = recipe.optimizer, recipe.every
@@ -151,7 +157,7 @@ def _with_defaults(recipe: Recipe, steps: int, model: MultiTaskModel, first_task
         shared.weight_decay = WEIGHT_DECAYS[shared.type]
     for key, cadence in every:
         if isinstance(cadence, str):
-            setattr(every, key, _steps_in(recipe, first_task, passes_in(cadence)))
+            setattr(every, key, _steps_in(recipe, first_input, passes_in(cadence)))
     every.validation = every.validation or max(200, steps // 10)
     every.checkpoint = every.checkpoint or every.validation
     return recipe

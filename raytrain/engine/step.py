@@ -21,14 +21,14 @@ from raytrain.engine.profiler import PhaseTimer
 from raytrain.engine.streams import SampleStream
 from raytrain.engine.transform import TrainTransform
 from raytrain.models.multitask import MultiTaskModel
-from raytrain.optim.balancer import Balancer, needs_task_gradients
+from raytrain.optim.balancer import ParameterBalancer, balancer_class
 from raytrain.optim.ema import ModelEMA
 from raytrain.optim.optimizer import Optimizer
 from raytrain.plan.schedules import value_at
 from raytrain.plan.selection import Selection
 from raytrain.recipe.schema import JOINT
 
-_IS_FINITE = "is finite"
+_IS_FINITE, _HAS_LABELS = "is finite", "has labels: "
 
 
 class TrainStep:
@@ -43,10 +43,10 @@ class TrainStep:
         self.meters = Meters(device)
         self.transforms = {name: TrainTransform(job, name, model) for name in streams}
         self.miners = {name: Miner(job, streams[name], self.transforms[name], model, self.timer) for name in streams}
-        self.reducer: GradientReducer
-        self.reducer = BucketedAllReduce(model, dist, is_exact(recipe, device), needs_task_gradients(recipe))
-        self.balancer = Balancer(recipe, self.reducer, device)
-        self.optimizer = Optimizer(recipe, model, job.steps)
+        by_task = balancer_class(recipe) is ParameterBalancer
+        self.reducer: GradientReducer = BucketedAllReduce(model, dist, is_exact(recipe, device), by_task)
+        self.balancer = balancer_class(recipe)(recipe, self.reducer, device)
+        self.optimizer = Optimizer(recipe, model, job.steps, job.partly_labelled)
         self.ema = ModelEMA(model, recipe.ema)
         self.task_weights = {name: torch.ones((), dtype=torch.float64, device=device) for name in job.tasks}
         has_graphs = device.type == "cuda" and recipe.gpu.graphs and not recipe.profile
@@ -55,7 +55,7 @@ class TrainStep:
     def __call__(self, step: int) -> list[str]:
         """Make the update that follows `step` finished ones, and return its tasks. Nothing here is a host sync."""
         tasks = self.selection.at(step)
-        tasks_by_input = self.job.tasks_by_input(tasks)
+        tasks_by_input = self._by_input(tasks)
         batches = {name: self.miners[name].next_batch(step) for name in tasks_by_input}
         constants = self._set_hyperparameters(step, tasks)
 
@@ -67,24 +67,27 @@ class TrainStep:
 
         with self.timer("update"):
             for name, heads in tasks_by_input.items():
-                self.miners[name].record_losses([outcome[head] for head in heads], outcome[_IS_FINITE])
+                self.miners[name].record_losses({head: outcome[head] for head in heads}, step, outcome[_IS_FINITE])
                 self.meters.add(self.miners[name].metrics, outcome[_IS_FINITE])
-            self.ema.update(tasks, step)
+            self.ema.update(
+                tasks, step, {name: outcome[_HAS_LABELS + name] for name in tasks if _HAS_LABELS + name in outcome}
+            )
         return tasks
 
     def _update(self, step: int, tasks: list[str], batches: Batches, overlap: bool) -> Batch:
-        """The device's part, which a CUDA graph can stand for. Returns each task's loss per sample."""
+        """The device's part, which a CUDA graph can stand for. Returns each task's loss per sample, and flags."""
         parts, passes = self.model.parts_of(tasks), self._encoder_passes(tasks)
         with self.timer("update"):
             self.reducer.zero_grad(parts)
+            self.balancer.begin(step)
 
         task_gradients = []
         for encoder_pass in passes:
             encoder_pass.augment(batches[encoder_pass.input], self.transforms[encoder_pass.input], step)
             loss_weights = {name: self._loss_weight(name) for name in encoder_pass.tasks}
-            is_last = encoder_pass is passes[-1]
-            encoder_pass.run(loss_weights, self.reducer.overlap_with_backward if overlap and is_last else None)
-            task_gradients += self.balancer.take_encoder_gradient(encoder_pass.tasks)
+            overlapping = self.reducer.overlap_with_backward if overlap and encoder_pass is passes[-1] else None
+            encoder_pass.run(loss_weights, self.balancer.branch, overlapping)
+            task_gradients += self.balancer.after_backward(encoder_pass.tasks)
 
         with self.timer("exchange"):
             self.reducer.end_overlap()
@@ -94,13 +97,15 @@ class TrainStep:
         with self.timer("update"):
             losses = {name: loss for encoder_pass in passes for name, loss in encoder_pass.losses.items()}
             totals = {name: self.task_weights[name] * loss.total() for name, loss in losses.items()}
-            balance_metrics = self.balancer.combine(step, totals, self.optimizer.loss_scale)
-            is_finite, optimizer_metrics = self.optimizer.step(self.reducer.gradients(parts), sums)
-            self.balancer.update(totals, is_finite, lambda: self._recompute_losses(passes))
+            has_labels = {name: loss.has_labels for name, loss in losses.items() if loss.has_labels is not None}
+            balance_metrics = self.balancer.combine(step, totals, has_labels, self.optimizer.loss_scale)
+            is_finite, optimizer_metrics = self.optimizer.step(self.reducer.gradients(parts), sums, has_labels)
+            self.balancer.update(tasks, is_finite, lambda: self._recompute_losses(passes))
             for encoder_pass in passes:
                 encoder_pass.update_norm_stats(is_finite)
             self.meters.add_step(balance_metrics | optimizer_metrics, losses, is_finite)
-        return {name: loss.per_sample for name, loss in losses.items()} | {_IS_FINITE: is_finite}
+        flags = {_HAS_LABELS + name: flag for name, flag in has_labels.items()} | {_IS_FINITE: is_finite}
+        return {name: loss.per_sample for name, loss in losses.items()} | flags
 
     def _set_hyperparameters(self, step: int, tasks: list[str]) -> tuple[object, ...]:
         """Learning rates and task weights go into tensors. Returns the rest, which a CUDA graph holds as constants."""
@@ -112,13 +117,13 @@ class TrainStep:
             self.task_weights[name].fill_(joint_weight * value_at(recipe.tasks[name].weight, step))
         return weight_decay, *((name, value_at(recipe.tasks[name].resolution, step)) for name in tasks)
 
+    def _by_input(self, tasks: list[str]) -> dict[str, list[str]]:
+        selected = {name: [head for head in self.transforms[name].tasks if head in tasks] for name in self.transforms}
+        return {name: heads for name, heads in selected.items() if heads}
+
     def _encoder_passes(self, tasks: list[str]) -> list[ForwardBackward]:
-        """One per input, unless the balancer needs each task's gradient by itself."""
-        return [
-            ForwardBackward(name, group, self.model, self.dist, self.rng, self.timer)
-            for name, heads in self.job.tasks_by_input(tasks).items()
-            for group in ([[head] for head in heads] if self.balancer.separates_tasks else [heads])
-        ]
+        inputs = self._by_input(tasks).items()
+        return [ForwardBackward(name, heads, self.model, self.dist, self.rng, self.timer) for name, heads in inputs]
 
     def _loss_weight(self, task: str) -> Tensor:
         return self.task_weights[task].float() * self.balancer.loss_weight(task) * self.optimizer.loss_scale

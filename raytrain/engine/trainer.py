@@ -127,9 +127,10 @@ class Trainer:
         state = self.state
         if self._tracer:
             self._tracer.before(state.step)
-        for task in self.step(state.step):
+        specs = {task: self.job.recipe.tasks[task] for task in self.step(state.step)}
+        for task in specs:
             state.updates[task] = state.updates.get(task, 0) + 1
-            throughput.samples += self.job.recipe.tasks[task].batch
+        throughput.samples += sum({spec.input or task: spec.batch for task, spec in specs.items()}.values())
         if self._tracer:
             self._tracer.after(state.step)
         state.step += 1
@@ -162,12 +163,13 @@ class Trainer:
         """Also returns the inputs whose pixels stay on the GPU. Streams do not read what a cache holds."""
         job, streams = self.job, {}
         steps = np.arange(self.state.step, min(job.steps, self.state.step + _STEPS_PLANNED_AHEAD))
-        batches_ahead = dict(zip(job.data, Selection(job.recipe).table(steps).sum(0).tolist(), strict=True))
+        selection, by_input = Selection(job.recipe), job.recipe.tasks_by_input()
+        batches_ahead = {name: int(selection.selects_any(tasks, steps).sum()) for name, tasks in by_input.items()}
         on_gpu = gpu_cache.inputs_that_fit(job, self.dist, batches_ahead)
-        for name in job.tasks_by_input():
-            data, start = job.data[name], self.state.positions.get(name, 0)
+        for name, data in job.inputs.items():
+            start = self.state.positions.get(name, 0)
             if name in on_gpu or name in job.caching_features:
-                cached = data.train.stamps if name in on_gpu else data.task.input.image_columns
+                cached = data.train.stamps if name in on_gpu else data.input.image_columns
                 data = dataclasses.replace(data, train=data.train.without(cached))
             streams[name] = SampleStream(name, data, job.recipe.seed, self.dist, source, start, batches_ahead[name])
         return streams, on_gpu
@@ -175,11 +177,12 @@ class Trainer:
     def _fill_caches(self, source: Source, on_gpu: list[str]) -> None:
         job, transforms = self.job, self.step.transforms
         for name in job.caching_features:
+            task = next(iter(transforms[name].tasks))
             transforms[name].cached_features = feature_cache.compute(
-                job.data[name], name, self.model, self.dist, source
+                job.inputs[name], task, self.model, self.dist, source
             )
         for name in on_gpu:
-            transforms[name].cached_columns = gpu_cache.upload_split(job.data[name].train, source, self.dist.device)
+            transforms[name].cached_columns = gpu_cache.upload_split(job.inputs[name].train, source, self.dist.device)
 
     def _snapshot(self) -> Snapshot:
         self.state.positions = {name: stream.position for name, stream in self.streams.items()}

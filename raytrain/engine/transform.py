@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from raytrain.data.batch import Batch
+from raytrain.data.columns import column_of, task_view
 from raytrain.engine.job import Job
 from raytrain.models.multitask import CACHED_FEATURES, MultiTaskModel
 from raytrain.plan.samplers import TABLE_ROWS
@@ -11,8 +12,9 @@ from raytrain.plan.schedules import value_at
 
 class TrainTransform:
     def __init__(self, job: Job, name: str, model: MultiTaskModel) -> None:
-        self.input, self.tasks = job.tasks[name].input, [job.tasks[task] for task in job.tasks_by_input()[name]]
-        fields = job.data[name].train.fields(self.input.geometry)
+        data = job.inputs[name]
+        self.input, self.tasks = data.input, {task: job.tasks[task] for task in job.recipe.tasks_by_input()[name]}
+        fields = data.train.fields(self.input.geometry)
         self._augment = self.input.train_transform(model.backbone, fields, model.device)
         self.cached_features: Tensor | None = None
         """A frozen encoder's pooled vectors of every training row, which then take the place of pixels."""
@@ -28,6 +30,9 @@ class TrainTransform:
         else:
             features = self.cached_features[rows.reshape(len(rows), -1)]  # samples x rows x image columns x channels
             batch = batch | {CACHED_FEATURES: features.transpose(1, 2).flatten(0, 2)}
-        for task in self.tasks:
-            batch = task.augmented(batch)
+        for name, task in self.tasks.items():
+            if task.input is self.input:
+                return task.augmented(batch)
+            mended = task.augmented(task_view(batch, name))
+            batch = batch | {column_of(name, key): mended[key] for key in mended if mended[key] is not batch.get(key)}
         return batch

@@ -72,17 +72,32 @@ class LabelFiles(BoxFormat):
     """A text file per image."""
 
     unlabelled_is_empty: bool = False
-    """Take an image without a label file to have no objects, instead of refusing it."""
+    """Take an image without a label file to show no objects, so that all of it is trained as background."""
 
-    def present(self, root: StoragePath, images: Sequence[str], labels: Sequence[str]) -> list[bool]:
-        exists = [version is not None for version in root.versions(labels)]
-        unlabelled = [f"{image} ({label})" for image, label, ok in zip(images, labels, exists, strict=True) if not ok]
-        if unlabelled and not (self.unlabelled_is_empty and any(exists)):
+    def labelled_table(
+        self,
+        root: StoragePath,
+        pairs: Sequence[tuple[str, str]],
+        read_boxes: Callable[[StoragePath, Frame], Iterable[Box]],
+        unlabelled: list[str],
+    ) -> pa.Table:
+        """Of images and their label files. The images that are left out for lack of one are added to `unlabelled`."""
+        label_files = dict(pairs)
+        versions = root.versions(list(label_files.values()))
+        missing = dict.fromkeys(image for image, version in zip(label_files, versions, strict=True) if version is None)
+        if missing and not ((self.unlabelled_is_empty or self.skip_unlabelled) and len(missing) < len(label_files)):
             raise InputError(
-                f"there is no label file for {some(unlabelled, 3)}. "
-                "For an image without objects, add an empty one, or set unlabelled_is_empty: true under data"
+                f"there is no label file for {some([f'{image} ({label_files[image]})' for image in missing], 3)}. "
+                "If those images are not labelled, set skip_unlabelled: true under data. If they are known to show no "
+                "objects, add empty files, or set unlabelled_is_empty: true"
             )
-        return exists
+        images = [image for image, _ in pairs if self.unlabelled_is_empty or image not in missing]
+        unlabelled += () if self.unlabelled_is_empty else missing
+
+        def boxes_of(index: int, frame: Frame) -> Iterable[Box]:
+            return () if images[index] in missing else read_boxes(root.at(label_files[images[index]]), frame)
+
+        return self.table(root, images, boxes_of)
 
 
 def frame_of(image: StoragePath) -> Frame | None:

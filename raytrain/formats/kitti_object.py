@@ -109,12 +109,14 @@ class KittiObject(LabelFiles):
         pairs = _listed(train, by_name) if train else {path: None for path in paths if path not in val_pairs}
         train_pairs = dict(list(pairs.items())[: self.first])
         meanings = Meanings(self.classes, self.also, self.background)
-        tables = [self._table(root, split, labels, meanings) if split else None for split in (train_pairs, val_pairs)]
+        unlabelled: list[str] = []
+        splits = (train_pairs, val_pairs)
+        tables = [self._table(root, split, labels, meanings, unlabelled) if split else None for split in splits]
         if tables[0] is None:
             raise InputError(f"{val} lists every image, which leaves none to train on")
         classes = {name: index for index, name in enumerate(self.classes)}
         unfit = self._unseen_types(labels, meanings.seen)
-        return Dataset(root, tables[0], tables[1], classes=classes, unfit_keys=unfit)
+        return Dataset(root, tables[0], tables[1], classes=classes, unlabelled=unlabelled, unfit_keys=unfit)
 
     def _unseen_types(self, folder: StoragePath, seen: set[str]) -> list[str]:
         """A misspelt class would make background of the real one. KITTI's own types may be absent from a subset."""
@@ -127,11 +129,16 @@ class KittiObject(LabelFiles):
         ]
 
     def _table(
-        self, root: StoragePath, pairs: Mapping[str, str | None], folder: StoragePath, meanings: Meanings
+        self,
+        root: StoragePath,
+        pairs: Mapping[str, str | None],
+        folder: StoragePath,
+        meanings: Meanings,
+        unlabelled: list[str],
     ) -> pa.Table:
         labels = [label or (folder / f"{stem(posixpath.basename(image))}.txt").path for image, label in pairs.items()]
-        present = self.present(root, list(pairs), labels)
-        return self.table(root, list(pairs), lambda i, _: meanings.boxes(root.at(labels[i])) if present[i] else ())
+        files = list(zip(pairs, labels, strict=True))
+        return self.labelled_table(root, files, lambda file, _: meanings.boxes(file), unlabelled)
 
 
 def _listed(file: StoragePath, by_name: Mapping[str, str]) -> dict[str, str | None]:

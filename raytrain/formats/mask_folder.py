@@ -34,13 +34,16 @@ class MaskFolder(FolderFormat):
         train, val = self._split_folders(root)
         if train is None:
             raise self.wrong_layout("images/ and masks/, or the same under train/ and val/")
-        tables = [_pairs(root, *folders) for folders in (train, val) if folders]
+        unlabelled: list[str] = []
+        tables = [
+            _pairs(root, *folders, unlabelled if self.skip_unlabelled else None) for folders in (train, val) if folders
+        ]
         masks = [root / path for table in tables for path in table["mask"].to_pylist()]
         coding = self._coding(root, masks)
         if not self.stretch_masks:
             for table in tables:
                 self._refuse_stretched(root, table)
-        return Dataset(root, tables[0], tables[1] if val else None, coding)
+        return Dataset(root, tables[0], tables[1] if val else None, coding, unlabelled=unlabelled)
 
     def _split_folders(self, root: StoragePath) -> list[tuple[StoragePath, StoragePath] | None]:
         """`train/images`, or `images/train`, or no split."""
@@ -124,13 +127,20 @@ def _folders(parent: StoragePath) -> tuple[StoragePath, StoragePath] | None:
     return (images, masks) if images and masks else None
 
 
-def _pairs(root: StoragePath, image_folder: StoragePath, mask_folder: StoragePath) -> pa.Table:
+def _pairs(
+    root: StoragePath, image_folder: StoragePath, mask_folder: StoragePath, unlabelled: list[str] | None
+) -> pa.Table:
+    """Images without a mask are added to `unlabelled`, or else refused."""
     images, masks = _by_name(image_folder), _by_name(mask_folder)
     masks = {name if name in images else re.sub(r"[_-](mask|label|gt|seg)$", "", name): masks[name] for name in masks}
     if not images:
         raise InputError(f"{image_folder} holds no images")
     if unpaired := [images[name] for name in images if name not in masks]:
-        raise InputError(f"{mask_folder} has no mask for {some(unpaired)}")
+        if unlabelled is None or len(unpaired) == len(images):
+            remedy = ". To train without those, set skip_unlabelled: true under data" * (len(unpaired) < len(images))
+            raise InputError(f"{mask_folder} has no mask for {some(unpaired)}{remedy}")
+        unlabelled += unpaired
+        images = {name: path for name, path in images.items() if name in masks}
     if unpaired := [masks[name] for name in masks if name not in images]:
         raise InputError(f"{image_folder} has no image for {some(unpaired)}")
     mask_paths = [masks[name] for name in images]

@@ -29,15 +29,18 @@ class Yolo(LabelFiles):
             train, val = (_listed_path(root, path) for path in (listed, settings.get("val")))
         if not train and val:
             raise InputError(f"{val} has no training split beside it; name one under the key train")
-        tables = [self._table(root, split, names) if split else None for split in (train or images or root, val)]
+        unlabelled: list[str] = []
+        splits = (train or images or root, val)
+        tables = [self._table(root, split, names, unlabelled) if split else None for split in splits]
         if not names:
             used = {label for table in tables if table for labels in table["labels"].to_pylist() for label in labels}
             names = [str(number) for number in range(max(map(int, used), default=0) + 1)]
         if len(set(names)) < len(names) or "" in names:
             raise InputError(f"{root}: a class's name is empty or repeated in {', '.join(names)}")
-        return Dataset(root, tables[0], tables[1], classes={name: number for number, name in enumerate(names)})
+        classes = {name: number for number, name in enumerate(names)}
+        return Dataset(root, tables[0], tables[1], classes=classes, unlabelled=unlabelled)
 
-    def _table(self, root: StoragePath, split: StoragePath, names: Sequence[str]) -> pa.Table:
+    def _table(self, root: StoragePath, split: StoragePath, names: Sequence[str], unlabelled: list[str]) -> pa.Table:
         if split.is_file():
             images = [(split.parent / line.replace("\\", "/")).path for _, line in lines_of(split)]
         else:
@@ -45,9 +48,8 @@ class Yolo(LabelFiles):
         if not images:
             raise self.wrong_layout("images/ and labels/, split as images/train or train/images if at all")
         known = {path.lower(): path for path in files_in(root, (".txt",))}
-        labels = [_label_file(stem(image), known) for image in images]
-        present = self.present(root, images, labels)
-        return self.table(root, images, lambda i, frame: _boxes(root.at(labels[i]), frame, names) if present[i] else ())
+        pairs = [(image, _label_file(stem(image), known)) for image in images]
+        return self.labelled_table(root, pairs, lambda file, frame: _boxes(file, frame, names), unlabelled)
 
 
 def _boxes(file: StoragePath, frame: Frame, names: Sequence[str]) -> Iterator[Box]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from raytrain.errors import InputError, suggest
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.inference.locating import open_trained
+from raytrain.models.passes import describe_encoder_passes
 from raytrain.recipe.loading import Overrides
 from raytrain.serving import exporting
 from raytrain.serving.export_files import refuse_foreign_file
@@ -56,6 +57,8 @@ def export(
         metadata, difference = exporting.export(trained, kind, file, bgr)
     exported = Exported(str(file), json.loads(metadata["inputs"]), json.loads(metadata["outputs"]), difference)
     display.say(f"Wrote step {metadata['step']} to {file}. Its outputs match the model's within {difference:.1e}.")
+    if passes := describe_encoder_passes(trained.tasks, trained.weights):
+        display.say(passes)
     rows = [[f"input, uint8 {'BGR' if bgr else 'RGB'}", name, shape] for name, shape in exported.inputs.items()]
     rows += [["output", name, shape] for name, shape in exported.outputs.items()]
     display.table(["", "name", "shape"], [[*row, " x ".join(map(str, shape))] for *row, shape in rows])

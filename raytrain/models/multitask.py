@@ -2,7 +2,7 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from raytrain.checkpoint.stateful import copy_state
 from raytrain.data.batch import Batch
+from raytrain.data.columns import task_view
 from raytrain.devices import CPU, seed_device
 from raytrain.encoders.base import NO_ENCODER, Maps
 from raytrain.encoders.catalogue import build_encoder
@@ -22,6 +23,8 @@ from raytrain.recipe.schema import Recipe
 from raytrain.tasks.base import Outputs, Task
 
 CACHED_FEATURES = "cached features"
+Branch = Callable[[Maps, Sequence[str]], Mapping[str, Maps]]
+"""Hands the encoder's maps to the heads. A balancer watches their gradients there."""
 
 
 class MultiTaskModel(nn.Module):
@@ -64,7 +67,7 @@ class MultiTaskModel(nn.Module):
 
     # Running it
 
-    def forward(self, batch: Batch, tasks: Sequence[str]) -> dict[str, Outputs]:
+    def forward(self, batch: Batch, tasks: Sequence[str], branch: Branch | None = None) -> dict[str, Outputs]:
         """One encoder pass over an input's batch, and the outputs of these heads. Call `use_norm_stats` first."""
         outputs = {}
         with self.autocast():
@@ -72,8 +75,9 @@ class MultiTaskModel(nn.Module):
                 maps = Maps.of_pooled(batch[CACHED_FEATURES])
             else:
                 maps = self.encode(batch["image"], tasks)
-            for name in tasks:
-                outputs[name] = self.tasks[name].outputs(self.head(name), maps.first(self.depth(name)), batch)
+            for name, task_maps in (branch(maps, tasks) if branch else dict.fromkeys(tasks, maps)).items():
+                task_maps = task_maps.first(self.depth(name))
+                outputs[name] = self.tasks[name].outputs(self.head(name), task_maps, task_view(batch, name))
         return _in_float32(outputs)
 
     def serve(self, images: Tensor, tasks: Sequence[str]) -> dict[str, Outputs]:
@@ -165,6 +169,9 @@ class MultiTaskModel(nn.Module):
 
     def norm_stats_of(self, tasks: Collection[str]) -> list[NormStats]:
         return list(dict.fromkeys(stats for task in tasks for stats in self._norm_stats_of[task]))
+
+    def head_norm_stats(self, task: str) -> NormStats:
+        return self._norm_stats_of[task][-1]
 
     def trains_batch_norm(self, task: str) -> bool:
         """Whether a sample's outputs depend on the others in its micro-batch."""

@@ -1,13 +1,14 @@
 """An exponential moving average (EMA) of the weights."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
 from raytrain.checkpoint.stateful import copy_state
 from raytrain.models.multitask import MultiTaskModel
+from raytrain.models.norm_stats import NormStats
 
 
 class ModelEMA:
@@ -16,14 +17,24 @@ class ModelEMA:
     def __init__(self, model: MultiTaskModel, decay: float | None) -> None:
         self.model, self.decay = model, decay
         self._changed_by = {task: _changed_by(model, task) if decay else [] for task in model.tasks}
+        self._of_head = {task: _of_head(model, task) for task in model.tasks}
         self._averages = {tensor: tensor.detach().clone() for tensor in self._tensors_of(model.tasks)}
 
     @torch.no_grad()
-    def update(self, tasks: Collection[str], step: int) -> None:
-        """Only what a step of these tasks changed, so that an idle head is untouched."""
-        if self.decay and (live := self._tensors_of(tasks)):
-            decay = min(self.decay, (1 + step) / (10 + step))  # so that the initial weights are soon forgotten
-            torch._foreach_lerp_([self._averages[tensor] for tensor in live], live, 1 - decay)
+    def update(self, tasks: Collection[str], step: int, has_labels: Mapping[str, Tensor]) -> None:
+        """Only what this step changed, so that an idle head is untouched."""
+        if not self.decay:
+            return
+        weight = 1 - min(self.decay, (1 + step) / (10 + step))  # so that the initial weights are soon forgotten
+        gated = {tensor for task in has_labels for tensor in self._of_head[task]}
+        if live := [tensor for tensor in self._tensors_of(tasks) if tensor not in gated]:
+            torch._foreach_lerp_([self._averages[tensor] for tensor in live], live, weight)
+        for task, is_labelled in has_labels.items():
+            if live := self._of_head[task]:
+                averages = [self._averages[tensor] for tensor in live]
+                torch._foreach_add_(
+                    averages, torch._foreach_mul(torch._foreach_sub(live, averages), weight * is_labelled)
+                )
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -52,5 +63,12 @@ class ModelEMA:
 
 
 def _changed_by(model: MultiTaskModel, task: str) -> list[Tensor]:
-    parameters = model.trainable_parameters(model.parts_of([task])).values()
-    return [*parameters, *(stats.running for stats in model.norm_stats_of([task]) if len(stats.running))]
+    return _changing(model, model.parts_of([task]), model.norm_stats_of([task]))
+
+
+def _of_head(model: MultiTaskModel, task: str) -> list[Tensor]:
+    return _changing(model, [f"heads.{task}"], [model.head_norm_stats(task)])
+
+
+def _changing(model: MultiTaskModel, parts: list[str], norm_stats: list[NormStats]) -> list[Tensor]:
+    return [*model.trainable_parameters(parts).values(), *(stats.running for stats in norm_stats if len(stats.running))]

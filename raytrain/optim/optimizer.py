@@ -28,14 +28,15 @@ _MOMENTS = {
 class Optimizer:
     """A task with an `optimizer` key has a group to itself. The others share one with the joint steps."""
 
-    def __init__(self, recipe: Recipe, model: MultiTaskModel, total_steps: int) -> None:
+    def __init__(self, recipe: Recipe, model: MultiTaskModel, total_steps: int, gated: Collection[str] = ()) -> None:
+        """The heads of the tasks `gated` are skipped in a step that has no label for them."""
         self.groups: dict[str, OptimizerGroup] = {}
         for name, task in recipe.tasks.items():
             if task.optimizer and recipe.selection.policy != JOINT:
                 spec, schedule = task.optimizer.over(recipe.optimizer), task.optimizer.schedule or recipe.schedule
                 self.groups[name] = OptimizerGroup(spec, schedule, total_steps, model, [name])
         if sharing := [name for name in recipe.tasks if recipe.selection.has_joint_steps or name not in self.groups]:
-            self.groups[JOINT] = OptimizerGroup(recipe.optimizer, recipe.schedule, total_steps, model, sharing)
+            self.groups[JOINT] = OptimizerGroup(recipe.optimizer, recipe.schedule, total_steps, model, sharing, gated)
         self._penalized = _penalized(model, recipe.optimizer.penalties)
         self._scales_loss = model.autocast_dtype == torch.float16
         self.loss_scale = torch.tensor(_INITIAL_LOSS_SCALE if self._scales_loss else 1.0, device=model.device)
@@ -51,7 +52,9 @@ class Optimizer:
         return self._active.set_step(step)
 
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor], others: Sequence[Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    def step(
+        self, gradients: Sequence[Tensor], others: Sequence[Tensor], has_labels: Mapping[str, Tensor]
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """Update, unless a gradient or one of `others` is not finite. Returns whether all were, and metrics."""
         metrics = {"train/weight_loss": self._add_penalties()} if self._penalized else {}
         norm = torch.nn.utils.get_total_norm(gradients).to(self.loss_scale) / self.loss_scale
@@ -62,7 +65,7 @@ class Optimizer:
                 gradient /= (gradient.norm() / self.loss_scale / clip).clamp(min=1)
             clip = None
         grad_scale = self.loss_scale * (norm / clip).clamp(min=1) if clip else self.loss_scale
-        self._active.step(grad_scale if clip or self._scales_loss else None, found_inf)
+        self._active.step(grad_scale if clip or self._scales_loss else None, found_inf, has_labels)
         if self._scales_loss:
             torch._amp_update_scale_(
                 self.loss_scale, self._steps_at_scale, found_inf, 2.0, 0.5, _STEPS_TO_DOUBLE_LOSS_SCALE
@@ -92,54 +95,67 @@ class Optimizer:
 
 
 class OptimizerGroup:
-    """A fused torch optimiser and its learning-rate schedule, over the parameters that some tasks train."""
+    """Fused torch optimisers and their learning-rate schedule, over the parameters that some tasks train.
+
+    A fused step is taken or skipped whole, so each gated head has an optimiser to itself.
+    """
 
     def __init__(
-        self, spec: OptimizerSpec, schedule: RateSpec, total_steps: int, model: MultiTaskModel, tasks: Sequence[str]
+        self,
+        spec: OptimizerSpec,
+        schedule: RateSpec,
+        total_steps: int,
+        model: MultiTaskModel,
+        tasks: Sequence[str],
+        gated: Collection[str] = (),
     ) -> None:
         self.spec, self.schedule, self.total_steps = spec, schedule, total_steps
-        self._parameters = model.trainable_parameters(model.parts_of(tasks))
-        self._optimizer = self._build(model.no_weight_decay())
-        for group in self._optimizer.param_groups:
-            group["lr"] = torch.zeros((), device=model.device)  # a tensor, so that a CUDA graph sees it change
-        # Created now, so that the state is a fixed set of tensors, and a skipped first step leaves it defined.
-        for parameter in self._parameters.values():
-            moments = {moment: torch.zeros_like(parameter) for moment in _MOMENTS[spec.type]}
-            self._optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+        parts = {task: [f"heads.{task}"] for task in gated}
+        parts[JOINT] = [part for part in model.parts_of(tasks) if [part] not in parts.values()]
+        self._optimizers, self._state = {}, {}
+        for gate in parts:
+            parameters = model.trainable_parameters(parts[gate])
+            optimizer = self._optimizers[gate] = self._build(parameters, model.no_weight_decay())
+            for group in optimizer.param_groups:
+                group["lr"] = torch.zeros((), device=model.device)  # a tensor, so that a CUDA graph sees it change
+            # Created now, so that the state is a fixed set of tensors, and a skipped first step leaves it defined.
+            for name, parameter in parameters.items():
+                moments = {moment: torch.zeros_like(parameter) for moment in _MOMENTS[spec.type]}
+                optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+                self._state[name] = optimizer.state[parameter]
 
     def lr_at(self, step: int) -> float:
         return value_at(self.spec.lr or 0.0, step) * rate_factor(self.schedule, step, self.total_steps)
 
     def set_step(self, step: int) -> float:
         lr, weight_decay = self.lr_at(step), value_at(self.spec.weight_decay or 0.0, step)
-        for group in self._optimizer.param_groups:
-            group["lr"].fill_(lr * group["multiplier"])
-            group["weight_decay"] = weight_decay if group["decays"] else 0.0
+        for optimizer in self._optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"].fill_(lr * group["multiplier"])
+                group["weight_decay"] = weight_decay if group["decays"] else 0.0
         return weight_decay
 
-    def step(self, grad_scale: Tensor | None, found_inf: Tensor) -> None:
-        for group in self._optimizer.param_groups:
-            group["capturable"] = found_inf.is_cuda and torch.cuda.is_current_stream_capturing()
-        # As under GradScaler: the fused kernels divide the gradients by the one, and do nothing if the other is 1.
-        self._optimizer.grad_scale, self._optimizer.found_inf = grad_scale, found_inf
-        self._optimizer.step()
+    def step(self, grad_scale: Tensor | None, found_inf: Tensor, has_labels: Mapping[str, Tensor]) -> None:
+        for gate, optimizer in self._optimizers.items():
+            for group in optimizer.param_groups:
+                group["capturable"] = found_inf.is_cuda and torch.cuda.is_current_stream_capturing()
+            # As under GradScaler: the fused kernels divide the gradients by the one, and do nothing if the other is 1.
+            optimizer.grad_scale = grad_scale
+            optimizer.found_inf = torch.where(has_labels[gate], found_inf, 1) if gate in has_labels else found_inf
+            optimizer.step()
 
     def state_dict(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{key}": tensor
-            for name, parameter in self._parameters.items()
-            for key, tensor in self._optimizer.state[parameter].items()
-        }
+        return {f"{name}.{key}": tensor for name, state in self._state.items() for key, tensor in state.items()}
 
-    def _build(self, no_weight_decay: Collection[str]) -> Any:
+    def _build(self, parameters: Mapping[str, Tensor], no_weight_decay: Collection[str]) -> Any:
         spec = self.spec
         by_setting: dict[tuple[float, bool], list[Tensor]] = {(1.0, True): []}  # torch refuses to have no group
-        for name, parameter in self._parameters.items():
+        for name, parameter in parameters.items():
             multiplier = spec.multipliers.get(_longest_match(name, spec.multipliers), 1.0)
             by_setting.setdefault((multiplier, name not in no_weight_decay), []).append(parameter)
         groups = [
-            {"params": parameters, "multiplier": multiplier, "decays": decays}
-            for (multiplier, decays), parameters in by_setting.items()
+            {"params": members, "multiplier": multiplier, "decays": decays}
+            for (multiplier, decays), members in by_setting.items()
         ]
         match spec.type:
             case "adam":

@@ -13,10 +13,13 @@ TABLE_ROWS = "table rows"
 
 
 class Sampler(Protocol):
-    unit: int
-    """How many consecutive positions belong together."""
-    item_count: int
-    """How many equally likely things the units are drawn from: samples, or identities."""
+    @property
+    def unit(self) -> int:
+        """How many consecutive positions belong together."""
+
+    @property
+    def item_count(self) -> int:
+        """How many equally likely things the units are drawn from: samples, or identities."""
 
     def rows(self, positions: Indices) -> Indices:
         """A row for each position or, for samples of several rows, positions x rows."""

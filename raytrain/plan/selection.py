@@ -1,4 +1,6 @@
-"""Which tasks each step trains. Every worker computes the same answer, so nothing is exchanged."""
+"""Which tasks each step trains. Every rank computes the same answer, so nothing is sent."""
+
+from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +18,12 @@ class Selection:
         self.spec, self.names, self.key = recipe.selection, list(recipe.tasks), key_of(recipe.seed, "selection")
         points = [step for weight in self.spec.weights.values() if isinstance(weight, dict) for step in weight]
         self.last_point = max(points, default=0)
-        for step in sorted({0, *points}) if self.spec.is_weighted else ():
-            if not self._weights(np.array([step])).any():
+        by_input = recipe.tasks_by_input().values()
+        self._shared = [[self.names.index(name) for name in names] for names in by_input if len(names) > 1]
+        for step in sorted({0, *points}):
+            (weights,) = self._weights(np.array([step]))
+            groups = [weights] if self.spec.is_weighted else [weights[1:][tasks] for tasks in self._shared]
+            if not all(group.any() for group in groups):
                 raise InputError(f"selection.weights: all are 0 at step {step}; give one task a share")
 
     def at(self, step: int) -> list[str]:
@@ -28,7 +34,25 @@ class Selection:
         return tasks[0] if len(tasks) == 1 and self.spec.policy != JOINT else JOINT
 
     def table(self, steps: Indices) -> NDArray[np.bool_]:
-        """One row per step and one column per task."""
+        """One row per step and one column per task. A task brings those of its input whose weight is above 0."""
+        table = self._chosen(steps)
+        if self._shared:
+            has_weight = np.stack(list(self.image_weights(steps).values()), 1) > 0
+            for tasks in self._shared:
+                table[:, tasks] = table[:, tasks].any(1, keepdims=True) & has_weight[:, tasks]
+        return table
+
+    def selects_any(self, tasks: Collection[str], steps: Indices) -> NDArray[np.bool_]:
+        return np.asarray(self.table(steps)[:, [self.names.index(name) for name in tasks]].any(1))
+
+    def image_weights(self, steps: Indices) -> dict[str, NDArray[np.float64]]:
+        """How often each task's images are drawn, against those of the others on its input."""
+        joint, *by_task = self._weights(steps).T
+        return {
+            name: weights + joint * self.spec.is_weighted for name, weights in zip(self.names, by_task, strict=True)
+        }
+
+    def _chosen(self, steps: Indices) -> NDArray[np.bool_]:
         count = len(self.names)
         if self.spec.policy == JOINT:
             return np.ones((len(steps), count), bool)
@@ -49,10 +73,13 @@ class Selection:
             if len(hits) >= updates:
                 return int(hits[updates - 1]) + 1
             if not len(hits) and start > self.last_point:
-                raise InputError(f"epochs count passes of '{self.names[0]}', which is not selected; give steps instead")
+                raise InputError(
+                    f"epochs count the samples of '{self.names[0]}', which is not selected; give steps instead"
+                )
             start, updates = start + _CHUNK, updates - len(hits)
 
     def _weights(self, steps: Indices) -> NDArray[np.float64]:
-        weights = np.stack([values_at(self.spec.weights.get(name, 0), steps) for name in (JOINT, *self.names)], axis=1)
+        schedules = {JOINT: 0.0, **dict.fromkeys(self.names, 1.0), **self.spec.weights}
+        weights = np.stack([values_at(schedule, steps) for schedule in schedules.values()], axis=1)
         # Rounding up keeps a task in the cycle for as long as its weight is above 0.
         return np.ceil(weights) if self.spec.policy == "cycle" else weights

@@ -35,8 +35,9 @@ def refuse_unshared(recipe: Recipe, workers: int) -> None:
         if spec.batch % (unit * workers):
             pieces = f" in micro-batches of {unit}" if spec.micro_batch else ""
             raise InputError(
-                f"{recipe.input_key(name)}.batch: {workers} workers cannot share a batch of {spec.batch}{pieces}. Make it a "
-                f"multiple of {unit * workers}, or use a number of workers from: {some(sharing_counts(recipe), 12)}"
+                f"{recipe.input_key(name)}.batch: {workers} workers cannot share a batch of {spec.batch}{pieces}. "
+                f"Make it a multiple of {unit * workers}, or use a number of workers from: "
+                f"{some(sharing_counts(recipe), 12)}"
             )
 
 

@@ -58,7 +58,7 @@ def _is_valid(keys: dict[str, Any]) -> bool:
 
 def settle_sharing(tasks: Mapping[str, TaskSpec], by_input: Mapping[str, list[str]]) -> None:
     for name, task in tasks.items():
-        if task.input in tasks and tasks[task.input].input != task.input:
+        if task.input and task.input in tasks and tasks[task.input].input != task.input:
             raise ValueError(f"inputs.{task.input}: a task with another input has that name; rename one")
         if not task.input or len(sharers := by_input[task.input]) == 1:
             continue

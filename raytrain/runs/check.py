@@ -1,5 +1,6 @@
 """`check`: finds a recipe's mistakes and what it will cost, without starting Ray or writing a run."""
 
+import dataclasses
 import io
 import itertools
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from raytrain.formats.names import refusing_undecodable_names
 from raytrain.plan.sharding import sharing_counts, usable_counts
 from raytrain.recipe.loading import Overrides, Source, load_recipe, load_stages
 from raytrain.recipe.schema import Recipe
+from raytrain.runs.label_counts import LabelCounts, label_counts
 from raytrain.runs.train import with_workers
 from raytrain.serving.outputs import OutputFolder
 from raytrain.storage import Location, StoragePath
@@ -47,6 +49,8 @@ class Check:
     parameters: int
     """Those that are trained."""
     tasks: dict[str, TaskCheck]
+    inputs: dict[str, dict[tuple[str, ...], LabelCounts]]
+    """Of the training images of each shared input, for each of its tasks and pairs of them."""
     estimate: "Estimate"
 
 
@@ -88,7 +92,7 @@ def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_lat
     workers = usable_counts(recipe, *recipe.cluster.worker_range())[-1]
     preflight.refuse_unfit(job, model, workers)
     datasets.fill_caches(data, everything=True)
-    tasks = {}
+    tasks, batches = {}, dry_run.first_batches(job, model, _SAMPLES_DRAWN)
     for name, task_data in data.items():
         task, leaks = task_data.task, task_data.leaks
         count_classes = task.Diagnostics(task).class_counts
@@ -99,11 +103,13 @@ def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_lat
             counts={"train": count_classes(task_data.train), "val": count_classes(task_data.val)},
             leaks=[*leaks.files, *leaks.groups],
             unscored=len(leaks.files),
-            batch=sketch(task, dry_run.first_batch(job, model, name, _SAMPLES_DRAWN), model.backbone),
+            batch=sketch(task, batches[name], model.backbone) if len(batches[name]["row"]) else None,
         )
     parameters = sum(parameter.numel() for parameter in model.trainable_parameters(model.parts).values())
     device = local_device(recipe.cluster.gpus_per_worker and None)  # the recipe may be meant for another machine
-    return Check(job.recipe, job.steps, parameters, tasks, dry_run.estimate(job, model, workers, device))
+    return Check(
+        job.recipe, job.steps, parameters, tasks, label_counts(job), dry_run.estimate(job, model, workers, device)
+    )
 
 
 def _write_picture(outputs: OutputFolder, stem: str, picture: "Image.Image") -> StoragePath:
@@ -123,6 +129,10 @@ def _show(report: Check, display: Display) -> None:
         counts = checked.train_samples, checked.val_samples, len(checked.classes)
         rows.append([name, spec.type, *counts, "{}x{}".format(*spec.size), spec.batch])
     display.table(["task", "type", "train", "val", "classes", "size", "batch"], rows)
+    for name, by_tasks in report.inputs.items():
+        display.say("")
+        rows = [[" + ".join(tasks), *dataclasses.astuple(row)] for tasks, row in by_tasks.items()]
+        display.table([f"{name}: training images", "labelled", "of those, as empty", "not labelled"], rows)
     for name, checked in report.tasks.items():
         _show_classes(name, checked, display)
     model = f"{recipe.encoder.model} and its heads have {report.parameters:,} parameters to train"

@@ -16,6 +16,7 @@ from raytrain.folders.metrics_file import read_rows
 from raytrain.folders.run import Result, RunFolder
 from raytrain.host import quick_imports
 from raytrain.models.multitask import MultiTaskModel
+from raytrain.models.passes import describe_encoder_passes
 from raytrain.object_store import best_effort
 from raytrain.plan.sharding import usable_counts
 from raytrain.recipe.changes import continuing
@@ -111,6 +112,11 @@ class Driver:
             classes = f", {len(data.task.classes)} classes" if data.task.classes else ""
             counts = f"{data.epoch_length:,} training and {data.val.sample_count:,} validation samples"
             self.display.say(f"{name}: {counts}{classes}")
+        for name, tasks in job.recipe.tasks_by_input().items():
+            if len(tasks) > 1:
+                self.display.say(f"{name}: {job.inputs[name].epoch_length:,} training images for {', '.join(tasks)}")
+        if passes := describe_encoder_passes(job.tasks, model.state_dict()):
+            self.display.say(passes)
         if request or workers == 0:
             datasets.fill_caches(job.data)
         if workers == 0:

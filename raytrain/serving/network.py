@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from raytrain.models.passes import tasks_by_encoder_pass
 from raytrain.serving.trained import Trained
 from raytrain.tasks.base import Outputs
 
@@ -25,14 +26,7 @@ class EncoderPass(nn.Module):
 
 
 def encoder_passes(trained: Trained) -> list[EncoderPass]:
-    """Inputs that are alike in size, crop and batch-norm statistics share one."""
-    has_norm_sets = any(name.startswith("statistics.") and "running" in name for name in trained.weights)
-    groups: dict[object, list[str]] = {}
-    for name, task in trained.tasks.items():
-        input, norm_set = task.input, (task.spec.statistics or name) if has_norm_sets else None
-        key = name if input.kind == "clips" else (input.shape, input.centre_crop, input.uses_encoder, norm_set)
-        groups.setdefault(key, []).append(name)
-    return [EncoderPass(trained, tasks) for tasks in groups.values()]
+    return [EncoderPass(trained, tasks) for tasks in tasks_by_encoder_pass(trained.tasks, trained.weights)]
 
 
 class ExportedModel(nn.Module):

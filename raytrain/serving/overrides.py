@@ -56,7 +56,10 @@ def refuse_ignored(
     keys = flatten(dict(parse_overrides(overrides)))
     for key in keys:
         section, name, task_key, *_ = [*key.split(".", 2), "", ""]
-        if section != "tasks":
+        if section == "inputs" and (specs := [spec for spec in recipe.tasks.values() if spec.input == name]):
+            reasons = [_why_ignored_in_task(task_key, spec, use, False) for spec in specs]
+            reason = reasons[0] if all(reasons) else None
+        elif section != "tasks":
             reason = _why_ignored(key, use, has_workers)
         elif name not in recipe.tasks or not task_key:  # a task is removed
             reason = None

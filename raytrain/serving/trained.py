@@ -9,7 +9,6 @@ import safetensors
 import safetensors.torch
 import torch
 
-from raytrain import registry
 from raytrain.checkpoint.stateful import StateMismatch
 from raytrain.checkpoint.store import EXPORT_KEY, WEIGHTS, Checkpoint, Tensors, description_of
 from raytrain.errors import InputError, refuse_newer, some, suggest
@@ -20,6 +19,7 @@ from raytrain.recipe.loading import Overrides, StoredKeys, load_recipe, parse_ov
 from raytrain.recipe.schema import Recipe
 from raytrain.storage import StoragePath
 from raytrain.tasks.base import Task
+from raytrain.tasks.building import build_tasks
 
 FORMAT = 2
 
@@ -85,11 +85,8 @@ class Trained:
         for name in {*names, *(recipe.tasks if overrides else ())} - about["tasks"].keys():
             if name in names or name not in stored["tasks"]:
                 raise InputError(f"{origin} has no task '{name}'; {suggest(name, about['tasks'])}")
-        tasks = {
-            name: registry.task_class(spec.type)(spec)
-            for name, spec in recipe.tasks.items()
-            if name in (names or about["tasks"]) and name not in removed
-        }
+        wanted = set(names or about["tasks"]) - removed
+        tasks = {name: task for name, task in build_tasks(recipe).items() if name in wanted}
         if not tasks:
             raise InputError(f"the overrides leave no task of {origin}; keep one of {some(list(about['tasks']))}")
         for name, task in tasks.items():

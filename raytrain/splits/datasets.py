@@ -2,31 +2,34 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
 
-from raytrain import registry
 from raytrain.checkpoint.store import Checkpoint
 from raytrain.data.media.bit_depth import rendering_of
 from raytrain.data.media.rendering import Rendering
 from raytrain.data.parts import MergedDataset
 from raytrain.data.reader import refuse_unreadable
-from raytrain.data.samples import Dataset
+from raytrain.data.samples import Dataset, split_fingerprint, stamps_of
 from raytrain.data.split import Split, cache_bytes
 from raytrain.errors import InputError, some
 from raytrain.formats.names import refusing_undecodable_names
+from raytrain.inputs.shared import refuse_unshareable
 from raytrain.recipe.schema import Recipe
 from raytrain.splits.changes import label_digests
 from raytrain.splits.holdout import split_alone, split_together
+from raytrain.splits.joining import join
 from raytrain.splits.labels import with_tidy_labels
 from raytrain.splits.leaks import leaks_of
 from raytrain.splits.parts import by_part, fingerprint_of, table_of
 from raytrain.splits.remembered import memory_of
-from raytrain.splits.task_data import TaskData
+from raytrain.splits.task_data import InputData, TaskData
 from raytrain.tasks.base import Task
+from raytrain.tasks.building import build_tasks
 from raytrain.tasks.splitters import shuffled
 
 Say = Callable[[str], None]
@@ -37,10 +40,12 @@ def prepare_data(
 ) -> dict[str, TaskData]:
     """`known` remembers the datasets that were read, for the next call. `checkpoint` is the one to resume from."""
     known = {} if known is None else known
-    tasks: dict[str, Task] = {name: registry.task_class(spec.type)(spec) for name, spec in recipe.tasks.items()}
+    tasks, sharing = build_tasks(recipe), recipe.sharing_tasks()
     datasets = {}
     for name, task in tasks.items():
         with naming(name):
+            if name in sharing:
+                refuse_unshareable(task.input)
             datasets[name] = usable(task, read_once(task, known), recipe.cache_gb, say)
     if checkpoint:
         rendering = Rendering.recalled(next(iter(checkpoint.about["tasks"].values())))
@@ -62,13 +67,28 @@ def prepare_data(
             tables[name] = _tables(task, sides[name].of(datasets[name]))
             if inferred := task.Diagnostics(task).inferred(sides[name].of(datasets[name])):
                 say("\n  ".join([f"{name} learns:", *inferred]))
-    share = cached_share(recipe, [(tasks[name], datasets[name], sum(map(len, tables[name]))) for name in tables])
+    joins = [
+        join(recipe, {name: tasks[name] for name in names}, datasets, {name: tables[name][0] for name in names})
+        for names in recipe.tasks_by_input().values()
+        if len(names) > 1
+    ]
+    # A shared input's training images are cached once, in its joined table.
+    cached_rows = {name: sum(map(len, tables[name][1:] if name in sharing else tables[name])) for name in tasks}
+    joined_bytes = sum(cache_bytes(len(joined.table), joined.decoders) for joined in joins)
+    share = cached_share(recipe, [(tasks[name], datasets[name], cached_rows[name]) for name in tasks], joined_bytes)
+    shared: dict[str, InputData] = {}
+    for joined in joins:
+        split = Split(joined.root, joined.table, joined.decoders, share, int(recipe.cache_gb * 2**30))
+        shared |= dict.fromkeys(joined.input.inputs, InputData(joined.input, split))
     prepared = {}
     for name, task in tasks.items():
         with naming(name):
-            train, val, *part = (
-                open_split(task, datasets[name], table, share, recipe.cache_gb, scored=index > 0)
-                for index, table in enumerate(tables.pop(name))
+            train_table, *scored_tables = tables.pop(name)
+            train = open_split(
+                task, datasets[name], train_table, 0 if name in shared else share, recipe.cache_gb, False
+            )
+            val, *part = (
+                open_split(task, datasets[name], table, share, recipe.cache_gb, True) for table in scored_tables
             )
             task.input.sampler(train.table, 0)  # these two may refuse the data
             train.fields(task.geometry)
@@ -79,7 +99,7 @@ def prepare_data(
                 "splits_together": not is_apart,
             }
             leaks = leaks_of(task, sides[name])
-            prepared[name] = TaskData(task, train, val, part[0] if part else None, record, leaks)
+            prepared[name] = TaskData(task, train, val, part[0] if part else None, record, leaks, shared.get(name))
     return prepared
 
 
@@ -99,6 +119,10 @@ def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
         raise InputError(f"{spec.type} needs each sample's {some(lacking)}, which the format {spec.data.format} lacks")
     if "label" in task.columns and not spec.data.exact_labels:
         dataset = with_tidy_labels(dataset)
+    if spec.data.skip_unlabelled:
+        dataset = _without_missing_label_files(task, dataset)
+    if unlabelled := dataset.unlabelled:
+        say(f"{len(unlabelled):,} images have no {spec.type} label, and so give it no loss: {some(unlabelled, 2)}")
     if dataset.unreadable:
         say("\n  ".join([f"Skipping {len(dataset.unreadable)} unreadable files:", *dataset.unreadable]))
     for part in ("train", "val") if spec.data.skip_unreadable and not spec.data.opens_files else ():
@@ -113,9 +137,24 @@ def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
     return dataset
 
 
-def cached_share(recipe: Recipe, wanted: Iterable[tuple[Task, Dataset, int]]) -> float:
+def _without_missing_label_files(task: Task, dataset: Dataset) -> Dataset:
+    """For the formats that name a label file for every image without looking for it."""
+    columns = [column for column in task.decoders(dataset) if column != "image" and column in task.columns]
+    for part, column in itertools.product(("train", "val"), columns):
+        if table := getattr(dataset, part):
+            is_missing = stamps_of(dataset.root, table[column].to_pylist())[0] == 0
+            if is_missing.all():
+                raise InputError(
+                    f"there is no {column} file for any image, such as {dataset.root / table[column][0].as_py()}"
+                )
+            unlabelled = [*dataset.unlabelled, *table["image"].filter(is_missing).to_pylist()]
+            dataset = dataclasses.replace(dataset, unlabelled=unlabelled, **{part: table.filter(~is_missing)})
+    return dataset
+
+
+def cached_share(recipe: Recipe, wanted: Iterable[tuple[Task, Dataset, int]], other_bytes: int = 0) -> float:
     """How much of these numbers of samples fits the cache."""
-    needed = sum(cache_bytes(rows, task.decoders(dataset)) for task, dataset, rows in wanted)
+    needed = other_bytes + sum(cache_bytes(rows, task.decoders(dataset)) for task, dataset, rows in wanted)
     return min(1.0, recipe.cache_gb * 2**30 / needed)
 
 
@@ -128,9 +167,12 @@ def open_split(task: Task, dataset: Dataset, table: pa.Table, share: float, cach
 
 def fill_caches(data: Mapping[str, TaskData], everything: bool = False) -> None:
     """Decode the splits that fit the cache, or `everything`, and refuse the files that cannot be read."""
+    done: set[Split] = set()
     for name in data:
         with naming(name):
-            splits = [split for split in data[name].splits().values() if everything or split.capacity == len(split)]
+            splits = [data[name].input_data.train, *data[name].scored_splits().values()]
+            splits = [split for split in splits if split not in done and (everything or split.capacity == len(split))]
+            done.update(splits)
             refuse_unreadable([why for split in splits for why in split.scan(len(split)).values()])
 
 

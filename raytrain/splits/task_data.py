@@ -1,11 +1,24 @@
-"""A task with its samples, checked and ready to be read."""
+"""Tasks and inputs with their samples, checked and ready to be read."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from raytrain.data.split import Split
+from raytrain.inputs.base import Input
 from raytrain.splits.leaks import Leaks
 from raytrain.tasks.base import Task
+
+
+@dataclass(frozen=True)
+class InputData:
+    """What training draws its batches from."""
+
+    input: Input
+    train: Split
+
+    @property
+    def epoch_length(self) -> int:
+        return self.input.epoch_length(self.train.table)
 
 
 @dataclass(frozen=True)
@@ -18,14 +31,20 @@ class TaskData:
     record: dict[str, Any]
     """Of the samples and their split. Positions in the plan mean the same samples only while it is the same."""
     leaks: Leaks
+    shared: InputData | None = None
+    """Where other tasks have the same input. Training then reads this, and not `train`."""
 
     def stored(self) -> dict[str, Any]:
         """What a checkpoint holds of the task, as JSON."""
         return self.task.state_dict() | self.record
 
     @property
+    def input_data(self) -> InputData:
+        return self.shared or InputData(self.task.input, self.train)
+
+    @property
     def epoch_length(self) -> int:
         return self.task.input.epoch_length(self.train.table)
 
-    def splits(self) -> dict[str, Split]:
-        return {name: split for name, split in vars(self).items() if isinstance(split, Split)}
+    def scored_splits(self) -> dict[str, Split]:
+        return {"val": self.val} | ({"train_eval": self.train_eval} if self.train_eval else {})

@@ -66,6 +66,8 @@ def _loaded(recipe: Recipe, config: search.Config) -> Recipe:
         section, task, *_ = [*key.split("."), ""]
         if section == "tasks" and task and task not in recipe.tasks:
             raise InputError(f"space: {key}: no such task; {suggest(task, recipe.tasks)}")
+        if section == "inputs" and task and task not in recipe.inputs:
+            raise InputError(f"space: {key}: no such input; {suggest(task, recipe.inputs)}")
     return load_recipe(recipe, config, origin="space")
 
 

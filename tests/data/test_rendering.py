@@ -50,7 +50,8 @@ def sensor_folder(root, **levels):
 
 
 def levels_of(data):
-    splits = job_of(recipe({"a": task("classification", data=data)})).data["a"].splits().values()
+    prepared = job_of(recipe({"a": task("classification", data=data)})).data["a"]
+    splits = prepared.train, prepared.val
     return {level for split in splits for level in np.unique(split.read(np.arange(len(split)))["image"]).tolist()}
 
 

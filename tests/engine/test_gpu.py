@@ -3,6 +3,7 @@
 import cpu_graphs
 import pytest
 import torch
+from helpers import shared_recipe
 from helpers import differing, recipe, rows, save_image, task, train, trainer_of, weights
 
 import raytrain
@@ -29,6 +30,9 @@ CASES |= {
         "skipping": task("classification", mining={"skip_easy": 0.5}),
     }.items()
 }
+PARTLY = {"segmentation": 30, "detection": 12, "attributes": 20}
+RARE = {"weights": {"detection": 0.1}}
+CASES["shared input"] = shared_recipe(PARTLY, optimizer=SGD, selection=RARE, balance="gradnorm", ema=0.9)
 PAIR = {"a": task("classification", dropout=0.3), "b": task("segmentation")}
 CASES |= {
     f"balance {name}": recipe(PAIR, optimizer=SGD, balance=name) for name in METHODS if METHODS[name].is_graph_safe

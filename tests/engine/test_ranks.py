@@ -9,6 +9,7 @@ import cpu_graphs
 import numpy as np
 import pytest
 import torch
+from helpers import shared_recipe
 from helpers import job_of, recipe, task, trainer_of
 from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -46,6 +47,11 @@ CASES["several datasets"] = recipe(
         "c": task("segmentation", data=TWO_DATASETS, loss="soft_iou"),
     }
 )
+PARTLY = {"segmentation": 30, "detection": 12, "attributes": 20}
+CASES |= {
+    "shared": shared_recipe(PARTLY, {"micro_batch": 2}, selection={"weights": {"detection": 0.05}}, ema=0.9),
+    "shared and mined": shared_recipe(PARTLY, {"mining": MINING}, balance="cagrad"),
+}
 REPLAYED = [case for case in CASES if case != "balance pcgrad"]
 MOODY = recipe({"a": task("probes:Moody", batch=4, micro_batch=2)})
 
@@ -94,7 +100,7 @@ def on_a_rank(rank, meeting):
     dist = DistributedContext(CPU, rank, 2)
     # Only rank 1 replays: the ranks need not agree on that, and rank 0 is the reference.
     found = {case: trained(keys, dist, replays=rank == 1 and case in REPLAYED) for case, keys in CASES.items()}
-    found |= {f"launched {case}": trained(CASES[case], dist) for case in ("segmentation", "groups", "balance famo")}
+    found |= {f"launched {case}": trained(CASES[case], dist) for case in ("segmentation", "groups", "balance famo", "shared")}
     found["moody"] = trained(MOODY, dist)
     gpu_cache.budget = lambda *_: rank << 30
     return found | {"unequal memory": trained(CASES["mining"] | {"steps": 12}, dist)}
@@ -121,7 +127,7 @@ def test_all_ranks_issue_the_same_collectives_and_end_with_the_same_weights(rank
     assert bool(second["launches"]) == (case in REPLAYED)
 
 
-@pytest.mark.parametrize("case", ["segmentation", "groups", "balance famo"])
+@pytest.mark.parametrize("case", ["segmentation", "groups", "balance famo", "shared"])
 def test_graphs_between_collectives_give_the_bits_of_launched_steps(ranks, case):
     np.testing.assert_equal(ranks[1][case]["weights"], ranks[1][f"launched {case}"]["weights"])
 

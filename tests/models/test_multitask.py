@@ -1,22 +1,16 @@
-"""The model as a plain `nn.Module`, and heads that share an input."""
+"""The model as a plain `nn.Module`."""
 
-import contextlib
 import copy
 
 import pytest
 import torch
-from helpers import batches, differing, job_of, plain_copy, recipe, task, train, trainable, trainer_of
+from helpers import batches, differing, job_of, recipe, task, train, trainer_of
 from torch import nn
-from torch.nn import functional
 
 import raytrain
 from raytrain import InputError
 from raytrain.checkpoint.stateful import StateMismatch
-from raytrain.data.prefetcher import read_here
-from raytrain.devices import CPU
-from raytrain.distributed.context import DistributedContext
 from raytrain.encoders.backbone import Backbone
-from raytrain.engine.trainer import Trainer
 from raytrain.models.multitask import MultiTaskModel
 from raytrain.tasks.classification.task import Classification
 
@@ -74,24 +68,6 @@ def test_an_encoder_exempts_parameters_from_weight_decay_and_its_tied_weights_ha
     assert (live["encoder.position"] == 1).all()
     assert torch.equal(averaged["encoder.same_conv.weight"], averaged["encoder.conv.weight"])
     assert not torch.equal(averaged["encoder.conv.weight"], live["encoder.conv.weight"])
-
-
-@pytest.mark.parametrize(("balance", "passes"), [("equal", 1), ({"log_conflicts": True}, 2)])
-def test_heads_of_one_input_share_the_encoders_pass_and_give_the_gradient_of_their_sum(balance, passes):
-    tasks = {"a": task("classification", label_smoothing=0), "b": task("classification", label_smoothing=0, weight=3)}
-    job = job_of(recipe(tasks, optimizer="sgd", balance=balance))
-    job.tasks["b"].input = job.tasks["a"].input
-    with contextlib.closing(Trainer(job, DistributedContext(CPU), read_here, None)) as trainer:
-        (encoder, head_a), (_, head_b) = plain_copy(trainer, "a"), plain_copy(trainer, "b")
-        batch, calls = next(batches(trainer, "a")), []
-        trainer.model.encoder.register_forward_hook(lambda *_: calls.append(1))
-        trainer.step(0)
-    assert (len(calls), list(trainer.streams)) == (passes, ["a"])
-    maps = encoder(batch["image"])
-    loss_a, loss_b = (functional.cross_entropy(head(maps)["logits"], batch["label"]) for head in (head_a, head_b))
-    expected = torch.autograd.grad(loss_a + 3 * loss_b, list(nn.ModuleList([encoder, head_a, head_b]).parameters()))
-    found = tuple(parameter.grad for parameter in trainable(trainer.model))
-    torch.testing.assert_close(found, expected, atol=5e-4, rtol=1e-3)
 
 
 def test_a_method_that_belongs_to_a_part_is_not_ignored():

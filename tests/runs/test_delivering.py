@@ -97,6 +97,6 @@ def test_a_tasks_own_rule_has_its_own_weight_decay(shared, task_keys, decay):
     )
     with trainer_of(keys) as trainer:
         trainer.step(0)
-        used = trainer.step.optimizer.groups["a"]._optimizer
+        used = trainer.step.optimizer.groups["a"]._optimizers["joint"]
     assert isinstance(used, torch.optim.SGD)
     assert max(group["weight_decay"] for group in used.param_groups) == decay

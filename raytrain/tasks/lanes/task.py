@@ -30,6 +30,9 @@ class LaneDiagnostics(Diagnostics):
     def class_counts(self, split: Split) -> dict[str, int]:
         return tables.counted(split.targets(np.arange(len(split)))["flags"].nonzero()[1], self.classes)
 
+    def empty_rows(self, split: Split) -> np.ndarray:
+        return np.asarray(~split.targets(np.arange(len(split)))["flags"].any(1))
+
     def confusion(self, tally: Tally) -> tuple[list[str], Tensor]:
         return ["background", *self.classes], tally.sums["confusion"]
 
