@@ -1,8 +1,10 @@
-# Lanes, road and cars on one encoder. At inference one forward pass serves all three.
+# Lanes, road and cars, from one forward pass of one encoder.
 steps: 600
 encoder: {model: resnet18.a1_in1k, pretrained: true}
+inputs:
+  camera: {size: [192, 624], batch: 12}  # a third for each task
 tasks:
-  lanes: {type: lanes, data: culane, size: [192, 624], batch: 4, width: 64, weight: 10, statistics: camera}
-  road: {type: segmentation, data: kitti_road, size: [192, 624], batch: 4, weight: 4, statistics: camera}
-  cars: {type: detection, data: kitti_object, size: [192, 624], batch: 4, statistics: camera}
+  road: {type: segmentation, input: camera, data: kitti_road, weight: 4}
+  cars: {type: detection, input: camera, data: kitti_object}
+  lanes: {type: lanes, input: camera, data: culane, width: 64, weight: 10}
 optimizer: {clip: 5}

@@ -1,19 +1,10 @@
 # MultiNet for a laptop: road and cars, from one forward pass of one encoder.
 steps: 950
 encoder: {model: resnet18.a1_in1k, pretrained: true}
+inputs:
+  camera: {size: [192, 624], batch: 8}  # half road frames, half object frames
 tasks:
-  road:
-    type: segmentation
-    data: kitti_road
-    size: [192, 624]
-    batch: 4
-    weight: 6
-    statistics: camera
-  cars:
-    type: detection
-    data: kitti_object
-    size: [192, 624]
-    batch: 4
-    statistics: camera
+  road: {type: segmentation, input: camera, data: kitti_road, weight: 6}
+  cars: {type: detection, input: camera, data: kitti_object}
 optimizer: {lr: 6.0e-3}
 every: {validate: 475}

@@ -59,8 +59,9 @@ def open_step(
 
 
 def _shape(keys: dict[str, dict]) -> dict[str, object]:
-    task_keys = {f"tasks.{name}.{key}": task[key] for name, task in keys["tasks"].items() for key in _SHAPING_KEYS}
-    return {"encoder": keys["encoder"], **task_keys}
+    entries = {f"{part}.{name}": entry for part in ("tasks", "inputs") for name, entry in keys.get(part, {}).items()}
+    shaping = {f"{name}.{key}": entry.get(key) for name, entry in entries.items() for key in _SHAPING_KEYS}
+    return {"encoder": keys["encoder"], **shaping}
 
 
 @contextlib.contextmanager

@@ -170,7 +170,8 @@ class Driver:
         if profile and profile.milliseconds:
             self.display.say("")
             self.display.table(*profile.table())
-            self.display.say(f"{profile.verdict()}\nTrace, for Perfetto or chrome://tracing: {self.run.trace_file}")
+            self.display.say(profile.verdict(self.recipe))
+            self.display.say(f"Trace, for Perfetto or chrome://tracing: {self.run.trace_file}")
         if result.best_step not in (None, result.step):
             metric = self.recipe.validation.metric
             self.display.say(f"\nStep {result.best_step} is delivered: its {metric} beats the last by more than noise.")

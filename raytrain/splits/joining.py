@@ -28,7 +28,9 @@ class Joined:
     decoders: dict[str, Decoder]
 
 
-def join(recipe: Recipe, tasks: Mapping[str, Task], datasets: Mapping[str, Dataset], tables: Mapping[str, pa.Table]) -> Joined:
+def join(
+    recipe: Recipe, tasks: Mapping[str, Task], datasets: Mapping[str, Dataset], tables: Mapping[str, pa.Table]
+) -> Joined:
     """An image without a task's label gets that of the task's first sample, and is marked. So every batch has one
     shape and holds valid targets, and the engine has only to drop the marked samples' losses."""
     datasets = {name: dataclasses.replace(datasets[name], train=tables[name]) for name in tasks}

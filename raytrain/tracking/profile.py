@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from raytrain.folders.metrics_file import Row
+from raytrain.recipe.schema import Recipe
 
 PHASES = ("waiting", "augmentation", "mining", "forward", "backward", "exchange", "update")
 _PREFIX = "speed/ms/"
 _REMEDIES = {
     "waiting": "raise cache_gb until the data fits, or give the cluster more CPUs to decode on",
-    "augmentation": "turn off the colours or the zoom under tasks.{task}.augment",
-    "mining": "lower tasks.{task}.mining.ceil, or use mining.skip_easy in its place",
-    "model": "lower tasks.{task}.size or its resolution, freeze early layers, or add workers",
+    "augmentation": "turn off the colours or the zoom under {key}.augment",
+    "mining": "lower {key}.mining.ceil, or use mining.skip_easy in its place",
+    "model": "lower {key}.size or its resolution, freeze early layers, or add workers",
     "exchange": "raise batch, so that gradients are exchanged less often, or use fewer workers",
     "update": "raise batch, so that the weights are updated less often, or freeze some of them",
 }
@@ -22,7 +23,7 @@ _REMEDIES = {
 @dataclass(frozen=True)
 class Profile:
     milliseconds: dict[tuple[str, str], float]
-    """Per step, by task and phase. What belongs to no one task has an empty name."""
+    """Per step, by input and phase. What belongs to no one input has an empty name."""
     training: float
     """Seconds, as are these two."""
     waiting: float
@@ -55,7 +56,7 @@ class Profile:
         ]
         return ["ms per step", *PHASES], rows
 
-    def verdict(self) -> str:
+    def verdict(self, recipe: Recipe) -> str:
         costs: dict[tuple[str, str], float] = defaultdict(float)
         for (task, phase), milliseconds in self.milliseconds.items():
             costs[task, "model" if phase in ("forward", "backward") else phase] += milliseconds
@@ -63,5 +64,5 @@ class Profile:
         total = sum(costs.values())
         what = "the forward and backward passes" if phase == "model" else phase
         of = f" of {task}" if task else ""
-        remedy = _REMEDIES[phase].format(task=task)
+        remedy = _REMEDIES[phase].format(key=f"{'inputs' if task in recipe.inputs else 'tasks'}.{task}")
         return f"The bottleneck is {what}{of}, with {costs[task, phase] / total:.0%} of a step: {remedy}."

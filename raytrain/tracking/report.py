@@ -34,7 +34,7 @@ def write_report(run: RunFolder, recipe: Recipe) -> None:
     mining = {task: curves.get(f"train/{task}/mining_ratio", []) for task in recipe.tasks}
     charts = [page.chart("share of the steps", _shares(rows, list(recipe.tasks))), page.chart("mining ratio", mining)]
     charts += [page.chart(name, {"": curves.get(name, [])}) for name in ("train/lr", "train/gradient_norm")]
-    sections |= {"The run": "".join(charts), "Where the time went": _time(rows, curves)}
+    sections |= {"The run": "".join(charts), "Where the time went": _time(recipe, rows, curves)}
     sections["Recipe"] = page.listing(run.recipe_file.read_text())
     run.report_file.write(page.page(recipe.name, sections))
 
@@ -91,7 +91,7 @@ def _shares(rows: list[Row], tasks: list[str]) -> Curves:
     }
 
 
-def _time(rows: list[Row], curves: Curves) -> str:
+def _time(recipe: Recipe, rows: list[Row], curves: Curves) -> str:
     profile = Profile.of(rows)
     spent = {
         "training": profile.training,
@@ -102,6 +102,6 @@ def _time(rows: list[Row], curves: Curves) -> str:
     shares = [[name, duration(seconds), f"{seconds / total:.0%}"] for name, seconds in spent.items()]
     tables = [page.table(["", "time", "share"], shares)]
     tables += [page.table(*profile.table())] if profile.milliseconds else []
-    verdict = profile.verdict() if profile.milliseconds else "On a GPU, profile=true divides a step into its phases."
+    verdict = profile.verdict(recipe) if profile.milliseconds else "On a GPU, profile=true times a step's phases."
     charts = [page.chart(name, {"": curves.get(name, [])}) for name in ("speed/samples_per_second", "speed/data_wait")]
     return page.columns(tables) + page.paragraph(verdict) + "".join(charts)

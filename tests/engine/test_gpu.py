@@ -3,8 +3,7 @@
 import cpu_graphs
 import pytest
 import torch
-from helpers import shared_recipe
-from helpers import differing, recipe, rows, save_image, task, train, trainer_of, weights
+from helpers import differing, recipe, rows, save_image, shared_recipe, task, train, trainer_of, weights
 
 import raytrain
 from raytrain import registry

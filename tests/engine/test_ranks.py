@@ -9,8 +9,7 @@ import cpu_graphs
 import numpy as np
 import pytest
 import torch
-from helpers import shared_recipe
-from helpers import job_of, recipe, task, trainer_of
+from helpers import job_of, recipe, shared_recipe, task, trainer_of
 from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -100,7 +99,9 @@ def on_a_rank(rank, meeting):
     dist = DistributedContext(CPU, rank, 2)
     # Only rank 1 replays: the ranks need not agree on that, and rank 0 is the reference.
     found = {case: trained(keys, dist, replays=rank == 1 and case in REPLAYED) for case, keys in CASES.items()}
-    found |= {f"launched {case}": trained(CASES[case], dist) for case in ("segmentation", "groups", "balance famo", "shared")}
+    found |= {
+        f"launched {case}": trained(CASES[case], dist) for case in ("segmentation", "groups", "balance famo", "shared")
+    }
     found["moody"] = trained(MOODY, dist)
     gpu_cache.budget = lambda *_: rank << 30
     return found | {"unequal memory": trained(CASES["mining"] | {"steps": 12}, dist)}
