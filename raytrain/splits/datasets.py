@@ -14,7 +14,7 @@ from raytrain.data.media.bit_depth import rendering_of
 from raytrain.data.media.rendering import Rendering
 from raytrain.data.parts import MergedDataset
 from raytrain.data.reader import refuse_unreadable
-from raytrain.data.samples import Dataset, split_fingerprint, stamps_of
+from raytrain.data.samples import Dataset, stamps_of
 from raytrain.data.split import Split, cache_bytes
 from raytrain.errors import InputError, some
 from raytrain.formats.names import refusing_undecodable_names

@@ -112,6 +112,25 @@ def test_check_tells_not_labelled_from_labelled_as_empty(frames, capsys):
     assert "masks + labels" in capsys.readouterr().out
 
 
+def test_a_list_of_datasets_joins_an_input_too(frames, tmp_path):
+    for folder, pixels in {"images": np.full((48, 48, 3), 99), "masks": np.tri(48)}.items():
+        for split in ("train", "val"):
+            (tmp_path / folder / split).mkdir(parents=True)
+            side = pixels if split == "train" else pixels.swapaxes(0, 1) + (folder == "images")
+            Image.fromarray(side.astype(np.uint8)).save(tmp_path / folder / split / "99.png")
+    keys = frames_recipe(frames)
+    keys["tasks"]["masks"]["data"] = [keys["tasks"]["masks"]["data"], {"format": "mask_folder", "root": str(tmp_path)}]
+    with trainer_of(keys) as trainer:
+        pixel_counts = {}
+        for _, batch in zip(range(12), batches(trainer, "camera"), strict=False):
+            masks = task_view(batch, "masks")
+            for slot, frame in enumerate(frame_numbers(trainer, batch)):
+                pixel_counts[frame] = masks["mask"][slot].sum().item() if masks[LABELLED][slot] else None
+        assert trainer.step(0) == ["masks", "labels", "tags"]
+    assert pixel_counts.pop(99) == np.tri(48).sum()
+    assert pixel_counts == {frame: 96 if has_label("masks", frame) else None for frame in pixel_counts}
+
+
 def test_a_task_alone_still_refuses_images_without_its_label(frames):
     with pytest.raises(InputError, match="not labelled, set skip_unlabelled: true"):
         job_of(recipe({"a": task("detection", data={"format": "yolo", "root": str(frames)})}))
