@@ -11,12 +11,15 @@ from raytrain.data.decoders import UNREADABLE, upright_size
 from raytrain.data.media import video
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
-from raytrain.formats.base import ANY_IMAGE_SUFFIX, files_in
+from raytrain.formats.base import ANY_IMAGE_SUFFIX, TRAIN_NAMES, child, files_in
+from raytrain.formats.table import TABLE_SUFFIXES
+from raytrain.formats.table_file import first_rows
 from raytrain.formats.videos import MEDIA_SUFFIXES
 from raytrain.storage import StoragePath
 
 _IMAGE, _VIDEO = f"({ANY_IMAGE_SUFFIX})", f"({'|'.join(map(re.escape, MEDIA_SUFFIXES))})"
 _LIST = r"train(ing)?\.(txt|csv|tsv)"
+_FRACTION_OR_TAGS = re.compile(r"-?\d+[.,]0*[1-9]\d*|.+\|.+")
 _SAMPLED = 25
 _ANYWHERE = "(.*/)?"
 _PAIRED_FOLDERS = ("images?|imgs?", "masks?|labels|annotations")
@@ -50,15 +53,29 @@ _SIGNATURES = (
 )
 
 
-def recognised(folder: StoragePath) -> tuple[str, str]:
-    """The format and the task type."""
+def recognised(folder: StoragePath, wanted_type: str | None = None) -> tuple[str, str]:
+    """The format and the task type. A table of attributes may lie beside other labels; `wanted_type` can ask for it."""
     if not folder.is_folder():
         raise InputError(f"{folder} is not a folder")
+    if wanted_type == "attributes":
+        return "table", wanted_type
     paths = [folder.relative(path).lower() for path in files_in(folder, ("",))]
     for format, task_type, patterns in _SIGNATURES:
         if all(any(map(re.compile(pattern).fullmatch, paths)) for pattern in patterns):
-            return format, task_type
+            is_table = format in ("parquet", "image_list") and holds_attributes(folder)
+            return ("table", "attributes") if is_table else (format, task_type)
     raise InputError(f"{folder} holds no images or videos in a known layout; `raytrain list` shows the formats")
+
+
+def holds_attributes(folder: StoragePath) -> bool:
+    """Whether it has a training table with more than a class for each image: several columns, fractions or tags."""
+    file = child(folder, *(name + suffix for name in TRAIN_NAMES for suffix in TABLE_SUFFIXES))
+    if not (file and (rows := first_rows(file))):
+        return False
+    headings = [heading for heading in rows[0] if heading]
+    if len(rows) == 1 and "label" in headings:  # Hugging Face's Parquet files have further columns beside it
+        return False
+    return len(headings) > 1 or any(_FRACTION_OR_TAGS.fullmatch(cell) for row in rows[1:] for cell in row)
 
 
 def sample_frames(dataset: Dataset) -> list[tuple[int, int]]:

@@ -84,8 +84,8 @@ def _without_repeats(table: pa.Table) -> pa.Table:
     images = table["image"].combine_chunks()
     if len(images.unique()) == len(images):
         return table
-    first_rows = pc.index_in(images, images)
-    firsts = table.take(first_rows)
+    first_indices = pc.index_in(images, images)
+    firsts = table.take(first_indices)
     for name in table.column_names[1:-1]:
         row = pc.index(pc.equal(table[name].fill_null(""), firsts[name].fill_null("")), False).as_py()
         if row >= 0:
@@ -93,4 +93,4 @@ def _without_repeats(table: pa.Table) -> pa.Table:
                 f"{table[PLACE][row]}, column '{name.removeprefix(PREFIX)}': {images[row]} has another value in "
                 f"{firsts[PLACE][row]}. Give each image one row, with several tags as a|b"
             )
-    return table.take(first_rows.unique())
+    return table.take(first_indices.unique())

@@ -21,7 +21,7 @@ from raytrain.storage import StoragePath, refuse_larger
 PARQUET_SUFFIXES = (".parquet", ".pq")
 MAX_BYTES, MAX_COLUMNS, MAX_CELLS = 1 << 30, 2000, 200_000_000
 _IMAGE_HEADINGS = ("image", "image_path", "file_name", "filename", "file", "filepath", "file_path", "path", "img")
-_ROWS_PER_CHUNK = 20_000
+_ROWS_PER_CHUNK, _HEAD_BYTES = 20_000, 1 << 20
 Rows = Iterator[tuple[int, list[str]]]
 
 
@@ -41,10 +41,30 @@ def read_cells(file: StoragePath, image_heading: str | None) -> Cells:
         raise InputError(f"cannot read {file}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def first_rows(file: StoragePath) -> list[list[str]]:
+    """The header and, of a text file, some rows, without the column of images. Empty if there is no such column."""
+    try:
+        with file.open() as opened:
+            if file.name.lower().endswith(PARQUET_SUFFIXES):
+                rows = [pq.ParquetFile(opened).schema_arrow.names]
+            else:
+                text = _without_hint(opened.read(_HEAD_BYTES).decode("utf-8-sig", "replace"))
+                rows = [cells for _, cells in itertools.islice(_rows(file, text, _separator(text, None)), 20)]
+        image_index = _image_index("", [column_name(heading) for row in rows[:1] for heading in row], None)
+    except (InputError, pa.ArrowException, OSError):
+        return []
+    return [[column_name(cell) for index, cell in enumerate(row) if index != image_index] for row in rows]
+
+
+def _without_hint(text: str) -> str:
+    """Excel's first line, which names the separator."""
+    return re.sub(r"\Asep=.(?=[\r\n])", "", text)
+
+
 def _of_text(file: StoragePath, image_heading: str | None) -> Cells:
     with file.open() as opened:
         refuse_larger(opened.size(), MAX_BYTES)
-    text = re.sub(r"\Asep=.(?=[\r\n])", "", file.read_text())  # Excel's hint
+    text = _without_hint(file.read_text())
     rows = _rows(file, text, _separator(text, image_heading))
     line, headings = next(rows, (1, []))
     headings = list(map(column_name, headings))
@@ -69,7 +89,7 @@ def _of_text(file: StoragePath, image_heading: str | None) -> Cells:
 
 def _separator(text: str, image_heading: str | None) -> str:
     """The one that sets the images' heading apart."""
-    header = re.search(r"[^\r\n]*\w[^\r\n]*", text[:100_000].lstrip(' \t\r\n,;"'))
+    header = re.match(r"[^\r\n]*", text[:_HEAD_BYTES].lstrip(' \t\r\n,;"'))
     names = "|".join(map(re.escape, [column_name(image_heading)] if image_heading else _IMAGE_HEADINGS))
     line = header[0].lower() if header else ""
     beside = re.search(rf'(?:^|([,;\t]))[ "]*(?:{names})[ "]*(?:([,;\t])|$)', line)

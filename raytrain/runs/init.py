@@ -67,7 +67,7 @@ def init(
 
 
 def _task(folder: StoragePath, beside: StoragePath, given_type: str | None) -> _Task:
-    format, kind = recognised(folder)
+    format, kind = recognised(folder, given_type)
     kind = given_type or kind
     start = registry.task_spec_class(kind).starter
     try:
