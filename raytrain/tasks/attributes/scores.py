@@ -55,7 +55,7 @@ def _of_column(column: Column, values: np.ndarray, truths: np.ndarray) -> tuple[
     accuracy = float((decided(column, values) == truths).mean())
     if column.kind == "category":
         return {"accuracy": accuracy}, accuracy
-    precision = _mean(map(average_precision, values.T, truths.T))
+    precision = _mean(map(average_precision, values.T, truths.T.astype(bool)))
     return {"accuracy": accuracy, "map": precision}, accuracy if math.isnan(precision) else precision
 
 

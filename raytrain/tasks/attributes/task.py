@@ -27,7 +27,7 @@ from raytrain.tasks.attributes.spec import AttributesSpec
 from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 
 _HUBER_BETA = 0.5
-_DTYPES = {"flags": np.bool_, "categories": np.int64, "numbers": np.float32}
+_DTYPES = {"flags": np.uint8, "categories": np.int64, "numbers": np.float32}
 
 
 class Attributes(Task):
