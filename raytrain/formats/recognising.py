@@ -54,7 +54,7 @@ _SIGNATURES = (
 
 
 def recognised(folder: StoragePath, wanted_type: str | None = None) -> tuple[str, str]:
-    """The format and the task type. A table of attributes may lie beside other labels; `wanted_type` can ask for it."""
+    """The format and the task type. `wanted_type` can ask for a table of attributes beside other labels."""
     if not folder.is_folder():
         raise InputError(f"{folder} is not a folder")
     if wanted_type == "attributes":

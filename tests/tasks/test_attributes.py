@@ -83,7 +83,10 @@ def test_kinds_are_inferred(texts, values):
         ([str(row) for row in range(30)], "looks like an id"),
         ([f"note {row}" for row in range(30)], "30 values in 30 cells"),
         (["Paris, France", "Rome, Italy"], "one value or several"),
-        (["red", "blue", "Red"], "line 4, .* letter case"),
+        (["red", "blue", "Red"], "line 4, .* another spelling of 'red'"),
+        (["red", "blue", "red."], "line 4, .* another spelling of 'red'"),
+        (["1.5", "2.5", "3|5"], "line 4, .* is not a plain number"),
+        (["red", "blue", "green;"], "line 4, .* one value or several"),
         (["x", None, "x"], "only value"),
     ],
 )
@@ -225,9 +228,8 @@ def table_task(root, colours=("=cmd", "<b>")):
     lines = ["image,height,hat,colour,sky"]
     for index in range(8):
         save_image(root / f"{index}.png", index)
-        lines.append(
-            f"{index}.png,{5000.5 + index},{index % 2},{colours[index % len(colours)]},{'fog|rain' * (index % 2) or '[]'}"
-        )
+        colour, sky = colours[index % len(colours)], "fog|rain" if index % 2 else "[]"
+        lines.append(f"{index}.png,{5000.5 + index},{index % 2},{colour},{sky}")
     (root / "train.csv").write_text("\n".join(lines))
     return task("attributes", data={"format": "table", "root": str(root), "val_fraction": 0.3}, mirror_negates=[])
 

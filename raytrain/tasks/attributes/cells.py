@@ -12,7 +12,7 @@ from raytrain.data.labels.attributes import PLACE, PREFIX
 from raytrain.errors import InputError
 
 _FLAGS = dict.fromkeys(("1", "yes", "y", "true"), True) | dict.fromkeys(("0", "-1", "no", "n", "false"), False)
-_NUMBER = re.compile(r"[-+−]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)  # noqa: RUF001
+_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _LARGEST = 1e30  # a float32 holds it, and so does a prediction that overshoots
 
@@ -71,13 +71,13 @@ class Cells:
     def flags(self) -> list[bool]:
         for text in self.texts:
             if flag_of(text) is None:
-                raise self.error(text, f"is neither yes nor no. Mend it, or {self.remedy('category')}")
+                raise self.error(text, f"is neither yes nor no. Mend it, or {self.remedy('category')} or another kind")
         return [bool(flag_of(text)) for text in self.texts]
 
     def numbers(self) -> np.ndarray:
         for text in self.texts:
             if not is_number(text):
-                raise self.error(text, f"is not a plain number. Mend it, or {self.remedy('category')}")
+                raise self.error(text, f"is not a plain number. Mend it, or {self.remedy('category')} or another kind")
         if with_comma := [text for text in self.texts if "," in text]:
             if any("." in text for text in self.texts):
                 raise self.error(with_comma[0], "has a comma, and other cells a point. Write all as 1234.5")

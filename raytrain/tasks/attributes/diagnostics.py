@@ -53,7 +53,7 @@ class AttributeDiagnostics(Diagnostics):
 
     def class_counts(self, split: Split) -> dict[str, int]:
         """For a number, its known cells."""
-        layout, targets, counts = self.task.layout, split.targets(np.arange(len(split))), {}
+        layout, targets, counts = self.task.layout, split.targets(np.arange(len(split))), dict[str, int]()
         for column in layout.columns:
             truths, is_known = layout.targets_of(column, targets)
             if column.kind == "category":

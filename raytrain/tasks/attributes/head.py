@@ -20,11 +20,9 @@ class AttributeHead(nn.Module):
 
     def __init__(self, spec: AttributesSpec, channels: int, outputs: int, layout: Layout) -> None:
         super().__init__()
-        self.norm, self.dropout, self.linear = (
-            nn.LayerNorm(channels),
-            nn.Dropout(spec.dropout),
-            nn.Linear(channels, outputs),
-        )
+        self.norm = nn.LayerNorm(channels)
+        self.dropout = nn.Dropout(spec.dropout)
+        self.linear = nn.Linear(channels, outputs)
         nn.init.normal_(self.linear.weight, std=0.01)
         nn.init.zeros_(self.linear.bias)
         self.widths = {group: layout.width(group) for group in layout.groups}

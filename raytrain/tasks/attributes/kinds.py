@@ -1,6 +1,7 @@
 """Infers a column's kind from its cells. Where they could mean two things, the user is asked."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 
 import numpy as np
@@ -26,16 +27,15 @@ def inferred_kind(cells: Cells, separator: str | None) -> Kind:
     if numbers == total and not (flags == total - 1 and total >= _ENOUGH_CELLS):
         _refuse_ids(cells)
         return "number"
-    if _are_lists(cells, separator):
-        _refuse_odd_values(cells, {tag: text for text in texts for tag in tags_of(text, separator)}, "tags")
-        return "tags"
-    # A few slips among flags or numbers: these two name the first. `n` and `y` alone may be any category's letters.
-    if 2 * count(lambda text: flag_of(text) is not None and text.lower() not in "ny") > total and (
-        flags == total - 1 or not 2 * numbers > total
-    ):
+    # A few slips among flags or numbers: `flags` and `numbers` raise for the first.
+    words = count(lambda text: flag_of(text) is not None and text.lower() not in ("n", "y"))  # letters may be classes
+    if 2 * words > total and (flags == total - 1 or 2 * numbers <= total):
         cells.flags()
     if 2 * count(lambda text: is_number(text) or _AMOUNT.fullmatch(text)) >= total:
         cells.numbers()
+    if _are_lists(cells, separator):
+        _refuse_odd_values(cells, {tag: text for text in texts for tag in tags_of(text, separator)}, "tags")
+        return "tags"
     _refuse_odd_values(cells, {category_of(text): text for text in texts}, "category")
     return "category"
 
@@ -49,15 +49,13 @@ def _refuse_ids(cells: Cells) -> None:
 
 def _are_lists(cells: Cells, separator: str | None) -> bool:
     texts = cells.texts
-    if any(re.search(rf"^\[.*\]$|{re.escape(separator) if separator else '[|;]'}", text) for text in texts):
+    if any(re.fullmatch(r"\[.*\]", text) or (separator or "|") in text for text in texts):
         return True
-    # Numbers with a slip among them may have commas too.
-    with_comma = [text for text in texts if "," in text and not separator]
-    if not with_comma or 2 * sum(bool(_AMOUNT.fullmatch(text)) for text in texts) > len(texts):
-        return False
-    if {tag for text in with_comma for tag in tags_of(text, None)} & set(texts):
-        return True
-    raise cells.error(with_comma[0], f"may be one value or several; {cells.remedy('tags')}, or category or ignore")
+    # Commas and semicolons also occur in names, so a part must show up as a cell of its own.
+    punctuated = [text for text in texts if re.search("[,;]", text) and not separator]
+    if punctuated and not {tag for text in punctuated for tag in tags_of(text, None)} & set(texts):
+        raise cells.error(punctuated[0], f"may be one value or several; {cells.remedy('tags')}, or category or ignore")
+    return bool(punctuated)
 
 
 def _refuse_odd_values(cells: Cells, text_by_value: dict[str, str], kind: Kind) -> None:
@@ -67,6 +65,7 @@ def _refuse_odd_values(cells: Cells, text_by_value: dict[str, str], kind: Kind) 
         raise cells.error(cells.texts[0], f"{problem}; {cells.remedy('ignore')}, or {kind}")
     spellings: dict[str, str] = {}
     for value, text in text_by_value.items():
-        other = spellings.setdefault(value.casefold() if len(value) > 1 else value, value)
+        plain = unicodedata.normalize("NFKC", value)
+        other = spellings.setdefault(plain.casefold().rstrip(".") if len(plain) > 1 else plain, value)
         if other != value:
-            raise cells.error(text, f"differs from '{other}' in letter case only. Mend it, or {cells.remedy(kind)}")
+            raise cells.error(text, f"looks like another spelling of '{other}'. Mend it, or {cells.remedy(kind)}")

@@ -21,7 +21,7 @@ def metric_names(columns: Sequence[Column]) -> tuple[str, ...]:
 
 def scores(layout: Layout, values: np.ndarray, targets: Mapping[str, object]) -> dict[str, float]:
     """`values` are each sample's probabilities and then its numbers. What cannot be scored is NaN."""
-    keys, by_column, headlines = _keys(layout.columns), {}, []
+    keys, by_column, headlines = _keys(layout.columns), dict[tuple[str, str], float](), []
     for column in layout.columns:
         truths, is_known = layout.targets_of(column, targets)
         found = dict.fromkeys(_METRICS[column.kind], math.nan)

@@ -42,7 +42,7 @@ class Attributes(Task):
     remembered = ("classes", "attributes")
     attributes: list[dict[str, Any]]
     """The columns, as JSON. `classes` names the head's outputs."""
-    metric_names = ("score",)
+    metric_names: tuple[str, ...] = ("score",)
     directions = declared(metric_names)
 
     def learn(self, dataset: Dataset) -> None:
