@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -43,7 +44,8 @@ def defaults_to_keep(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dic
         values = (given[key], stored[key])
         changed = any(key.endswith(suffix) and values == defaults for suffix, defaults in _CHANGED_DEFAULTS.items())
         # A dataset's name comes from its folder's, and its scores go on under that name when it has moved.
-        has_moved = key.endswith(".name") and is_gone(stored.get(f"{key.removesuffix('name')}root"))
+        is_part_name = re.search(r"\.data\.\d+\.name$", key) is not None
+        has_moved = is_part_name and is_gone(stored.get(f"{key.removesuffix('name')}root"))
         return (
             changed or has_moved or (key.endswith(_FILLED_IN_LATER) and given[key] is None and stored[key] is not None)
         )

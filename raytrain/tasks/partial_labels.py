@@ -15,9 +15,12 @@ LABELLED_CLASSES = "labelled classes"
 _IMPOSSIBLE = -1e4  # finite, also in half precision, so that no target gives NaN
 
 
-def labelled_classes(samples: pa.Table, classes: Sequence[str], by_part: Sequence[Collection[str]]) -> pa.Array:
+def labelled_classes(
+    samples: pa.Table, classes: Sequence[str], by_part: Sequence[Collection[str]]
+) -> dict[str, pa.Array]:
+    """That column, unless every dataset labels every class: the step then costs no more than with one dataset."""
     is_labelled = np.array([[name in names for name in classes] for names in by_part], np.uint8)
-    return array_column(is_labelled[samples[PART].to_numpy()])
+    return {} if is_labelled.all() else {LABELLED_CLASSES: array_column(is_labelled[samples[PART].to_numpy()])}
 
 
 def marginal_logits(logits: Tensor, is_labelled: Tensor, background: int) -> Tensor:

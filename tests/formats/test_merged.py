@@ -7,7 +7,7 @@ import jsonschema
 import numpy as np
 import pytest
 import yaml
-from helpers import differing, job_of, recipe, save_image, train, weights
+from helpers import differing, job_of, recipe, save_image, train, trainer_of, weights
 from PIL import Image
 
 import raytrain
@@ -20,6 +20,7 @@ from raytrain.recipe import trust
 from raytrain.recipe.loading import StoredKeys, load_recipe
 from raytrain.storage import StoragePath
 from raytrain.tasks.partial_labels import LABELLED_CLASSES
+from raytrain.tracking import mlflow_sync
 
 
 def folder(root, labels, seed, sides=("",)):
@@ -161,6 +162,32 @@ def test_an_image_in_two_parts_is_on_one_side_with_the_classes_of_each(tmp_path)
     assert len(data.train) + len(data.val) == 40
 
 
+def test_formats_may_differ_and_only_the_part_that_says_so_skips_unreadable_files(tmp_path):
+    (tmp_path / "cones/labels").mkdir(parents=True)
+    for index in range(6):
+        save_image(tmp_path / f"cones/images/{index}.png", [9, index])
+        (tmp_path / f"cones/labels/{index}.txt").write_text("0 0.5 0.5 0.25 0.5")
+    cones = {"format": "yolo", "root": str(tmp_path / "cones"), "classes": ["cone"]}
+    cars = coco(tmp_path / "cars", {"car": 1}, 0)
+    (tmp_path / "cones/images/2.png").write_text("no picture")
+    data = data_of("detection", [cars, cones | {"skip_unreadable": True}])
+    assert data.task.classes == ["car", "cone"]
+    assert [len(files(data.train, index) + files(data.val, index)) for index in range(2)] == [8, 5]
+    with pytest.raises(InputError, match=r"cones/images/2.png: not an image"):
+        raytrain.check(keys_of("detection", [cars | {"skip_unreadable": True}, cones]), quiet=True)
+
+
+def test_scores_do_not_depend_on_how_ranks_share_the_parts():
+    parts = [{"format": "shapes", "samples": 8, "val_samples": count, "split_seed": count} for count in (5, 6)]
+    with trainer_of(keys_of("segmentation", parts)) as trainer, pytest.MonkeyPatch.context() as patch:
+        evaluator = trainer.evaluator
+        patch.setattr(evaluator, "_batch_size", lambda _: 3)
+        by_rank = [[evaluator.run_shard(rank, size) for rank in range(size)] for size in (1, 3)]
+        alone, together = (evaluator.summarize(shards, drawing=False).metrics for shards in by_rank)
+    assert alone == together
+    assert (alone["val/a/shapes/samples"], alone["val/a/shapes-2/samples"]) == (5, 6)
+
+
 def test_a_validation_image_that_another_part_trains_on_is_not_scored(tmp_path):
     parts = [coco(tmp_path / name, {name: 1}, seed, ("train", "val")) for seed, name in enumerate(["car", "bus"])]
     shutil.copy(tmp_path / "car/images/train0.png", tmp_path / "bus/images/val3.png")
@@ -254,6 +281,15 @@ def test_the_scores_of_a_part_are_those_of_that_dataset_alone(tmp_path):
     report = (tmp_path / "run/report.html").read_text()
     assert "cow/accuracy" in report
     assert "accuracy by dataset" in report
+
+
+def test_mlflow_has_each_parts_keys_and_scores(tmp_path, mlflow_client, monkeypatch):
+    monkeypatch.setattr(mlflow_sync, "log_model", lambda *_: None)  # that takes a second
+    parts = [folder(tmp_path / name, ["cat", name], seed) for seed, name in enumerate(["dog", "cow"])]
+    run = train(tmp_path / "run", keys_of("classification", parts, steps=1, tracking={"mlflow": True}))
+    logged = mlflow_client.get_run(run.mlflow_run_id).data
+    assert logged.params["tasks.a.data.1.root"] == str(tmp_path / "cow")
+    assert logged.metrics["val/a/cow/loss"] == run.metrics["val/a/cow/loss"]
 
 
 @pytest.fixture

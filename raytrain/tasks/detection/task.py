@@ -89,7 +89,7 @@ class Detection(Task):
             for index, classes in enumerate(by_part):
                 found = pc.list_flatten(dataset.rows_of(index, samples)["labels"])
                 tables.refuse_unknown(found.unique().to_pylist(), ["", *classes])
-            columns[LABELLED_CLASSES] = labelled_classes(samples, self.classes, by_part)
+            columns |= labelled_classes(samples, self.classes, by_part)
         scored = {"true_boxes": boxes, "frame": samples["frame"], "difficulties": samples["difficulties"]}
         return pa.table(columns if training else columns | scored)
 

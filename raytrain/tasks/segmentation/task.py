@@ -83,8 +83,8 @@ class Segmentation(Task):
         if not isinstance(dataset, MergedDataset):
             return samples.select(self.columns)
         by_part = [self._coding(part.header).classes for part in dataset.parts]
-        is_labelled = labelled_classes(samples, self.classes, by_part)
-        return samples.select([*self.columns, PART]).append_column(LABELLED_CLASSES, is_labelled)
+        columns = {name: samples[name] for name in (*self.columns, PART)}
+        return pa.table(columns | labelled_classes(samples, self.classes, by_part))
 
     def decoders(self, dataset: Dataset) -> dict[str, Decoder]:
         if isinstance(dataset, MergedDataset):
