@@ -26,7 +26,7 @@ class Case:
 # An overlap of 0.3 is CULane's looser limit. At this size a lane's stroke is 2 pixels wide.
 LANES = {"size": [48, 128], "batch": 8, "width": 16, "kernel": 5, "iou": 0.3, "background_weight": 0.1, "dropout": 0}
 CASES = {
-    "attributes": Case("score", chance=0.52, required=0.65, steps=120, data=SHAPES, batch=32, augment={}),
+    "attributes": Case("score", chance=0.5, required=0.7, steps=120, data=SHAPES, batch=32, augment={}),
     "captioning": Case("cider", chance=2.4, required=4.5, steps=180, data=VIDEOS, tap="layer3", hidden=32, dropout=0),
     "classification": Case("accuracy", chance=0.42, required=0.7, steps=100, data=SHAPES, batch=32, augment={}),
     "detection": Case("ap50", chance=0.2, required=0.45, steps=150, data=SHAPES),

@@ -11,7 +11,7 @@ Kind = Literal["flag", "category", "number", "tags"]
 
 class AttributesSpec(TaskSpec):
     why_one_dataset = None
-    starter = Starter(160 * 160, batch=32, epochs=10, lr=1e-3)
+    starter = Starter(160 * 160, batch=32, epochs=10)
     # No zoom or shift, which would make a number such as a size or a position untrue.
     default_augment = Augment(flip=AUTO_FLIP, brightness=0.1, contrast=0.2)
 
