@@ -19,6 +19,7 @@ import raytrain
 
 HALVES = {"red": ("RBC",), "white": ("WBC", "Platelets")}
 CLASSES = tuple(name for classes in HALVES.values() for name in classes)
+SHOWN_SCORE = 0.4  # AP depends only on the order of the boxes, but a user also needs them to pass a threshold
 Labelling = Mapping[str, Sequence[str]]
 """Images, each with the classes that are labelled in it."""
 
@@ -65,37 +66,44 @@ def write_datasets(folder: Path, bccd: Path, scored_list: str) -> dict[str, Any]
     }
 
 
-def recipe_of(data: Any, steps: int, seed: int) -> dict[str, Any]:
+def recipe_of(data: Any) -> dict[str, Any]:
     return {
-        "steps": steps,
-        "seed": seed,
+        "steps": 220,
         "encoder": "resnet18.a1_in1k",
-        "every": {"validate": steps},  # the last weights are scored, so the scored images choose nothing
+        "every": {"validate": "1000 epochs"},  # only the last weights are scored, so the scored images choose nothing
         "tracking": {"mlflow": False},
-        "tasks": {"cells": {"type": "detection", "data": data, "size": [144, 192], "batch": 8}},
+        "tasks": {"cells": {"type": "detection", "data": data, "size": [144, 192], "batch": 8, "finest_stride": 4}},
     }
+
+
+def scores_in_words(run: Path, fully_labelled: dict[str, str]) -> str:
+    scores, confident = (
+        raytrain.evaluate(run, {"tasks.cells.data": fully_labelled, **keys}, quiet=True)
+        for keys in ({}, {"tasks.cells.min_score": SHOWN_SCORE})
+    )
+    by_class = ", ".join(f"{label} {100 * scores[f'val/cells/ap50/{label}']:.1f}" for label in CLASSES)
+    return (
+        f"AP50 {100 * scores['val/cells/ap50']:.1f} ({by_class}), and {100 * confident['val/cells/ap50']:.1f} of the "
+        f"boxes above {SHOWN_SCORE}, on {scores['val/cells/samples']} images"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bccd", type=Path)
+    parser.add_argument("overrides", nargs="*", help="for all three runs, such as steps=1000")
     parser.add_argument("--on", choices=["val", "test"], default="test", help="the list of images to score")
-    parser.add_argument("--steps", type=int, default=220)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--out", type=Path, help="a new folder in which to keep the datasets and the runs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        datasets = write_datasets(Path(temporary), options.bccd.resolve(), options.on)
+        folder = options.out.resolve() if options.out else Path(temporary)
+        folder.mkdir(parents=True, exist_ok=True)
+        datasets = write_datasets(folder, options.bccd.resolve(), options.on)
         for index, (name, data) in enumerate(datasets.items()):
-            started, run = time.process_time(), Path(temporary, f"run-{index}")
-            raytrain.train(recipe_of(data, options.steps, options.seed), workers=0, out=run, quiet=True)
+            started, run = time.process_time(), folder / f"run-{index}"
+            raytrain.train(recipe_of(data), options.overrides, workers=0, out=run, quiet=True)
             seconds = time.process_time() - started
-            scores = raytrain.evaluate(run, {"tasks.cells.data": datasets["all labels"]}, quiet=True)
-            by_class = ", ".join(f"{label} {100 * scores[f'val/cells/ap50/{label}']:.1f}" for label in CLASSES)
-            print(
-                f"{name:26} AP50 {100 * scores['val/cells/ap50']:.1f} ({by_class}) on {scores['val/cells/samples']} "
-                f"images, after {seconds:.0f} CPU seconds",
-                flush=True,
-            )
+            print(f"{name:26} {scores_in_words(run, datasets['all labels'])}; {seconds:.0f} CPU seconds", flush=True)
 
 
 if __name__ == "__main__":

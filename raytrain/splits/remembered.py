@@ -25,7 +25,7 @@ _REMEDY = "Restore the data, or name other samples to score with val under data 
 def memory_of(task: Task, dataset: Dataset, sides: Sides) -> dict[str, str]:
     """Hashes, and no names: of the samples that were held out, or of those in the data's split that were not scored."""
     if isinstance(dataset, MergedDataset):
-        memory = {}
+        memory: dict[str, str] = {}
         for index, (alone, part) in enumerate(parts_of(task, dataset)):
             leaked = sides.leaked and dataset.rows_of(index, sides.leaked)
             of_part = memory_of(alone, part, Sides(part.train, dataset.rows_of(index, sides.val), leaked))
