@@ -3,6 +3,7 @@
 import contextlib
 import io
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -21,6 +22,7 @@ _IMAGE, _VIDEO = f"({ANY_IMAGE_SUFFIX})", f"({'|'.join(map(re.escape, MEDIA_SUFF
 _LIST = r"train(ing)?\.(txt|csv|tsv)"
 _FRACTION_OR_TAGS = re.compile(r"-?\d+[.,]0*[1-9]\d*|.+\|.+")
 _SAMPLED = 25
+_SIDE_BY_SIDE = ("segmentation", "detection", "attributes")
 _ANYWHERE = "(.*/)?"
 _PAIRED_FOLDERS = ("images?|imgs?", "masks?|labels|annotations")
 
@@ -59,11 +61,8 @@ def recognised(folder: StoragePath, wanted_type: str | None = None) -> tuple[str
         raise InputError(f"{folder} is not a folder")
     if wanted_type == "attributes":
         return "table", wanted_type
-    paths = [folder.relative(path).lower() for path in files_in(folder, ("",))]
-    for format, task_type, patterns in _SIGNATURES:
-        if all(any(map(re.compile(pattern).fullmatch, paths)) for pattern in patterns):
-            is_table = format in ("parquet", "image_list") and holds_attributes(folder)
-            return ("table", "attributes") if is_table else (format, task_type)
+    for layout in _layouts(folder):
+        return layout
     raise InputError(f"{folder} holds no images or videos in a known layout; `raytrain list` shows the formats")
 
 
@@ -76,6 +75,22 @@ def holds_attributes(folder: StoragePath) -> bool:
     if len(rows) == 1 and "label" in headings:  # Hugging Face's Parquet files have further columns beside it
         return False
     return len(headings) > 1 or any(_FRACTION_OR_TAGS.fullmatch(cell) for row in rows[1:] for cell in row)
+
+
+def further_layouts(folder: StoragePath, first_type: str) -> list[tuple[str, str]]:
+    """The formats and task types of other labels for the same images."""
+    formats: dict[str, str] = {}
+    for format, task_type in _layouts(folder) if first_type in _SIDE_BY_SIDE else ():
+        formats.setdefault(task_type, format)
+    return [(formats[kind], kind) for kind in _SIDE_BY_SIDE if kind in formats and kind != first_type]
+
+
+def _layouts(folder: StoragePath) -> Iterator[tuple[str, str]]:
+    paths = [folder.relative(path).lower() for path in files_in(folder, ("",))]
+    for format, task_type, patterns in _SIGNATURES:
+        if all(any(map(re.compile(pattern).fullmatch, paths)) for pattern in patterns):
+            is_table = format in ("parquet", "image_list") and holds_attributes(folder)
+            yield ("table", "attributes") if is_table else (format, task_type)
 
 
 def sample_frames(dataset: Dataset) -> list[tuple[int, int]]:

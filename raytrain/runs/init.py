@@ -7,32 +7,25 @@ import re
 import shlex
 import statistics
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raytrain import registry
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
 from raytrain.formats.names import refusing_undecodable_names
-from raytrain.formats.recognising import recognised, sample_frames
+from raytrain.formats.recognising import further_layouts, recognised, sample_frames
 from raytrain.recipe import yaml_text
 from raytrain.recipe.json_schema import recipe_schema
 from raytrain.recipe.loading import load_recipe
+from raytrain.recipe.sharing import INPUT_KEYS
+from raytrain.runs.init_inputs import FoundTask, inputs_of
 from raytrain.storage import Location, StoragePath
 from raytrain.tracking.display import Display, command
 
 SCHEMA_FILE = "raytrain.schema.json"
 _ENCODER = "resnet18.a1_in1k"
 _FEWEST_STEPS, _MAX_STEPS, _SIDE_UNIT = 300, 30_000, 16
-
-
-@dataclass(frozen=True)
-class _Task:
-    keys: dict[str, Any]
-    steps: int
-    remark: str
-    size_remark: str
 
 
 def init(
@@ -42,18 +35,20 @@ def init(
     type: str | None = None,
     quiet: bool = False,
 ) -> str:
-    """Write a recipe with a task for each folder, and return its path. `type` overrules the usual task types."""
-    file, display, tasks = StoragePath.parse(out), Display(quiet), dict[str, _Task]()
+    """Write a recipe for the labels in each folder, and return its path. `type` overrules the usual task types."""
+    file, display, tasks = StoragePath.parse(out), Display(quiet), dict[str, FoundTask]()
     if file.is_file() or file.is_folder():
         raise InputError(f"{file} exists already; remove it, or name another file with --out")
     if type and type not in registry.TASK_TYPES:
         raise InputError(f"--type: '{type}' is none of {', '.join(registry.TASK_TYPES)}")
     for folder in map(StoragePath.parse, [folders] if isinstance(folders, str | os.PathLike) else folders):
-        name = re.sub(r"[^A-Za-z0-9_-]+", "_", folder.name).strip("_")[:60] or "task"
-        name = f"{name}_{len(tasks) + 1}" if name in (*tasks, "joint") else name
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", folder.name).strip("_")[:48] or "task"
         with refusing_undecodable_names():
-            tasks[name] = _task(folder, file.parent, type)
-        display.say(f"{name}: {tasks[name].keys['type']}. {tasks[name].remark}")
+            for index, task in enumerate(_tasks(folder, file.parent, type, display)):
+                name = f"{stem}_{task.keys['type']}" if index else stem
+                name = f"{name}_{len(tasks) + 1}" if name in (*tasks, "joint") else name
+                tasks[name] = task
+                display.say(f"{name}: {task.keys['type']}. {task.remark}")
     text = _text(tasks)
     load_recipe(yaml_text.parse(text, str(file), file.parent.path))
     try:
@@ -66,23 +61,36 @@ def init(
     return str(file)
 
 
-def _task(folder: StoragePath, beside: StoragePath, given_type: str | None) -> _Task:
+def _tasks(folder: StoragePath, beside: StoragePath, given_type: str | None, display: Display) -> Iterator[FoundTask]:
     format, kind = recognised(folder, given_type)
-    kind = given_type or kind
-    start = registry.task_spec_class(kind).starter
+    yield _task(folder, beside, format, given_type or kind)
+    for other_format, other_kind in () if given_type else further_layouts(folder, kind):
+        try:
+            yield _task(folder, beside, other_format, other_kind)
+        except InputError as error:
+            display.say(f"No {other_kind} task: {error}")
+
+
+def _read(folder: StoragePath, format: str, skip_unlabelled: bool) -> Dataset:
+    keys = {"format": format, "root": folder.uri, "skip_unreadable": True, "skip_unlabelled": skip_unlabelled or None}
     try:
-        dataset: Dataset = registry.format_class(format)(format=format, root=folder.uri, skip_unreadable=True).read()
+        dataset: Dataset = registry.format_class(format)(**keys).read()
     except (InputError, OSError) as error:
         raise InputError(f"{folder} looks like the format {format}, but: {error}") from None
+    return dataset
+
+
+def _task(folder: StoragePath, beside: StoragePath, format: str, kind: str) -> FoundTask:
+    start = registry.task_spec_class(kind).starter
+    dataset = _read(folder, format, skip_unlabelled=True)
     is_near = folder.is_local and beside.is_local and not beside.relative(folder.path).startswith("../..")
     root = beside.relative(folder.path) if is_near else str(folder)
     keys: dict[str, Any] = {"type": kind, "data": {"format": format, "root": root}}
-    samples, size_remark = len(dataset.train), "of a patch"
+    samples, frame = len(dataset.train), []
     if start.pixels and (frames := sample_frames(dataset)):
         frame = [statistics.median_low(sides) for sides in zip(*frames, strict=True)]
         shrink = min(1, math.sqrt(start.pixels / math.prod(frame)))
         keys["size"] = [max(2, round(shrink * side / _SIDE_UNIT)) * _SIDE_UNIT for side in frame]
-        size_remark = "height and width; the files are about {} x {}. Larger is slower, and sees more".format(*frame)
     labels = len(dataset.train["label"].unique()) if "label" in dataset.train.column_names else 0
     most = 2 * int(0.8 * labels) if kind == "embedding" else samples  # some identities are held out
     batch = min(start.batch, 2 ** int(math.log2(max(4, most))))
@@ -91,27 +99,50 @@ def _task(folder: StoragePath, beside: StoragePath, given_type: str | None) -> _
     remark = f"{samples:,} samples, {held_out}."
     if kind == "classification":
         remark += " If the labels are individuals to recognise again, use the type embedding."
-    return _Task(keys | start.keys | {"batch": batch}, start.epochs * captions // batch, remark, size_remark)
+    return FoundTask(folder, keys | start.keys | {"batch": batch}, dataset, frame, start.epochs * captions, remark)
 
 
-def _text(tasks: dict[str, _Task]) -> str:
-    starts = [registry.task_spec_class(task.keys["type"]).starter for task in tasks.values()]
-    steps = min(_MAX_STEPS, max(_FEWEST_STEPS, *(round(task.steps, -2) for task in tasks.values())))
-    lr = float(f"{statistics.geometric_mean(start.lr for start in starts):.1g}")
+def _text(tasks: dict[str, FoundTask]) -> str:
+    input_lines, task_lines, steps = list[str](), [], _FEWEST_STEPS
+    input_names = (
+        name for name in ("camera", *(f"camera_{n + 2}" for n in range(2 * len(tasks)))) if name not in tasks
+    )
+    for found in inputs_of(tasks):
+        lead, joining = tasks[found.tasks[0]], {}
+        steps = max(steps, *(round(tasks[name].samples_to_see // lead.keys["batch"], -2) for name in found.tasks))
+        if len(found.tasks) > 1:
+            joining = {"input": next(input_names)}
+            keys = {"size": lead.keys["size"], "batch": found.image_sets * lead.keys["batch"]}
+            input_lines += _entry(joining["input"], "One encoder pass for all its tasks.", keys, lead)
+        elif lead.dataset.unlabelled:  # only a shared input expects missing labels, so let the format object
+            _read(lead.folder, lead.keys["data"]["format"], skip_unlabelled=False)
+        for name in found.tasks:
+            keys = {key: value for key, value in tasks[name].keys.items() if not (joining and key in INPUT_KEYS)}
+            weight = registry.task_spec_class(keys["type"]).starter.weight
+            keys |= joining | ({"weight": weight} if len(tasks) > 1 and weight != 1 else {})
+            task_lines += _entry(name, tasks[name].remark, keys, tasks[name])
+    lr = statistics.geometric_mean(registry.task_spec_class(task.keys["type"]).starter.lr for task in tasks.values())
     lines = [
         f"# yaml-language-server: $schema={SCHEMA_FILE}",
-        f"steps: {steps}  # a quick first model; more will score higher",
+        f"steps: {min(steps, _MAX_STEPS)}  # a quick first model; more will score higher",
         f"encoder: {_ENCODER}  # any timm name; its ImageNet weights are downloaded once",
-        f"optimizer: {{lr: {lr}, clip: 5}}",
+        f"optimizer: {{lr: {float(f'{lr:.1g}')}, clip: 5}}",
+        *(["inputs:", *input_lines] if input_lines else []),
         "tasks:",
     ]
-    for (name, task), start in zip(tasks.items(), starts, strict=True):
-        weight = {"weight": start.weight} if len(tasks) > 1 and start.weight != 1 else {}
-        remarks = {"size": task.size_remark, "batch": "over all workers", "weight": "its loss is small beside others"}
-        lines += [textwrap.fill(task.remark, 120, initial_indent="  # ", subsequent_indent="  # "), f"  {_flow(name)}:"]
-        for key, value in (task.keys | weight).items():
-            lines.append(f"    {key}: {_flow(value)}" + (f"  # {remarks[key]}" if key in remarks else ""))
-    return "\n".join([*lines, ""])
+    return "\n".join([*lines, *task_lines, ""])
+
+
+def _entry(name: str, remark: str, keys: dict[str, Any], task: FoundTask) -> list[str]:
+    remarks = {"size": "of a patch", "batch": "over all workers", "weight": "its loss is small beside others"}
+    if task.frame:
+        remarks["size"] = "height and width; the files are about {} x {}. Larger is slower, and sees more".format(
+            *task.frame
+        )
+    lines = [textwrap.fill(remark, 120, initial_indent="  # ", subsequent_indent="  # "), f"  {_flow(name)}:"]
+    for key, value in keys.items():
+        lines.append(f"    {key}: {_flow(value)}" + (f"  # {remarks[key]}" if key in remarks else ""))
+    return lines
 
 
 def _flow(value: object) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    ENCODER,
     batches,
     differing,
     job_of,
@@ -131,7 +132,14 @@ def test_a_list_of_datasets_joins_an_input_too(frames, tmp_path):
     assert pixel_counts == {frame: 96 if has_label("masks", frame) else None for frame in pixel_counts}
 
 
-def test_a_task_alone_still_refuses_images_without_its_label(frames):
+def test_init_joins_partly_labelled_frames_without_a_further_key(frames, tmp_path):
+    file = raytrain.init(frames, out=tmp_path / "recipe.yaml", quiet=True)
+    assert sorted(len(data.train) for data in job_of(file, {"encoder": ENCODER}).data.values()) == [20, 20]
+
+
+def test_a_task_alone_still_refuses_images_without_its_label(frames, tmp_path):
+    with pytest.raises(InputError, match="not labelled, set skip_unlabelled: true"):
+        raytrain.init(frames, out=tmp_path / "recipe.yaml", type="detection")
     with pytest.raises(InputError, match="not labelled, set skip_unlabelled: true"):
         job_of(recipe({"a": task("detection", data={"format": "yolo", "root": str(frames)})}))
 

@@ -43,7 +43,7 @@ LAYOUTS = {
 }
 REAL = {
     "market1501": ("embedding", [128, 64]),
-    "kitti_road": ("segmentation", [128, 400]),
+    "kitti_road": ("segmentation", [192, 624]),
     "kitti_object": ("detection", [192, 624]),
     "culane": ("lanes", [192, 528]),
     "tusimple": ("lanes", [240, 432]),
@@ -62,7 +62,22 @@ def test_a_layout_is_recognised(tmp_path, format, paths):
 def test_init_knows_the_real_datasets(real_data, tmp_path):
     written = load_recipe(raytrain.init([real_data / name for name in REAL], out=tmp_path / "all.yaml", quiet=True))
     assert {name: (spec.type, list(spec.size)) for name, spec in written.tasks.items()} == REAL
-    assert [spec.data.root for spec in written.tasks.values()] == [str(real_data / name) for name in REAL]
+    assert all(spec.data.root == str(real_data / name) for name, spec in written.tasks.items())
+    assert (written.sharing_tasks(), written.inputs["camera"].batch) == (["kitti_object", "kitti_road"], 8)
+
+
+@pytest.mark.parametrize(
+    ("folders", "types", "batch"),
+    [
+        (["camvid"], ["detection", "segmentation", "attributes"], 4),
+        (["market1501_attributes", "market1501"], ["embedding", "attributes"], 64),
+    ],
+)
+def test_init_joins_the_labels_of_the_same_images(real_data, tmp_path, folders, types, batch):
+    written = load_recipe(raytrain.init([real_data / name for name in folders], out=tmp_path / "r.yaml", quiet=True))
+    assert [(spec.type, spec.input, spec.batch) for spec in written.tasks.values()] == [
+        (kind, "camera", batch) for kind in types
+    ]
 
 
 def test_init_names_tasks_as_text_fits_the_batch_and_overwrites_nothing(tmp_path):

@@ -1,0 +1,68 @@
+"""Which of the tasks that `init` found can share an input."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raytrain.data.copies import content_ids
+from raytrain.data.samples import Dataset
+from raytrain.storage import StoragePath
+
+_ON_WHOLE_IMAGES = ("segmentation", "detection", "lanes", "classification", "attributes")
+_SIZE_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class FoundTask:
+    folder: StoragePath
+    keys: dict[str, Any]
+    dataset: Dataset
+    frame: list[int]
+    """The usual height and width of its files; empty for patches."""
+    samples_to_see: int
+    remark: str
+
+
+@dataclass(frozen=True)
+class FoundInput:
+    tasks: list[str]
+    """The first gives the size and the default augmentation."""
+    image_sets: int
+    """Tasks with the same images count as one."""
+
+
+def inputs_of(tasks: Mapping[str, FoundTask]) -> list[FoundInput]:
+    """Every task is in one, perhaps alone."""
+    shareable = {name: task for name, task in tasks.items() if task.keys["type"] in (*_ON_WHOLE_IMAGES, "embedding")}
+    columns = [(task.dataset.root, task.dataset.train["image"]) for task in shareable.values()]
+    ids = content_ids(columns) if len(columns) > 1 else []
+    images = {name: frozenset(task_ids.tolist()) for name, task_ids in zip(shareable, ids, strict=False)}
+
+    def can_join(name: str, lead: str) -> bool:
+        if name not in images or lead not in images or tasks[name].keys["type"] == "embedding":
+            return False
+        if tasks[name].dataset.root.head != tasks[lead].dataset.root.head:
+            return False
+        if tasks[lead].keys["type"] == "embedding":
+            return images[name] <= images[lead]
+        return bool(images[name] & images[lead]) or _are_alike(tasks[name].frame, tasks[lead].frame)
+
+    by_lead: dict[str, list[str]] = {}
+    for name in sorted(tasks, key=lambda name: _precedence(tasks[name]), reverse=True):
+        by_lead.setdefault(next((lead for lead in by_lead if can_join(name, lead)), name), []).append(name)
+    groups = sorted(by_lead.values(), key=lambda names: min(map(list(tasks).index, names)))
+    return [
+        FoundInput(names, 1 if tasks[names[0]].keys["type"] == "embedding" else len(set(map(images.get, names))))
+        for names in groups
+    ]
+
+
+def _precedence(task: FoundTask) -> tuple[bool, int]:
+    return task.keys["type"] == "embedding", math.prod(task.keys.get("size", ()))
+
+
+def _are_alike(frame: list[int], other: list[int]) -> bool:
+    sides = itertools.zip_longest(frame, other, fillvalue=0)
+    return bool(frame) and all(math.isclose(*pair, rel_tol=_SIZE_TOLERANCE) for pair in sides)
