@@ -19,7 +19,7 @@ def camvid(data: Path, tasks=tuple(HEADLINES), shared: bool = True) -> dict:
     """The shipped recipe, with some of its tasks. Apart, each has its type's own augmentation."""
     from raytrain.recipe.loading import read_keys
 
-    keys = read_keys("camvid", "recipe")[0]
+    keys = read_keys("camvid", "tasks")[0]
     keys["tasks"] = {name: keys["tasks"][name] for name in tasks}
     for task in keys["tasks"].values():
         task["data"]["root"] = str(data / "camvid")
