@@ -172,7 +172,7 @@ def step_on_meta(keys):
         batches = {name: miner.next_batch(0) for name, miner in on_host.step.miners.items()}
         batches = {name: {key: value.to(meta) for key, value in batch.items()} for name, batch in batches.items()}
         with NoHostTensors():
-            return trainer.step._update(0, list(batches), batches, overlap=False)
+            return trainer.step._update(0, list(trainer.job.tasks), batches, overlap=False)
 
 
 @pytest.mark.parametrize("case", [case for case in REPLAYED if case != "stored features"])
