@@ -47,7 +47,7 @@ def ready_trainer(recipe):
     from raytrain.splits import datasets
 
     keep_freed_memory()
-    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
+    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, lambda _: None), print)
     datasets.fill_caches(job.data)
     return Trainer(job, DistributedContext(CPU), read_here, None)
 
@@ -74,13 +74,10 @@ def detection_share(data: Path, head: str) -> None:
     from raytrain.data.batch import Uploader
     from raytrain.tasks.detection import anchor_free, fastbox
 
-    trainer = trainer_of(
-        data, {"tasks.cars.head": head, "selection": {"policy": "cycle", "weights": {"road": 0, "street": 0}}}
-    )
+    alone = {"tasks.road": None, "tasks.street": None, "inputs.camera.batch": 4}
+    trainer = trainer_of(data, {"tasks.cars.head": head} | alone)
     task, step = trainer.job.tasks["cars"], median_ms(partial(trainer.step, 0))
-    batch = trainer.step.transforms["cars"](
-        Uploader(trainer.dist.device)(trainer.streams["cars"].take(task.spec.batch)), 0
-    )
+    batch = trainer.step.transforms["camera"](Uploader(trainer.dist.device)(trainer.streams["camera"].take(4)), 0)
     with torch.no_grad():
         outputs = trainer.model(batch, ["cars"])["cars"]
     build = anchor_free.targets if head == "pyramid" else partial(fastbox.targets, task.spec.fastbox)

@@ -24,7 +24,8 @@ def camvid(data: Path, tasks=tuple(HEADLINES), shared: bool = True) -> dict:
     for task in keys["tasks"].values():
         task["data"]["root"] = str(data / "camvid")
         if not shared:
-            task |= keys["inputs"][task.pop("input")]
+            camera = keys["inputs"][task.pop("input")]
+            task |= {key: camera[key] for key in ("size", "batch")}
     return keys if shared else keys | {"inputs": {}}
 
 
