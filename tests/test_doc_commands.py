@@ -32,7 +32,7 @@ PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.m
 def users_folder(real_data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("data").mkdir()
-    for name in ("kitti_road", "kitti_object", "culane", "flickr8k"):
+    for name in ("camvid", "kitti_road", "kitti_object", "culane", "flickr8k"):
         Path("data", name).symlink_to(real_data / name)
 
     def copy(pattern, folder, every=1, source=real_data):
