@@ -137,7 +137,10 @@ def camvid_scores(data: Path) -> None:
 def market_scores(data: Path) -> None:
     import pandas
 
-    together, alone = (_scores(market(data, flag)) for flag in (True, False))
+    together, alone = (
+        pandas.DataFrame([_scores(market(data, flag) | {"seed": seed}) for seed in range(3)]).mean()
+        for flag in (True, False)
+    )
     for name in ("val/people/rank1", "val/people/map"):
         print(f"{name}: {together[name]:.3f} on one input, {alone[name]:.3f} alone")
     train, val = (pandas.read_csv(data / f"market1501_attributes/{split}.csv") for split in ("train", "val"))
