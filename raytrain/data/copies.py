@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raytrain.data import samples
+from raytrain.data.parts import holds_text
 from raytrain.data.samples import Reference
 from raytrain.host import on_all_cores
 from raytrain.plan.seeds import Indices
@@ -44,7 +45,7 @@ def _is_file(reference: Reference) -> bool:
 def _full_names(root: StoragePath, column: pa.ChunkedArray) -> pa.Array:
     """Paths from the top or, where the table holds the bytes, their digests."""
     values = column.combine_chunks()
-    if not (pa.types.is_string(values.type) or pa.types.is_large_string(values.type)):
+    if not holds_text(column):
         digests = [hashlib.blake2b(content, digest_size=16).digest() for content in values.to_pylist()]
         return pa.array(digests, pa.large_binary())
     prefix, separator = (pa.scalar(text, values.type) for text in (root.path, "/"))

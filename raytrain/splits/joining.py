@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from raytrain.data.columns import column_of
 from raytrain.data.copies import content_ids
 from raytrain.data.decoders import Decoder, covered_by
+from raytrain.data.parts import holds_text
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.inputs.shared import SharedInput
@@ -55,7 +56,7 @@ def join(
         table = datasets[name].train
         labels = {key: table[key] for key in table.column_names if key != "image"}
         labels |= {key: _rebased(table[key], datasets[name].root, root) for key in label_decoders}
-        if pa.types.is_large_string(images[name].type) and "image" in map(covered_by, label_decoders.values()):
+        if holds_text(images[name]) and "image" in map(covered_by, label_decoders.values()):
             labels["image"] = images[name]  # a stand-in mask is compared with the image that it belongs to
         columns |= {column_of(name, key): values.take(task_rows.clip(min=0)) for key, values in labels.items()}
     inputs = {name: task.input for name, task in tasks.items()}
@@ -82,12 +83,8 @@ def _repeats(ids: Indices) -> Indices:
     return repeats
 
 
-def _holds_bytes(files: pa.ChunkedArray) -> bool:
-    return isinstance(files[0].as_py(), bytes)
-
-
 def _rebased(files: pa.ChunkedArray, old_root: StoragePath, root: StoragePath) -> pa.Array:
-    if _holds_bytes(files):
+    if not holds_text(files):
         return files.combine_chunks().cast(pa.large_binary())
     paths = files.combine_chunks().cast(pa.large_string())
     if old_root == root:
@@ -97,7 +94,7 @@ def _rebased(files: pa.ChunkedArray, old_root: StoragePath, root: StoragePath) -
 
 
 def _refuse_unlike(name: str, dataset: Dataset, first: str, first_dataset: Dataset) -> None:
-    if _holds_bytes(dataset.train["image"]) != _holds_bytes(first_dataset.train["image"]):
+    if holds_text(dataset.train["image"]) != holds_text(first_dataset.train["image"]):
         raise InputError(
             f"of {first} and {name}, one has generated images and one has files; they cannot share an input"
         )
