@@ -1,7 +1,6 @@
 """`init`: a first recipe, from folders of data."""
 
 import json
-import math
 import os
 import re
 import shlex
@@ -19,13 +18,19 @@ from raytrain.recipe import yaml_text
 from raytrain.recipe.json_schema import recipe_schema
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.sharing import INPUT_KEYS
+from raytrain.runs import init_settings
 from raytrain.runs.init_inputs import FoundTask, inputs_of
 from raytrain.storage import Location, StoragePath
 from raytrain.tracking.display import Display, command
 
 SCHEMA_FILE = "raytrain.schema.json"
-_ENCODER = "resnet18.a1_in1k"
-_FEWEST_STEPS, _MAX_STEPS, _SIDE_UNIT = 300, 30_000, 16
+_REMARKS = {
+    "steps": "a quick first model; more will score higher",
+    "encoder": "any timm name; its ImageNet weights are downloaded once",
+    "size": "of a patch",
+    "batch": "over all workers",
+    "weight": "its loss is small beside others",
+}
 
 
 def init(
@@ -81,52 +86,39 @@ def _read(folder: StoragePath, format: str, skip_unlabelled: bool) -> Dataset:
 
 
 def _task(folder: StoragePath, beside: StoragePath, format: str, kind: str) -> FoundTask:
-    start = registry.task_spec_class(kind).starter
     dataset = _read(folder, format, skip_unlabelled=True)
     is_near = folder.is_local and beside.is_local and not beside.relative(folder.path).startswith("../..")
     root = beside.relative(folder.path) if is_near else str(folder)
     keys: dict[str, Any] = {"type": kind, "data": {"format": format, "root": root}}
-    samples, frame = len(dataset.train), []
-    if start.pixels and (frames := sample_frames(dataset)):
-        frame = [statistics.median_low(sides) for sides in zip(*frames, strict=True)]
-        shrink = min(1, math.sqrt(start.pixels / math.prod(frame)))
-        keys["size"] = [max(2, round(shrink * side / _SIDE_UNIT)) * _SIDE_UNIT for side in frame]
-    labels = len(dataset.train["label"].unique()) if "label" in dataset.train.column_names else 0
-    most = 2 * int(0.8 * labels) if kind == "embedding" else samples  # some identities are held out
-    batch = min(start.batch, 2 ** int(math.log2(max(4, most))))
-    captions = sum(map(len, dataset.train["captions"].to_pylist())) if kind == "captioning" and labels else samples
+    frames = [] if kind == "local_features" else sample_frames(dataset)
+    frame = [statistics.median_low(sides) for sides in zip(*frames, strict=True)]
     held_out = f"{len(dataset.val):,} to validate" if dataset.val else "of which a tenth is held out"
-    remark = f"{samples:,} samples, {held_out}."
+    remark = f"{len(dataset.train):,} samples, {held_out}."
     if kind == "classification":
         remark += " If the labels are individuals to recognise again, use the type embedding."
-    return FoundTask(folder, keys | start.keys | {"batch": batch}, dataset, frame, start.epochs * captions, remark)
+    return FoundTask(folder, keys | init_settings.task_settings(kind, dataset, frame), dataset, frame, remark)
 
 
 def _text(tasks: dict[str, FoundTask]) -> str:
-    input_lines, task_lines, steps = list[str](), [], _FEWEST_STEPS
+    input_lines, task_lines, inputs = list[str](), [], inputs_of(tasks)
     input_names = (
         name for name in ("camera", *(f"camera_{n + 2}" for n in range(2 * len(tasks)))) if name not in tasks
     )
-    for found in inputs_of(tasks):
+    for found in inputs:
         lead, joining = tasks[found.tasks[0]], {}
-        steps = max(steps, *(round(tasks[name].samples_to_see // lead.keys["batch"], -2) for name in found.tasks))
         if len(found.tasks) > 1:
             joining = {"input": next(input_names)}
-            keys = {"size": lead.keys["size"], "batch": found.image_sets * lead.keys["batch"]}
+            keys = init_settings.shared_input_settings(tasks, found)
             input_lines += _entry(joining["input"], "One encoder pass for all its tasks.", keys, lead)
         elif lead.dataset.unlabelled:  # only a shared input expects missing labels, so let the format object
             _read(lead.folder, lead.keys["data"]["format"], skip_unlabelled=False)
         for name in found.tasks:
             keys = {key: value for key, value in tasks[name].keys.items() if not (joining and key in INPUT_KEYS)}
-            weight = registry.task_spec_class(keys["type"]).starter.weight
-            keys |= joining | ({"weight": weight} if len(tasks) > 1 and weight != 1 else {})
+            keys |= joining | (init_settings.settings_beside_others(keys["type"]) if len(tasks) > 1 else {})
             task_lines += _entry(name, tasks[name].remark, keys, tasks[name])
-    lr = statistics.geometric_mean(registry.task_spec_class(task.keys["type"]).starter.lr for task in tasks.values())
     lines = [
         f"# yaml-language-server: $schema={SCHEMA_FILE}",
-        f"steps: {min(steps, _MAX_STEPS)}  # a quick first model; more will score higher",
-        f"encoder: {_ENCODER}  # any timm name; its ImageNet weights are downloaded once",
-        f"optimizer: {{lr: {float(f'{lr:.1g}')}, clip: 5}}",
+        *(_line(key, value, _REMARKS) for key, value in init_settings.run_settings(tasks, inputs).items()),
         *(["inputs:", *input_lines] if input_lines else []),
         "tasks:",
     ]
@@ -134,15 +126,17 @@ def _text(tasks: dict[str, FoundTask]) -> str:
 
 
 def _entry(name: str, remark: str, keys: dict[str, Any], task: FoundTask) -> list[str]:
-    remarks = {"size": "of a patch", "batch": "over all workers", "weight": "its loss is small beside others"}
+    remarks = dict(_REMARKS)
     if task.frame:
         remarks["size"] = "height and width; the files are about {} x {}. Larger is slower, and sees more".format(
             *task.frame
         )
     lines = [textwrap.fill(remark, 120, initial_indent="  # ", subsequent_indent="  # "), f"  {_flow(name)}:"]
-    for key, value in keys.items():
-        lines.append(f"    {key}: {_flow(value)}" + (f"  # {remarks[key]}" if key in remarks else ""))
-    return lines
+    return [*lines, *(f"    {_line(key, value, remarks)}" for key, value in keys.items())]
+
+
+def _line(key: str, value: object, remarks: dict[str, str]) -> str:
+    return f"{key}: {_flow(value)}" + (f"  # {remarks[key]}" if key in remarks else "")
 
 
 def _flow(value: object) -> str:

@@ -21,7 +21,6 @@ class FoundTask:
     dataset: Dataset
     frame: list[int]
     """The usual height and width of its files; empty for patches."""
-    samples_to_see: int
     remark: str
 
 
