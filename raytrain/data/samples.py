@@ -47,6 +47,8 @@ class Dataset:
     """Images that are left out of the tables, because they have no label file."""
     unfit_keys: Sequence[str] = ()
     """Errors about keys that do not fit these files. They stop training, but a trained model may be scored here."""
+    notes: Sequence[str] = ()
+    """What the format settled by itself and the user should hear, such as how many boxes it cut."""
 
 
 def array_column(values: np.ndarray) -> pa.Array:

@@ -4,7 +4,7 @@ import csv
 import math
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import pyarrow as pa
@@ -14,6 +14,8 @@ from raytrain.data.decoders import UNREADABLE
 from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
+from raytrain.formats.finding.folder_names import SplitName
+from raytrain.formats.finding.splits import by_split, named_split, refuse_rival_folders, split_entry
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.formats.own_outputs import without_own_outputs
 from raytrain.host import on_all_cores
@@ -23,8 +25,6 @@ from raytrain.storage import StoragePath
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif")
 ANY_IMAGE_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
-TRAIN_NAMES = ("train", "training")
-VAL_NAMES = ("val", "valid", "validation")
 HELD_OUT = "none"
 _EMPTY_FIELD = re.compile(r"(?:^|[,;]\s*)[,;]\s*[^\s,;]")
 T = TypeVar("T")
@@ -66,44 +66,75 @@ class FolderFormat(Format):
         self,
         parent: StoragePath,
         suffixes: Sequence[str] = ("",),
-        usual: Sequence[Sequence[str]] = (TRAIN_NAMES, VAL_NAMES),
+        usual: Sequence[Sequence[str]] | None = None,
         aliases: Mapping[str, str] | None = None,
     ) -> tuple[StoragePath | None, StoragePath | None]:
-        """The training and validation folders or lists in `parent`. Their names may leave out one of `suffixes`."""
+        """The training and validation folders or lists in `parent`. Their names may leave out one of `suffixes`.
 
-        def find(given: str | None, names: Sequence[str]) -> StoragePath | None:
+        `usual` is for a layout with names of its own: those of each split, the preferred one first.
+        """
+
+        def find(given: str | None, split: SplitName, names: Sequence[str]) -> StoragePath | None:
             if given == HELD_OUT:
                 return None
+            if not (given or usual):
+                return split_entry(parent, split, suffixes)
             names = [(aliases or {}).get(given, given).lower()] if given else names
             by_name = child(parent, *(name + suffix for name in names for suffix in suffixes))
             candidates = [by_name, parent / given, StoragePath.parse(self.root) / given] if given else [by_name]
-            split = next((path for path in candidates if path and (path.is_file() or path.is_folder())), None)
-            if given and not split:
+            found = next((path for path in candidates if path and (path.is_file() or path.is_folder())), None)
+            if given and not found:
                 raise InputError(f"{parent} has no split '{given}'; it holds {_listing(parent)}")
-            return split
+            return found
 
-        return find(self.train, usual[0]), find(self.val, usual[1])
+        train_names, val_names = usual or ((), ())
+        return find(self.train, "train", train_names), find(self.val, "val", val_names)
 
     def splits_by_word(self, root: StoragePath, files: Sequence[str]) -> tuple[list[str], list[str]]:
-        """The training and validation files, by a word in their paths. A file without any such word trains."""
-
-        def words(path: str) -> set[str]:
-            return set(re.split(r"[^a-z]+", path[len(root.path) :].lower()))
+        """Of files that each hold many samples, by a word in their paths. A file without any such word trains."""
+        groups = by_split(root, files, by_file_name=True)
 
         def named(given: str) -> list[str]:
-            matches = [path for path in files if (root / given).path == path or given.lower() in words(path)]
-            if not (matches or (root / given).is_file()):
-                raise InputError(f"{root} has no split '{given}' among {some(files)}")
-            return matches or [(root / given).path]
+            return [(root / given).path] if (root / given).is_file() else _named(root, files, given, True)
 
-        val = [path for path in files if words(path) & set(VAL_NAMES)]
-        train = named(self.train) if self.train else [path for path in files if not words(path) & {*VAL_NAMES, "test"}]
-        val = [] if self.val == HELD_OUT else named(self.val) if self.val else val
+        train = named(self.train) if self.train else sorted([*groups.get("train", ()), *groups.get(None, ())])
+        val = [] if self.val == HELD_OUT else named(self.val) if self.val else groups.get("val", [])
         return [path for path in train if path not in val], val
+
+    def splits_by_folder(self, root: StoragePath, files: Sequence[str]) -> tuple[list[str], list[str]]:
+        """Of images, by the folders that they lie in at any depth. Without a training folder, all others train."""
+        groups = by_split(root, files)
+
+        def find(given: str | None, split: SplitName) -> list[str]:
+            if given:
+                return [] if given == HELD_OUT else _named(root, files, given, False)
+            refuse_rival_folders(root, groups.get(split, ()), split)
+            return groups.get(split, [])
+
+        train, val = find(self.train, "train"), find(self.val, "val")
+        train = train or sorted(set(groups.get(None, ())) - set(val))
+        if files and not train:
+            raise InputError(f"{root} has no training split beside {root.relative(files[0])}. Name one with train")
+        return train, val
+
+    def refuse_unused_validation(self, root: StoragePath, files: Sequence[str], trained: Collection[str]) -> None:
+        """For a dataset in which no validation split was found. `files` are all its images and labels."""
+        if self.val is None and (unused := sorted(set(by_split(root, files).get("val", ())) - set(trained))):
+            raise InputError(
+                f"{root} has validation files that the format {self.format} cannot use, since they lack their labels "
+                f"or images: {some([root.relative(path) for path in unused], 3)}. Add those, or set val: none under "
+                "data to hold out some training samples instead"
+            )
 
     def wrong_layout(self, expected: str) -> InputError:
         root = StoragePath.parse(self.root)
         return InputError(f"{root} is not in the {self.format} layout: expected {expected}, found {_listing(root)}")
+
+
+def _named(root: StoragePath, files: Sequence[str], given: str, by_file_name: bool) -> list[str]:
+    if not (matches := named_split(root, files, given, by_file_name)):
+        raise InputError(f"{root} has no split '{given}' among {some([root.relative(path) for path in files])}")
+    return matches
 
 
 def _listing(folder: StoragePath) -> str:

@@ -12,7 +12,8 @@ from raytrain.data.decoders import UNREADABLE, upright_size
 from raytrain.data.media import video
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
-from raytrain.formats.base import ANY_IMAGE_SUFFIX, TRAIN_NAMES, child, files_in
+from raytrain.formats.base import ANY_IMAGE_SUFFIX, child, files_in
+from raytrain.formats.finding.folder_names import TRAIN_NAMES
 from raytrain.formats.table import TABLE_SUFFIXES
 from raytrain.formats.table_file import first_rows
 from raytrain.formats.videos import MEDIA_SUFFIXES

@@ -123,6 +123,8 @@ def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
         dataset = _without_missing_label_files(task, dataset)
     if unlabelled := dataset.unlabelled:
         say(f"{len(unlabelled):,} images have no {spec.type} label, and so give it no loss: {some(unlabelled, 2)}")
+    for note in dataset.notes:
+        say(note)
     if dataset.unreadable:
         say("\n  ".join([f"Skipping {len(dataset.unreadable)} unreadable files:", *dataset.unreadable]))
     for part in ("train", "val") if spec.data.skip_unreadable and not spec.data.opens_files else ():
