@@ -51,6 +51,7 @@ class _Frame:
     number: int | None = None
     image: Image.Image | None = None
     of_video: Predictions = field(default_factory=dict)
+    second: float | None = None
 
     @property
     def name(self) -> str:
@@ -97,12 +98,13 @@ class Writer:
             if self.to.overlays:
                 overlay = stack.enter_context(self.to.folder.staging()) / f"{OVERLAYS}/{given.name}.mp4"
                 append = stack.enter_context(video.writing(overlay, clip.rate))
-            frames = (_Frame(given, number, image, of_video) for number, image in enumerate(clip.images()))
+            timed = enumerate(clip.timed_images())
+            frames = (_Frame(given, number, image, of_video, second) for number, (second, image) in timed)
             size = max(1, min(self.predictor.batch, _FRAME_PIXELS_PER_BATCH // max(1, clip.pixels)))
             for table, drawn in _in_order(pool, workers, self._predict, batched(frames, size)):
                 if append:
-                    for image in drawn:
-                        append(image)
+                    for image, second in drawn:
+                        append(image, second)
                 if self.predictor.image_tasks:
                     yield table
 
@@ -125,8 +127,8 @@ class Writer:
     def _cells(self, predictions: Predictions) -> dict[str, Any]:
         return {f"{task}/{key}": predictions[task][key] for task in predictions for key in self._columns[task]}
 
-    def _predict(self, frames: list[_Frame]) -> tuple[pa.Table, list[Image.Image]]:
-        """Also returns the overlays of a video's frames."""
+    def _predict(self, frames: list[_Frame]) -> tuple[pa.Table, list[tuple[Image.Image, float | None]]]:
+        """Also returns the overlays of a video's frames, with their times."""
         rows: list[dict[str, Any]] = []
         files: dict[str, bytes] = {}
         read, drawn = [], []
@@ -142,7 +144,7 @@ class Writer:
             rows.append(row | self._cells(predictions))
             files |= self._files(frame.name, predictions)
             if self.to.overlays and frame.image:
-                drawn.append(self.predictor.drawn(picture, predictions | frame.of_video))
+                drawn.append((self.predictor.drawn(picture, predictions | frame.of_video), frame.second))
             elif self.to.overlays:
                 encoded = io.BytesIO()
                 self.predictor.drawn(picture, predictions).save(encoded, "JPEG", quality=90)

@@ -13,7 +13,7 @@ from raytrain.storage import StoragePath
 
 VIDEO_SUFFIXES = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v", ".mpg", ".mpeg", ".wmv")
 _FRAMES_THAT_MAY_BE_EMPTY = 3  # some encoders end with packets that show nothing
-_DEFAULT_FPS = Fraction(25)
+_DEFAULT_FPS, _TICK = Fraction(25), Fraction(1, 90_000)
 # A playlist under a video's name must not make the decoder open other files or addresses.
 _OPTIONS = {"format_whitelist": "mov,avi,matroska,mpeg,mpegts,mpegvideo,asf", "protocol_whitelist": "none"}
 
@@ -34,12 +34,16 @@ class Video:
 
     def images(self) -> Iterator[Image.Image]:
         """Every frame, upright."""
+        return (image for _, image in self.timed_images())
+
+    def timed_images(self) -> Iterator[tuple[float | None, Image.Image]]:
+        """Each with the second at which it shows, if the file says."""
         count = 0
         with _as_unreadable():
             for packet in self._container.demux(self._stream):
                 count += packet.size > 0
                 for frame in packet.decode():
-                    yield frame.to_image().rotate(frame.rotation, expand=True)
+                    yield frame.time, frame.to_image().rotate(frame.rotation, expand=True)
         self._refuse_if_cut(count)
 
     def count(self) -> int:
@@ -108,18 +112,29 @@ def opened(file: StoragePath | IO[bytes]) -> Iterator[Video]:
 
 
 @contextlib.contextmanager
-def writing(file: StoragePath, rate: Fraction) -> Iterator[Callable[[Image.Image], None]]:
-    """Gives a function that appends a frame to an H.264 file."""
+def writing(file: StoragePath, rate: Fraction) -> Iterator[Callable[..., None]]:
+    """Gives a function that appends a frame to an H.264 file: at its second, since phones vary the rate, or else at
+    `rate`. The first frame is at 0."""
     import av
 
     options = {"movflags": "frag_keyframe+empty_moov"}  # so that nothing is rewritten, which object storage cannot do
     with file.writing(durable=False) as opened, av.open(opened, "w", "mp4", options=options) as container:
-        stream = container.add_stream("h264", rate.limit_denominator(1001), {"preset": "veryfast"})
+        # Reordered frames would delay the first one, which a fragmented file has no edit list to undo.
+        stream = container.add_stream("h264", rate.limit_denominator(1001), {"preset": "veryfast", "bf": "0"})
+        stream.time_base = stream.codec_context.time_base = _TICK
+        start, last_tick = 0.0, 0
 
-        def append(image: Image.Image) -> None:
+        def append(image: Image.Image, second: float | None = None) -> None:
+            nonlocal start, last_tick
             if not stream.codec_context.is_open:
                 stream.width, stream.height = (side + side % 2 for side in image.size)
-            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+                start = second or 0.0
+            else:
+                tick = 0 if second is None else round((second - start) / _TICK)
+                last_tick = tick if tick > last_tick else last_tick + max(1, round(1 / rate / _TICK))
+            frame = av.VideoFrame.from_image(image)
+            frame.pts, frame.time_base = last_tick, _TICK
+            container.mux(stream.encode(frame))
 
         yield append
         container.mux(stream.encode())
