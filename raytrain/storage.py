@@ -27,6 +27,7 @@ JOB_FOLDER = re.compile(r"/[^\s'\",\[\]{}]*/working_dir_files/[^/\s'\",\[\]{}]+"
 _URI = re.compile(r"(?P<head>\w+://(?:[^/:@]*:[^@]*@)?)(?P<path>[^?]*)(?P<query>\?.*)?")
 _DISK = fs.LocalFileSystem()
 _REMOTE_POLL_SECONDS = 10.0
+_read_logs: dict[object, set[str]] = {}
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,6 +115,7 @@ class StoragePath:
         return [info if info and info.is_file else None for info in infos]
 
     def open(self) -> Any:
+        self._note_read()
         return _DISK.open_input_file(self.path) if self.is_local else self._store.open(self.path)
 
     def read(self, start: int = 0) -> bytes:
@@ -125,6 +127,7 @@ class StoragePath:
 
     def read_within(self, most_bytes: int = MAX_SAMPLE_BYTES) -> bytes:
         """For a file that the user gave: by default an image, or something else of one sample."""
+        self._note_read()
         file: Any = open(self.path, "rb", buffering=0) if self.is_local else self.open()  # noqa: SIM115
         with file:
             refuse_larger(os.fstat(file.fileno()).st_size if self.is_local else file.size(), most_bytes)
@@ -193,6 +196,10 @@ class StoragePath:
         """How long to wait between polls of this file: every request to object storage is paid for."""
         return on_disk if self.is_local else _REMOTE_POLL_SECONDS
 
+    def _note_read(self) -> None:
+        for paths in tuple(_read_logs.values()):
+            paths.add(self.path)
+
     def _info(self) -> Any:
         return _DISK.get_file_info(self.path) if self.is_local else self._store.info(self.path)
 
@@ -201,6 +208,16 @@ class StoragePath:
         if self.is_local:
             return {info.path: info for info in _DISK.get_file_info(fs.FileSelector(self.path, True, recursive))}
         return self._store.listing(self.path, recursive)
+
+
+@contextlib.contextmanager
+def logging_reads() -> Iterator[set[str]]:
+    """The paths of the user's files that are opened meanwhile, on any thread."""
+    key = object()
+    try:
+        yield _read_logs.setdefault(key, set())
+    finally:
+        del _read_logs[key]
 
 
 def _walk(folder: str, ancestors: set[str]) -> Iterator[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import IO, Any, Protocol
 
 import numpy as np
+import pillow_heif
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
@@ -19,6 +20,8 @@ _ASPECT_SLACK = 0.01
 Pixels = NDArray[Any]
 Colour = tuple[int, int, int]
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
+
+pillow_heif.register_heif_opener(thumbnails=False)
 
 
 class Decoder(Protocol):

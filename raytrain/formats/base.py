@@ -1,14 +1,16 @@
 """What a format is, and the pieces that layouts have in common."""
 
 import csv
+import fnmatch
+import glob
 import math
 import posixpath
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import pyarrow as pa
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from raytrain.data.decoders import UNREADABLE
 from raytrain.data.reader import refuse_unreadable
@@ -19,11 +21,20 @@ from raytrain.formats.finding.splits import by_split, named_split, refuse_rival_
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.formats.own_outputs import without_own_outputs
 from raytrain.host import on_all_cores
-from raytrain.recipe.fields import Location
+from raytrain.recipe.fields import Location, OneOrMore
 from raytrain.recipe.task_spec import DataSpec
 from raytrain.storage import StoragePath
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif")
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp", ".avif"),
+    *(".heic", ".heif", ".hif", ".mpo"),
+)
+UNOPENED_SUFFIXES = (
+    *(".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".pef", ".raf", ".raw", ".rw2", ".srw"),
+    *(".dcm", ".dicom", ".exr", ".hdr", ".j2k", ".jp2", ".jpe", ".jxl", ".pbm", ".pcx", ".pnm", ".psd", ".svg", ".tga"),
+    *(".3gp", ".flv", ".m2ts", ".mts", ".ogv"),
+)
+"""Pictures and videos that are not read, and so must be reported."""
 ANY_IMAGE_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 HELD_OUT = "none"
 _EMPTY_FIELD = re.compile(r"(?:^|[,;]\s*)[,;]\s*[^\s,;]")
@@ -49,6 +60,8 @@ class FolderFormat(Format):
     """The folder or list to train on, where it has not the layout's usual name."""
     val: str | None = None
     """The same for validation, such as `test`. With `none`, a share of the training samples is held out."""
+    exclude: Annotated[list[str], OneOrMore] = Field(default_factory=list)
+    """Files and folders within `root` to leave out, as patterns such as `drafts` or `*.xml`. They are not reported."""
 
     @field_validator("root")
     @classmethod
@@ -61,6 +74,14 @@ class FolderFormat(Format):
         if not root.is_folder():
             raise InputError(f"root {root} is not a folder")
         return root
+
+    def without_excluded(self, root: StoragePath, paths: Sequence[str]) -> Sequence[str]:
+        if not self.exclude:
+            return paths
+        names = [pattern.replace("\\", "/").removeprefix("./").rstrip("/") for pattern in self.exclude]
+        patterns = [form for name in names for form in (glob.escape(name), name)]  # a name may hold brackets
+        excluded = re.compile("|".join(fnmatch.translate(f"{pattern}/*") for pattern in patterns), re.IGNORECASE)
+        return [path for path in paths if not excluded.match(f"{root.relative(path)}/")]
 
     def splits(
         self,
