@@ -86,6 +86,7 @@ def detection_share(data: Path, head: str) -> None:
         "frame": torch.tensor([task.spec.size] * task.spec.batch),
         "true_boxes": None,
         "difficulties": None,
+        "areas": None,
     }
     merging = median_ms(lambda: task.tally(outputs, whole))
     share = (targets + merging) / step

@@ -52,6 +52,7 @@ FORMATS = {
 
 SCORERS = {
     "captions": "captions:Captions",
+    "coco": "coco:Coco",
     "culane": "culane:Culane",
     "fusion": "fusion:Fusion",
     "kitti_object": "kitti_object:KittiObject",

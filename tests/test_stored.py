@@ -31,7 +31,8 @@ def stored(request, tmp_path, monkeypatch):
 
 def test_runs_stages_trials_and_exports_open_and_score_the_same(stored):
     for run, scores in stored["scores"].items():
-        assert raytrain.evaluate(f"runs/{run}", quiet=True) == alike(scores), run
+        now = raytrain.evaluate(f"runs/{run}", quiet=True)
+        assert {name: now[name] for name in scores} == alike(scores), run  # metrics may have been added
     assert raytrain.inspect("runs/finished", quiet=True).finished
     found = raytrain.load("model.safetensors")("pets/0/0.png")
     assert found["pets"]["probabilities"].tolist() == alike(stored["probabilities"])

@@ -26,6 +26,7 @@ from raytrain.plan.seeds import key_of
 from raytrain.storage import StoragePath
 
 Reference = str | bytes
+_INCIDENTAL = {b"raytrain": b"incidental"}
 _CELL = re.compile(r"(?P<path>.*)\[(?P<column>[^\[\]]*):(?P<group>\d+):(?P<row>\d+)\]")
 _CROP = re.compile(r"(?P<path>.*)\[(?P<box>\d+,\d+,\d+,\d+)\]")
 
@@ -165,7 +166,15 @@ def fingerprint(table: pa.Table) -> int:
 
 
 def split_fingerprint(train: pa.Table, val: pa.Table) -> int:
-    return key_of(fingerprint(train), fingerprint(val))
+    def essential(table: pa.Table) -> pa.Table:
+        return table.drop_columns([field.name for field in table.schema if field.metadata == _INCIDENTAL])
+
+    return key_of(fingerprint(essential(train)), fingerprint(essential(val)))
+
+
+def with_incidental_column(table: pa.Table, name: str, values: pa.Array) -> pa.Table:
+    """For what decides neither the weights nor the headline score. A run resumes though such a column has changed."""
+    return table.append_column(pa.field(name, values.type, metadata=_INCIDENTAL), values)
 
 
 def _as_part(reference: str, kind: re.Pattern[str]) -> re.Match[str] | None:

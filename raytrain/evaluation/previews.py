@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from raytrain.tasks.base import Look, Tally, Task
+from raytrain.tasks.base import Chart, Look, Tally, Task
 
 _WORST_LISTED, _WORST_CONSIDERED, _MAX_CLASSES = 18, 200, 20
 
@@ -18,13 +18,15 @@ class Preview:
     typical: Image.Image | None
     worst: Image.Image | None = None
     details: dict[str, Any] = field(default_factory=dict)
-    """As JSON: the `worst` samples' names and errors, and the `confusion` among some `classes`."""
+    """As JSON: the `worst` samples' names and errors, the `confusion` among some `classes`, and `charts`."""
 
 
 def preview_of(task: Task, tally: Tally, look: Look) -> Preview:
     diagnostics, preview = task.Diagnostics(task), Preview(task.preview(tally, look))
     if (confusion := diagnostics.confusion(tally)) is not None:
         preview.details |= _most_confused(*confusion)
+    if charts := [_as_json(chart) for chart in diagnostics.charts(tally)]:
+        preview.details["charts"] = charts
     if (errors := diagnostics.errors(tally)) is not None:
         errors = errors.double().nan_to_num(torch.finfo(torch.float32).max, neginf=-torch.inf)
         judged = errors.argsort(descending=True, stable=True)[: int(errors.isfinite().sum())]
@@ -36,6 +38,11 @@ def preview_of(task: Task, tally: Tally, look: Look) -> Preview:
         preview.worst = task.preview(tally, look) if worst else None
         preview.details["worst"] = [[name, errors[sample].item()] for name, sample in worst.items()]
     return preview
+
+
+def _as_json(chart: Chart) -> dict[str, Any]:
+    lines = {name: values.round(4).tolist() for name, values in chart.lines.items()}
+    return vars(chart) | {"x": chart.x.round(4).tolist(), "lines": lines}
 
 
 def _most_confused(names: Sequence[str], matrix: Tensor) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from raytrain.data.labels.objects import Role
-from raytrain.data.samples import picture_size
+from raytrain.data.samples import picture_size, with_incidental_column
 from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, path_column
 from raytrain.storage import StoragePath
@@ -26,6 +26,8 @@ class Box(NamedTuple):
     label: str
     role: Role = Role.COUNTED
     difficulty: int = 0
+    area: float = 0.0
+    """Of the object's outline, where the labels state it. COCO's AP by size goes by it."""
 
 
 class BoxFormat(FolderFormat):
@@ -48,7 +50,9 @@ class BoxFormat(FolderFormat):
 
         with ThreadPoolExecutor(1 if root.is_local else _CONCURRENT_REQUESTS) as pool:
             frames, objects = zip(*pool.map(read, range(len(images))), strict=True)
-        return pa.table({"image": path_column(root, images), **object_columns(frames, objects)})
+        table = pa.table({"image": path_column(root, images), **object_columns(frames, objects)})
+        areas = [[box.area for box in boxes] for boxes in objects]
+        return with_incidental_column(table, "areas", pa.array(areas)) if any(map(any, areas)) else table
 
     def _checked(self, box: Box, frame: Frame) -> Box:
         left, top, right, bottom = box.corners

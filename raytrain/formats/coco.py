@@ -67,7 +67,8 @@ class Coco(BoxFormat):
                 except (KeyError, TypeError, ValueError):
                     raise InputError(f"{where}: expected a bbox of x, y, width and height, and iscrowd") from None
                 corners = [scale_x * x, scale_y * y, scale_x * (x + width), scale_y * (y + height)]
-                yield Box(where, corners, names[category_id], role)
+                area = stated if isinstance(stated := annotation.get("area"), int | float) else 0
+                yield Box(where, corners, names[category_id], role, area=scale_x * scale_y * area)
 
         return self.table(root, paths, boxes_of), {name: _as_int(number) for number, name in names.items()}
 

@@ -55,6 +55,7 @@ def open_step(
     if changed := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
         changes = some([f"{key} is {theirs.get(key)}, not {ours.get(key)}" for key in changed], separator="; ")
         raise InputError(f"{checkpoint.folder} is a checkpoint of another recipe than {run}: its {changes}")
+    checkpoint.state.metrics = checkpoint.state.metrics or run.metrics_at(step)  # a watcher may validate instead
     return Trained.of_checkpoint(checkpoint, overrides, tasks, trust_code)
 
 

@@ -16,6 +16,8 @@ _CHANGED_DEFAULTS = {
     ".data.hold_out": ("by_name", "shuffled"),
     ".data.stretch_masks": (None, True),
     ".max_boxes": (None, 100),
+    ".shown_score": (None, 0.4),
+    ".headline": ("ap", "ap50"),
     ".augment.flip": ("auto", 0.5),
 }
 _FILLED_IN_LATER = ("validation.mode", ".optimizer.weight_decay")
@@ -30,6 +32,8 @@ def added_since_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
             added[key.replace(".data.format", ".data.hold_out")] = "shuffled"
             if value == "mask_folder":
                 added[key.replace(".data.format", ".data.stretch_masks")] = True
+        if key.endswith(".shown_score"):  # every detector has it, whatever its type is called
+            added[key.removesuffix("shown_score") + "headline"] = "ap50"
         if key.startswith("tasks.") and key.endswith(".optimizer.type"):
             shared_type, shared_decay = stored["optimizer.type"], stored["optimizer.weight_decay"]
             inherited = WEIGHT_DECAYS[shared_type] if shared_decay is None else shared_decay

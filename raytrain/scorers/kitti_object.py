@@ -9,7 +9,9 @@ from raytrain.formats.kitti_object import BENCHMARK, TYPES, Line, Meanings, read
 from raytrain.recipe.fields import OneOrMore
 from raytrain.scorers.base import FileScorer, Say, by_name, subfolder
 from raytrain.storage import StoragePath
-from raytrain.tasks.detection.precision import Detections, detection_scores
+from raytrain.tasks.detection.kitti_ap import kitti_scores
+from raytrain.tasks.detection.matching import Detections
+from raytrain.tasks.detection.precision import CocoEvaluation
 
 
 class KittiObject(FileScorer):
@@ -35,9 +37,11 @@ class KittiObject(FileScorer):
             boxes = list(meanings.boxes(file))
             corners = np.array([box.corners for box in boxes]).reshape(-1, 4)
             attributes = np.array([(class_ids[box.label.lower()], box.role, box.difficulty) for box in boxes], int)
-            objects.append(Objects(corners, *attributes.reshape(-1, 3).T))
+            labels, roles, difficulties = attributes.reshape(-1, 3).T
+            objects.append(Objects(corners, labels, roles, difficulties, areas=np.zeros(len(boxes))))
         detections = [_detections(lines, class_ids) for lines in predicted]
-        return detection_scores(objects, detections, classes, True, self.rules == "current") | {"images": len(pairs)}
+        scores = CocoEvaluation(objects, detections, classes, None).scores()
+        return scores | kitti_scores(objects, detections, classes, self.rules == "current") | {"images": len(pairs)}
 
 
 def _detections(lines: Sequence[Line], class_ids: dict[str, int]) -> Detections:

@@ -33,7 +33,9 @@ _SCORING_KEYS = {
     "attributes": "tag_separator",
     "captioning": "replace short",
     "classification": "label_smoothing positive",
-    "detection": "fastbox.focus fastbox.biggest_box fastbox.weights fastbox.dont_care fastbox.rezoom_positive",
+    "detection": (
+        "headline fastbox.focus fastbox.biggest_box fastbox.weights fastbox.dont_care fastbox.rezoom_positive"
+    ),
     "embedding": "galleries rerank",
     "lanes": "background_weight existence_weight iou",
     "local_features": "rotation longest_side",

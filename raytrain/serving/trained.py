@@ -91,6 +91,9 @@ class Trained:
             raise InputError(f"the overrides leave no task of {origin}; keep one of {some(list(about['tasks']))}")
         for name, task in tasks.items():
             task.load_state_dict(about["tasks"][name])
+            scope = f"val/{name}/"
+            of_task = {key: value for key, value in about["metrics"].items() if key.startswith(scope)}
+            task.stored_metrics = {key.removeprefix(scope): value for key, value in of_task.items()}
         overridden = {name for name in tasks for key in flatten(changes) if f"{key}.".startswith(f"tasks.{name}.")}
         return cls(origin, recipe, tasks, weights, about["step"], about["metrics"], about["tasks"], overridden)
 

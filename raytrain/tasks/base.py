@@ -71,6 +71,16 @@ class Tally:
         return self._derived[compute]
 
 
+@dataclass(frozen=True)
+class Chart:
+    """Named lines over the same `x`."""
+
+    title: str
+    x_label: str
+    x: np.ndarray
+    lines: Mapping[str, np.ndarray]
+
+
 class Diagnostics:
     """What `check`, the report and `eval --out` show of a task beside its metrics."""
 
@@ -105,6 +115,10 @@ class Diagnostics:
         """Names, and a dense or sparse matrix of how often each (rows) was taken for each (columns)."""
         return None
 
+    def charts(self, tally: Tally) -> Iterator[Chart]:
+        """Curves for the report, such as precision against recall."""
+        return iter(())
+
     def files(self, tally: Tally, look: Look) -> Iterator[tuple[str, bytes]]:
         """What `eval --out` writes beside the preview, by name."""
         return iter(())
@@ -135,6 +149,8 @@ class Task:
     directions: Mapping[str, Direction | None] = {}
     """Whether each is better at its `max` or its `min`. It may be left out for the usual names, such as `accuracy` and
     `iou`, and for those that end in `loss` or `error`."""
+    stored_metrics: Mapping[str, float] = {}
+    """Of a trained model that was opened: what `metrics` returned at its last validation, if there was one."""
     compares_unlabelled = False
     """Whether `batch_losses` leaves out the samples of a shared input that `gathered[LABELLED]`, if present, marks as
     not labelled. `losses` need not: such samples get a stand-in target, and the engine drops their values."""

@@ -69,6 +69,9 @@ def _pictures(run: RunFolder, task: str, step: int) -> str:
     parts = [
         page.picture(f"{title}, at step {shown}", file.read()) for title, file in pictures.items() if file.is_file()
     ]
+    for chart in details.get("charts", ()):
+        lines = {name: list(zip(chart["x"], values, strict=True)) for name, values in chart["lines"].items()}
+        parts.append(page.chart(chart["title"], lines, chart["x_label"]))
     if details.get("worst"):
         worst = [[name, number(error)] for name, error in details["worst"]]
         tables.append(page.table(["the worst samples", "loss or error"], worst))

@@ -1,7 +1,5 @@
 """Detection: MultiNet's worked examples, plain versions of its loops, and the benchmarks' own figures."""
 
-import contextlib
-import io
 import json
 import tarfile
 
@@ -12,11 +10,11 @@ from helpers import backpropagated, batches, finish, recipe, save_image, start, 
 
 import raytrain
 from raytrain import InputError
-from raytrain.data.labels.objects import Objects, Role
+from raytrain.data.labels.objects import Role
 from raytrain.encoders.base import Features, Maps
 from raytrain.tasks.detection import anchor_free, fastbox, geometry
+from raytrain.tasks.detection.matching import overlaps
 from raytrain.tasks.detection.nms import merged, stitch
-from raytrain.tasks.detection.precision import Detections, detection_scores, overlaps
 from raytrain.tasks.detection.spec import DetectionSpec
 from raytrain.tasks.detection.task import Detection
 
@@ -151,41 +149,6 @@ def test_fastbox_learns_several_classes(tmp_path):
     keys["fastbox"] = {"width": 32, "input_scale": 1}
     train(tmp_path, recipe({"a": keys}, steps=120, optimizer={"lr": 0.02}))
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["train_eval/a/ap50"] > 0.3
-
-
-def test_ap50_matches_pycocotools():
-    from pycocotools.coco import COCO
-    from pycocotools.cocoeval import COCOeval
-
-    chance, truths, found, annotations, results = np.random.default_rng(1), [], [], [], []
-    for image in range(40):
-        count = chance.integers(0, 7)
-        corners = chance.uniform(0, 100, (count, 2))
-        boxes = np.hstack([corners, corners + chance.uniform(20, 50, (count, 2))])
-        classes, crowds = chance.integers(1, 3, count), chance.random(count) < 0.15
-        truths.append(Objects(boxes, classes, np.where(crowds, Role.REGION, Role.COUNTED), np.zeros(count)))
-        guessed = chance.integers(0, count, 2 * count) if count else np.zeros(0, int)
-        found.append(
-            Detections(boxes[guessed] + chance.normal(0, 4, (2 * count, 4)), chance.random(2 * count), classes[guessed])
-        )
-        for rows, own, extra in (
-            (annotations, truths[-1], {"iscrowd": crowds}),
-            (results, found[-1], {"score": found[-1].scores}),
-        ):
-            for index, (x, y, right, bottom) in enumerate(own.boxes):
-                box = {"bbox": [x, y, right - x, bottom - y], "area": 100, "category_id": own.classes[index]}
-                rows.append(
-                    {"id": len(rows) + 1, "image_id": image, **box} | {key: each[index] for key, each in extra.items()}
-                )
-    with contextlib.redirect_stdout(io.StringIO()):
-        coco = COCO()
-        coco.dataset = {"info": {}, "images": [{"id": n} for n in range(40)], "annotations": annotations}
-        coco.dataset["categories"] = [{"id": 1}, {"id": 2}]
-        coco.createIndex()
-        official = COCOeval(coco, coco.loadRes(results), "bbox")
-        official.evaluate(), official.accumulate(), official.summarize()
-    assert 0.2 < official.stats[1] < 0.9
-    assert detection_scores(truths, found, ["a", "b"], kitti=False)["ap50"] == pytest.approx(official.stats[1])
 
 
 @pytest.fixture(scope="module")

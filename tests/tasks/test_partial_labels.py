@@ -78,7 +78,9 @@ def test_finding_an_unlabelled_object_is_no_false_positive():
     scores = torch.tensor([[[0.6, 0, 0], [0, 0, 0.9]], [[0, 0, 0.6], [0.9, 0, 0]]])
     outputs = {"boxes": boxes, "scores": scores, "logits": scores, "cells": CELLS[:, :2]}
     batch = BOXES | {"true_boxes": BOXES["boxes"], "frame": torch.full((2, 2), 48), "difficulties": torch.zeros(2, 1)}
-    assert detection.metrics(detection.tally(outputs, batch)) == {"ap50": 1, "ap50/car": 1, "ap50/bike": 1}
+    batch["areas"] = torch.zeros(2, 1)
+    scores = detection.metrics(detection.tally(outputs, batch))
+    assert scores["ap50"] == scores["ap50/car"] == scores["ap50/bike"] == 1
 
     del batch[LABELLED_CLASSES]
     detection.spec.max_boxes = 2

@@ -55,8 +55,11 @@ def test_the_report_is_whole_and_users_text_stays_text(run, page):
     page.goto(url := Path(run.folder, "report.html").as_uri())
     assert ([asked for asked in requests if not asked.startswith("data:")], errors, page.title()) == ([url], [], "run")
     assert page.locator("script, b").count() == 0
-    assert page.locator(".confusion tr > th:first-child").all_text_contents()[1:] == CLASSES
-    counts = [int(cell) for cell in page.locator(".confusion td").all_text_contents()]
+    confused = [
+        table.locator("tr > th:first-child").all_text_contents()[1:] for table in page.locator(".confusion").all()
+    ]
+    assert confused == [CLASSES, [*CLASSES, "(nothing)"]]
+    counts = [int(cell) for cell in page.locator(".confusion").first.locator("td").all_text_contents()]
     assert (sum(counts), (counts[0] + counts[3]) / 6) == (6, pytest.approx(run.metrics["val/kind/accuracy"]))
     for text in ("share of the steps", "mining ratio", "worst validation", "bottleneck", "images/<b>", "ap50/mAP@0.5"):
         expect(page.get_by_text(text).first).to_be_visible()

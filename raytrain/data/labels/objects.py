@@ -29,3 +29,5 @@ class Objects:
     roles: np.ndarray
     difficulties: np.ndarray
     """The first of KITTI's `DIFFICULTIES` that counts the object; 3 for none."""
+    areas: np.ndarray
+    """Of their outlines, in pixels, or 0 where the labels state none."""

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from raytrain.tasks.detection.precision import Detections, overlaps
+from raytrain.tasks.detection.matching import Detections, overlaps
 from raytrain.tasks.detection.spec import DetectionSpec
 
 _PASSES = (
@@ -42,8 +42,12 @@ def merged(
         kept = batched_nms(torch.from_numpy(boxes), torch.from_numpy(scores), torch.from_numpy(classes), iou).numpy()
         reported = scores[kept]
     order = _highest(spec, reported, max_boxes)
-    in_frame = boxes[kept[order]] * (np.tile(frame[::-1], 2) / input_size)
-    return Detections(in_frame.astype(np.float32), reported[order], classes[kept[order]] + 1)
+    return Detections(in_frame(spec, boxes[kept[order]], frame), reported[order], classes[kept[order]] + 1)
+
+
+def in_frame(spec: DetectionSpec, boxes: np.ndarray, frame: tuple[int, int]) -> np.ndarray:
+    """From the model's pixels to those of the original image, in which boxes are scored and reported."""
+    return np.asarray(boxes * np.tile(np.divide(frame, spec.size)[::-1], 2), np.float32)
 
 
 def _highest(spec: DetectionSpec, scores: np.ndarray, count: int) -> np.ndarray:

@@ -1,168 +1,182 @@
-"""Average precision by COCO's and by KITTI's rules. It needs no torch, so that scoring a folder starts at once."""
+"""COCO's average precision, and what follows from its matches: curves, best thresholds and confusions.
 
+It needs no torch, so that scoring a file starts at once.
+"""
+
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from raytrain.data.labels.objects import DIFFICULTIES, MIN_HEIGHTS, Objects, Role
+from raytrain.data.labels.objects import Objects, Role
+from raytrain.tasks.detection import matching
+from raytrain.tasks.detection.matching import UNMATCHED, Detections, Pairs, selected
 
-_RECALL_POINTS = 41
+COCO_METRICS = ("ap", "ap50", "ap75", "ap_small", "ap_medium", "ap_large", "ar")
+COCO_MAX_DETECTIONS = 100
+RECALLS = np.linspace(0, 1, 101)
+_MIN_IOUS = np.linspace(0.5, 0.95, 10)
+_AT_50, _AT_75 = 0, 5
+_ANY_SIZE = (0, np.inf)
+_SIZES = {"small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
 
 
 @dataclass(frozen=True)
-class Detections:
-    boxes: np.ndarray
+class Curve:
+    """What the detections of a class achieve at one IoU, as the score threshold falls."""
+
     scores: np.ndarray
-    classes: np.ndarray
-    """From 1."""
+    """Descending, and without the detections that are neither right nor wrong."""
+    true_positives: np.ndarray
+    """Among the detections up to each."""
+    objects: int
+
+    def recall(self) -> float:
+        return float(self.true_positives.max(initial=0) / self.objects)
+
+    def precisions(self) -> np.ndarray:
+        """At each of `RECALLS`, the best precision with at least that recall."""
+        precisions = self.true_positives / np.arange(1, len(self.scores) + 1)
+        reaching = np.searchsorted(self.true_positives / self.objects, RECALLS)
+        return np.asarray(precision_envelope(np.append(precisions, 0))[reaching])
+
+    def average_precision(self) -> float:
+        return float(self.precisions().mean())
+
+    def above(self, thresholds: np.ndarray) -> dict[str, np.ndarray]:
+        """The precision, recall and F1 of the detections that score above each threshold."""
+        kept = np.searchsorted(-self.scores, -thresholds)
+        true = np.append(0, self.true_positives)[kept]
+        precision = np.where(kept > 0, true / kept.clip(min=1), 1)
+        return {"precision": precision, "recall": true / self.objects, "f1": 2 * true / (kept + self.objects)}
+
+    def best_threshold(self) -> float:
+        """The one with the highest F1, half-way between two scores. It is undefined if nothing is found."""
+        if not self.recall():
+            return np.nan
+        scores = np.append(0, np.unique(self.scores))
+        candidates = (scores[1:] + scores[:-1]) / 2
+        return float(candidates[self.above(candidates)["f1"].argmax()])
 
 
-@dataclass(frozen=True)
-class ClassOverlaps:
-    """One image's ground truth and detections of one class."""
+class CocoEvaluation:
+    """A detection in a region, or of a neighbouring kind of object, is neither right nor wrong.
 
-    ious: np.ndarray
-    """Truths x detections."""
-    counted: np.ndarray
-    difficulties: np.ndarray
-    scores: np.ndarray
-    heights: np.ndarray
-    in_region: np.ndarray
-    """The largest fraction of each detection that lies in one ignored region."""
-
-
-def overlaps(one: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each pair, the IoU, and the intersection as a fraction of the second box."""
-    sides = (np.minimum(one[:, None, 2:], other[:, 2:]) - np.maximum(one[:, None, :2], other[:, :2])).clip(min=0)
-    intersection = sides[..., 0] * sides[..., 1]
-    area, other_area = ((boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1]) for boxes in (one, other))
-    union = area[:, None] + other_area - intersection
-    return intersection / np.maximum(union, 1e-9), intersection / np.maximum(other_area, 1e-9)
-
-
-def detection_scores(
-    truths: Sequence[Objects], preds: Sequence[Detections], names: Sequence[str], kitti: bool, small_rule: bool = True
-) -> dict[str, float]:
-    """Means over the classes that have objects and, where there are several, each class's own metrics."""
-    by_class: dict[int, list[ClassOverlaps]] = {}
-    for truth, detections in zip(truths, preds, strict=True):
-        for label in {*truth.classes.tolist(), *detections.classes.tolist()} - {0}:
-            by_class.setdefault(label, []).append(_class_overlaps(truth, detections, label))
-    metrics = {}
-    for label, images in sorted(by_class.items()):
-        if any(image.counted.any() for image in images):
-            name = names[label - 1]
-            metrics[name] = {"ap50": coco_precision(images, 0.5)}
-            if kitti:
-                metrics[name] |= _kitti_metrics(images, 0.7 if name.lower() == "car" else 0.5, small_rule)
-    means = {}
-    for metric in metric_names(kitti):
-        values = [scores[metric] for scores in metrics.values() if metric in scores]
-        means[metric] = float(np.mean(values)) if values else float("nan")
-    per_class = {f"{metric}/{name}": value for name, scores in metrics.items() for metric, value in scores.items()}
-    return means | (per_class if len(metrics) > 1 else {})
-
-
-def metric_names(kitti: bool) -> tuple[str, ...]:
-    return ("ap50", *(f"ap{points}_{level}" for points in (40, 11, 41) for level in DIFFICULTIES if kitti))
-
-
-def _class_overlaps(truth: Objects, detections: Detections, label: int) -> ClassOverlaps:
-    is_truth = np.isin(truth.roles, (Role.COUNTED, Role.NEIGHBOUR)) & (truth.classes == label)
-    regions = (truth.roles == Role.REGION) & ((truth.classes == 0) | (truth.classes == label))
-    of_class = detections.classes == label
-    boxes, scores = detections.boxes[of_class].astype(float), detections.scores[of_class]
-    ious, covered = overlaps(truth.boxes.astype(float), boxes)
-    counted, heights = truth.roles[is_truth] == Role.COUNTED, boxes[:, 3] - boxes[:, 1]
-    in_region = covered[regions].max(0, initial=0)
-    return ClassOverlaps(ious[is_truth], counted, truth.difficulties[is_truth], scores, heights, in_region)
-
-
-def coco_precision(images: Sequence[ClassOverlaps], min_iou: float) -> float:
-    """The mean over 101 recalls. In order of score, each detection takes the free truth that it overlaps most."""
-    scores, hits = [], []
-    for image in images:
-        is_hit, ious = np.zeros(len(image.scores), bool), image.ious.copy()
-        is_ignored = image.in_region >= min_iou
-        close = np.flatnonzero((ious >= min_iou).any(0))
-        for detection in close[np.argsort(-image.scores[close], kind="stable")]:
-            fits = ious[:, detection] >= min_iou
-            if fits.any():
-                truth = ((ious[:, detection] + image.counted) * fits).argmax()
-                is_hit[detection], is_ignored[detection] = image.counted[truth], not image.counted[truth]
-                ious[truth] = 0
-        scores.append(image.scores[~is_ignored])
-        hits.append(is_hit[~is_ignored])
-    true_positives = np.concatenate(hits)[np.argsort(-np.concatenate(scores), kind="stable")].cumsum()
-    precisions = _precision_envelope(np.append(true_positives / np.arange(1, len(true_positives) + 1), 0))
-    recalls = true_positives / sum(image.counted.sum() for image in images)
-    return float(precisions[np.searchsorted(recalls, np.linspace(0, 1, 101))].mean())
-
-
-def _kitti_metrics(images: Sequence[ClassOverlaps], min_iou: float, small_rule: bool) -> dict[str, float]:
-    metrics: dict[str, float] = {}
-    for level, name in enumerate(DIFFICULTIES):
-        precisions = _kitti_curve(images, min_iou, level, MIN_HEIGHTS[level] if small_rule else -np.inf)
-        if precisions is not None:
-            parts = {40: precisions[1:], 11: precisions[::4], 41: precisions}
-            metrics |= {f"ap{points}_{name}": float(part.mean()) for points, part in parts.items()}
-    return metrics
-
-
-def _kitti_curve(images: Sequence[ClassOverlaps], min_iou: float, level: int, min_height: float) -> np.ndarray | None:
-    """The precisions at 41 recalls.
-
-    The rules match anew at each threshold. An image's matching changes only at the scores of its detections that fit
-    a truth, so it is matched once at each of those, and the changes are added up over the images.
+    `max_detections` is how many of an image's detections of one class count, or None for all.
     """
-    total, matched_scores, changes = 0, [], []
-    for image in images:
-        valid = (image.counted & (image.difficulties <= level)).tolist()
-        is_small = np.trunc(image.heights) < min_height
-        total += sum(valid)
-        may_be_false = ~is_small & (image.in_region <= min_iou)
-        changes += [(score, 0, 1) for score in image.scores[may_be_false].tolist()]
-        scores, small = image.scores.tolist(), is_small.tolist()
-        fitting = [{int(index): row[index] for index in np.flatnonzero(row > min_iou)} for row in image.ious]
-        by_score = _match([sorted(ious, key=lambda index: -scores[index]) for ious in fitting])
-        matched_scores += [scores[index] for index, truth in by_score.items() if valid[truth] and not small[index]]
-        by_iou = [sorted(ious, key=lambda index: 0 if small[index] else -ious[index]) for ious in fitting]
-        previous = (0, 0)
-        for score in sorted({scores[index] for ious in fitting for index in ious}, reverse=True):
-            pairs = _match([[index for index in ious if scores[index] >= score] for ious in by_iou])
-            true = sum(valid[truth] and not small[index] for index, truth in pairs.items())
-            excused = int(may_be_false[list(pairs)].sum())
-            changes.append((score, true - previous[0], previous[1] - excused))
-            previous = (true, excused)
-    if not total:
-        return None
-    precisions, table = np.zeros(_RECALL_POINTS), np.array(changes).reshape(-1, 3)
-    for point, threshold in enumerate(_thresholds(sorted(matched_scores, reverse=True), total)[:_RECALL_POINTS]):
-        true, false = table[table[:, 0] >= threshold, 1:].sum(0)
-        precisions[point] = true / max(1, true + false)
-    return _precision_envelope(precisions)
+
+    def __init__(
+        self, truths: Sequence[Objects], found: Sequence[Detections], names: Sequence[str], max_detections: int | None
+    ) -> None:
+        found = [_best_first(detections, max_detections) for detections in found]
+        self.names, self._truth, self._found = names, matching.joined(truths), matching.joined(found)
+        pairs = matching.overlapping_pairs(truths, found, _MIN_IOUS[_AT_50])
+        is_scored = np.isin(self._truth.roles, (Role.COUNTED, Role.NEIGHBOUR, Role.REGION))
+        self._pairs = selected(pairs, is_scored[pairs.truths])
+        true_classes = self._truth.classes[self._pairs.truths]
+        self._is_same_class = (true_classes == self._found.classes[self._pairs.detections]) | (true_classes == 0)
+
+    @functools.cached_property
+    def curves(self) -> dict[str, Curve]:
+        """At IoU 0.5, of the classes that have objects."""
+        return {name: by_iou[_AT_50] for name, by_iou in self._curves(_ANY_SIZE, _MIN_IOUS[:1]).items()}
+
+    def scores(self) -> dict[str, float]:
+        """`COCO_METRICS`, as means over the classes that have objects. If those are several, also each one's AP."""
+        curves = self._curves(_ANY_SIZE, _MIN_IOUS)
+        aps = _average_precisions(curves)
+        scores = {"ap": mean_of(aps), "ap50": mean_of(aps[:, _AT_50]), "ap75": mean_of(aps[:, _AT_75])}
+        for size, areas in _SIZES.items():
+            scores[f"ap_{size}"] = mean_of(_average_precisions(self._curves(areas, _MIN_IOUS)))
+        scores["ar"] = mean_of([curve.recall() for by_iou in curves.values() for curve in by_iou])
+        if len(curves) > 1:
+            scores |= {f"ap/{name}": mean_of(by_iou) for name, by_iou in zip(curves, aps, strict=True)}
+            scores |= {f"ap50/{name}": float(by_iou[_AT_50]) for name, by_iou in zip(curves, aps, strict=True)}
+        return scores
+
+    def best_thresholds(self) -> dict[str, float]:
+        """Of the classes of which something was found."""
+        thresholds = {name: curve.best_threshold() for name, curve in self.curves.items()}
+        return {name: threshold for name, threshold in thresholds.items() if not np.isnan(threshold)}
+
+    def confusion(self, thresholds: Sequence[float]) -> np.ndarray:
+        """True classes (rows) against detected ones, at IoU 0.5 and above each class's threshold. The last row holds
+        the detections of nothing, and the last column the objects that were missed."""
+        is_kept = self._found.scores > np.array(thresholds)[self._found.classes - 1]
+        is_counted, pairs = self._truth.roles == Role.COUNTED, self._pairs
+        matches = self._matches(selected(pairs, self._is_same_class & is_kept[pairs.detections]), is_counted)[:, 0]
+        # What is left over may be matched across classes.
+        is_missed = is_counted & ~np.isin(np.arange(len(is_counted)), matches)
+        is_left = is_kept & (matches == UNMATCHED)
+        mistaken = self._matches(selected(pairs, is_left[pairs.detections] & is_missed[pairs.truths]), is_counted)
+        matches = np.where(is_left, mistaken[:, 0], matches)
+
+        nothing = len(self.names)
+        counts = np.zeros((nothing + 1, nothing + 1), int)
+        is_judged = is_kept & np.append(is_counted, True)[matches]
+        true_rows = np.append(self._truth.classes - 1, nothing)[matches]
+        np.add.at(counts, (true_rows[is_judged], self._found.classes[is_judged] - 1), 1)
+        objects = np.bincount(self._truth.classes[is_counted] - 1, minlength=nothing)
+        counts[:nothing, nothing] = objects - counts[:nothing].sum(1)
+        return counts
+
+    def _matches(self, pairs: Pairs, is_counted: np.ndarray, min_ious: np.ndarray = _MIN_IOUS[:1]) -> np.ndarray:
+        roles = self._truth.roles
+        priorities = 2 * is_counted + (roles == Role.NEIGHBOUR)
+        return matching.greedy_matches(pairs, min_ious, priorities, roles == Role.REGION, len(self._found.scores))
+
+    def _curves(self, areas: tuple[float, float], min_ious: np.ndarray) -> dict[str, list[Curve]]:
+        """By class and IoU. Objects of other sizes are ignored, and so are unmatched detections of other sizes."""
+        truth, found = self._truth, self._found
+        true_areas = np.where(truth.areas > 0, truth.areas, matching.box_areas(truth.boxes.astype(float)))
+        is_counted = (truth.roles == Role.COUNTED) & _is_within(true_areas, areas)
+        matches = self._matches(selected(self._pairs, self._is_same_class), is_counted, min_ious)
+        is_true = np.append(is_counted, False)[matches]
+        is_false = (matches == UNMATCHED) & _is_within(matching.box_areas(found.boxes.astype(float)), areas)[:, None]
+
+        curves = {}
+        for label, objects in zip(*np.unique(truth.classes[is_counted], return_counts=True), strict=True):
+            ranked = self._ranked_by_class[label - 1]
+            judged = [ranked[is_judged] for is_judged in (is_true[ranked] | is_false[ranked]).T]
+            curves[self.names[label - 1]] = [
+                Curve(found.scores[kept].astype(float), is_true[kept, level].cumsum(), int(objects))
+                for level, kept in enumerate(judged)
+            ]
+        return curves
+
+    @functools.cached_property
+    def _ranked_by_class(self) -> list[np.ndarray]:
+        order = np.lexsort((-self._found.scores, self._found.classes))
+        return np.split(order, np.searchsorted(self._found.classes[order], np.arange(2, len(self.names) + 1)))
 
 
-def _match(preferences: Sequence[Sequence[int]]) -> dict[int, int]:
-    """Greedy matching: each truth takes the first free one of its detections. Returns the truth of each taken one."""
-    taken: dict[int, int] = {}
-    for truth, candidates in enumerate(preferences):
-        free = next((index for index in candidates if index not in taken), None)
-        if free is not None:
-            taken[free] = truth
-    return taken
+def most_of_one_class(truths: Sequence[Objects]) -> int:
+    """In any one image. COCO's limit on detections suits only data in which these are fewer."""
+    return max(int(np.bincount(truth.classes[truth.roles == Role.COUNTED], minlength=1).max()) for truth in truths)
 
 
-def _thresholds(scores: Sequence[float], total: int) -> list[float]:
-    """The scores whose recalls are nearest to 0, 1/40, 2/40 and so on."""
-    chosen, recall = [], 0.0
-    for index, score in enumerate(scores):
-        if index == len(scores) - 1 or (index + 2) / total - recall >= recall - (index + 1) / total:
-            chosen.append(score)
-            recall += 1 / (_RECALL_POINTS - 1)
-    return chosen
+def mean_of(values: Sequence[float] | np.ndarray) -> float:
+    """Of those that are defined."""
+    defined = np.asarray(values)[~np.isnan(values)]
+    return float(defined.mean()) if defined.size else np.nan
 
 
-def _precision_envelope(values: np.ndarray) -> np.ndarray:
+def precision_envelope(values: np.ndarray) -> np.ndarray:
     return np.maximum.accumulate(values[::-1])[::-1]
+
+
+def _best_first(detections: Detections, max_per_class: int | None) -> Detections:
+    ranked = selected(detections, np.argsort(-detections.scores, kind="stable"))
+    is_within_limit = matching.ranks_within(ranked.classes) < (max_per_class or np.inf)
+    return selected(ranked, is_within_limit & (ranked.classes > 0))
+
+
+def _average_precisions(curves: dict[str, list[Curve]]) -> np.ndarray:
+    """Classes x IoUs."""
+    aps = [curve.average_precision() for by_iou in curves.values() for curve in by_iou]
+    return np.array(aps).reshape(-1, len(_MIN_IOUS))
+
+
+def _is_within(values: np.ndarray, limits: tuple[float, float]) -> np.ndarray:
+    return (limits[0] <= values) & (values <= limits[1])

@@ -1,3 +1,4 @@
+import statistics
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -8,6 +9,10 @@ from raytrain.storage import StoragePath
 from raytrain.tasks import drawing
 from raytrain.tasks.detection.nms import merged
 from raytrain.tasks.reporting import Collected, Prediction, Reporter, nested, write_json_list
+
+THRESHOLD = "threshold/{}"
+"""The metric that holds a class's best threshold."""
+_THRESHOLD_WITHOUT_VALIDATION = 0.4
 
 
 class BoxReporter(Reporter):
@@ -44,11 +49,23 @@ class BoxReporter(Reporter):
             for label, (x1, y1, x2, y2), score in _objects(row):
                 yield image | {"category_id": ids[label], "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
 
+    def thresholds(self, best: Mapping[str, float]) -> dict[str, float]:
+        """Above which score each class is shown. One that validation has no `best` for gets the others' median."""
+        if self.spec.shown_score is not None:
+            return dict.fromkeys(self.classes, self.spec.shown_score)
+        usual = statistics.median(best.values()) if best else _THRESHOLD_WITHOUT_VALIDATION
+        return {name: best.get(name, usual) for name in self.classes}
+
     def draw(self, image: Image.Image, prediction: Prediction) -> Image.Image:
+        stored = {name: self.task.stored_metrics.get(THRESHOLD.format(name)) for name in self.classes}
+        return self.draw_with(image, prediction, {name: value for name, value in stored.items() if value is not None})
+
+    def draw_with(self, image: Image.Image, prediction: Prediction, best: Mapping[str, float]) -> Image.Image:
+        thresholds = self.thresholds(best)
         objects = [
             (self.classes.index(label), box, f"{label} {score:.2f}")
             for label, box, score in _objects(prediction)
-            if score > self.spec.shown_score
+            if score > thresholds[label]
         ]
         return drawing.outlined(image, objects)
 

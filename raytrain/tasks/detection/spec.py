@@ -59,5 +59,8 @@ class DetectionSpec(TaskSpec):
     max_boxes: Annotated[Count, Field(le=5000)] | None = None
     """The maximum detections per image. By default 100, or twice the objects of the most crowded image if that is
     more; and every box that scores above 0.25 is then kept."""
-    shown_score: Fraction = 0.4
-    """Previews and overlays show the boxes above this score."""
+    shown_score: Fraction | None = None
+    """Previews and overlays show the boxes above this score. By default each class has the threshold that gave its
+    best F1 in validation."""
+    headline: Literal["ap", "ap50"] = "ap"
+    """The metric that stands for the task in `val/score`, and so chooses the checkpoint."""

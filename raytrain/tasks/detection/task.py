@@ -11,32 +11,23 @@ from torch import Tensor, nn
 from raytrain.data.batch import Batch
 from raytrain.data.labels.objects import Objects, Role
 from raytrain.data.parts import MergedDataset
-from raytrain.data.samples import Dataset, array_of
-from raytrain.data.split import Split
+from raytrain.data.samples import Dataset, array_of, with_incidental_column
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.tasks import drawing, tables
-from raytrain.tasks.base import Diagnostics, Look, Outputs, Tally, Task, declared
+from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
 from raytrain.tasks.detection import anchor_free, fastbox, geometry, precision
+from raytrain.tasks.detection.diagnostics import BoxDiagnostics
+from raytrain.tasks.detection.kitti_ap import KITTI_METRICS, kitti_scores
+from raytrain.tasks.detection.matching import Detections
 from raytrain.tasks.detection.nms import box_limit, merged
-from raytrain.tasks.detection.reporter import BoxReporter
+from raytrain.tasks.detection.reporter import THRESHOLD, BoxReporter
 from raytrain.tasks.detection.spec import DetectionSpec
 from raytrain.tasks.partial_labels import LABELLED_CLASSES, labelled_classes
 
 _HEADS = {"pyramid": anchor_free, "fastbox": fastbox}
 _MIN_SHARE_IN_VIEW = 0.3
-_TRUTH = ("true_boxes", "classes", "roles", "difficulties")
-
-
-class BoxDiagnostics(Diagnostics):
-    def class_counts(self, split: Split) -> dict[str, int]:
-        classes, roles = (pc.list_flatten(split.table[name]).to_numpy() for name in ("classes", "roles"))
-        return tables.counted(classes[roles == Role.COUNTED] - 1, self.classes)
-
-    def empty_rows(self, split: Split) -> np.ndarray:
-        roles = split.table["roles"].combine_chunks()
-        rows = pc.list_parent_indices(roles).to_numpy()[roles.flatten().to_numpy() == Role.COUNTED]
-        return np.asarray(np.bincount(rows, minlength=len(split)) == 0)
+_TRUTH = ("true_boxes", "classes", "roles", "difficulties", "areas")
 
 
 class Detection(Task):
@@ -55,7 +46,8 @@ class Detection(Task):
     def __init__(self, spec: DetectionSpec) -> None:
         super().__init__(spec)
         self._is_kitti = spec.data.format == "kitti_object"
-        self.metric_names = precision.metric_names(self._is_kitti)
+        names = (spec.headline, *precision.COCO_METRICS, *KITTI_METRICS * self._is_kitti)
+        self.metric_names = tuple(dict.fromkeys(names))
         self.directions = declared(self.metric_names)
         self.most_objects = 0
         """In one image, of all the tables that were built: so a fuller dataset can be scored too."""
@@ -90,8 +82,11 @@ class Detection(Task):
                 found = pc.list_flatten(dataset.rows_of(index, samples)["labels"])
                 tables.refuse_unknown(found.unique().to_pylist(), ["", *classes])
             columns |= labelled_classes(samples, self.classes, by_part)
+        if training:
+            return pa.table(columns)
         scored = {"true_boxes": boxes, "frame": samples["frame"], "difficulties": samples["difficulties"]}
-        return pa.table(columns if training else columns | scored)
+        areas = pa.ListArray.from_arrays(ends, _stated_areas(samples))
+        return with_incidental_column(pa.table(columns | scored), "areas", areas)
 
     def augmented(self, batch: Batch) -> Batch:
         """Cut the boxes to the image. One that is mostly gone becomes a region to ignore."""
@@ -134,18 +129,40 @@ class Detection(Task):
         return Tally(rows={"found": torch.from_numpy(found), "loss": torch.as_tensor(loss), **truth})
 
     def metrics(self, tally: Tally) -> dict[str, float]:
-        truths = [Objects(*columns) for columns in zip(*(tally.rows[name].numpy() for name in _TRUTH), strict=True)]
-        by_image = tally.rows["found"].numpy()
-        found = [precision.Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(int)) for rows in by_image]
-        return precision.detection_scores(truths, found, self.classes, self._is_kitti)
+        evaluation = tally.derived(self.evaluation)
+        kitti = kitti_scores(*tally.derived(_by_image), self.classes) if self._is_kitti else {}
+        thresholds = {THRESHOLD.format(name): value for name, value in evaluation.best_thresholds().items()}
+        return evaluation.scores() | kitti | thresholds
+
+    def evaluation(self, tally: Tally) -> precision.CocoEvaluation:
+        """COCO's limit on detections holds, unless the recipe has its own, or the objects themselves exceed it."""
+        (truths, found), limit = tally.derived(_by_image), precision.COCO_MAX_DETECTIONS
+        counts_all = self.spec.max_boxes or precision.most_of_one_class(truths) > limit
+        return precision.CocoEvaluation(truths, found, self.classes, None if counts_all else limit)
 
     def preview(self, tally: Tally, look: Look) -> Image.Image:
         batch, outputs = look(tally.shown(6))
         reporter, outputs, tiles = BoxReporter(self), self._as_served(outputs), []
+        best = tally.derived(self.evaluation).best_thresholds()
         for index, pixels in enumerate(batch["image"].numpy()):
             objects = zip(*(batch[name][index].tolist() for name in ("classes", "boxes", "roles")), strict=True)
             truth = [(-1 if role == Role.REGION else label - 1, box, "") for label, box, role in objects if role]
             found = reporter.prediction({name: outputs[name][index].numpy() for name in outputs}, self.spec.size)
             tiles.append(drawing.tile(np.asarray(drawing.outlined(Image.fromarray(pixels), truth)), "truth"))
-            tiles.append(drawing.tile(np.asarray(reporter.draw(Image.fromarray(pixels), found)), "prediction"))
+            drawn = reporter.draw_with(Image.fromarray(pixels), found, best)
+            tiles.append(drawing.tile(np.asarray(drawn), "prediction"))
         return drawing.sheet(tiles, 4)
+
+
+def _stated_areas(samples: pa.Table) -> np.ndarray:
+    """Of all objects, with 0 for those of a dataset that states none."""
+    counts = pc.list_value_length(samples["boxes"]).to_numpy()
+    areas = np.zeros(counts.sum())
+    if "areas" in samples.column_names:
+        areas[samples["areas"].is_valid().to_numpy().repeat(counts)] = pc.list_flatten(samples["areas"]).to_numpy()
+    return areas
+
+
+def _by_image(tally: Tally) -> tuple[list[Objects], list[Detections]]:
+    truths = [Objects(*columns) for columns in zip(*(tally.rows[name].numpy() for name in _TRUTH), strict=True)]
+    return truths, [Detections(rows[:, :4], rows[:, 4], rows[:, 5].astype(int)) for rows in tally.rows["found"].numpy()]
