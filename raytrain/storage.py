@@ -133,6 +133,11 @@ class StoragePath:
             refuse_larger(os.fstat(file.fileno()).st_size if self.is_local else file.size(), most_bytes)
             return bytes(file.read())
 
+    def peek(self, count: int) -> bytes:
+        """The first bytes, to tell what a file is. `logging_reads` does not count that."""
+        with open(self.path, "rb") if self.is_local else self._store.open(self.path) as file:
+            return bytes(file.read(count))
+
     def read_if_there(self, start: int = 0) -> bytes:
         try:
             return self.read(start)

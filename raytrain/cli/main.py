@@ -1,6 +1,8 @@
 """Each command is one call into the Python API."""
 
 import json
+import os
+import re
 import sys
 from typing import Annotated, Any
 
@@ -60,12 +62,19 @@ Address = Annotated[str | None, typer.Option(help="A Ray cluster to join. Defaul
 
 @app.command()
 def init(
-    folders: Annotated[list[str], typer.Argument(help="Datasets, each in a layout that `list formats` shows.")],
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="DATA... [KEY=VALUE]...",
+            help="Folders, each in a layout that `list formats` shows; then keys, such as steps=500 or data.val=test.",
+        ),
+    ],
     out: Annotated[str, typer.Option(help="The recipe to write.")] = "recipe.yaml",
     type: Annotated[str | None, typer.Option(help="The task type. Default: the usual one of each layout.")] = None,
 ) -> None:
-    """Write a first recipe for your data, with a task for each folder."""
-    raytrain.init(folders, out=out, type=type)
+    """Write a first recipe for your data, with a task for each kind of label in each folder."""
+    overrides = [word for word in arguments if re.match(r"[\w.-]+=", word) and not os.path.isdir(word)]
+    raytrain.init([word for word in arguments if word not in overrides], overrides, out=out, type=type)
 
 
 @app.command()

@@ -11,7 +11,7 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -50,6 +50,16 @@ class Dataset:
     """Errors about keys that do not fit these files. They stop training, but a trained model may be scored here."""
     notes: Sequence[str] = ()
     """What the format settled by itself and the user should hear, such as how many boxes it cut."""
+    files_read: Set[str] = frozenset()
+    """The paths of the files that the format opened. They are noted as it reads."""
+
+
+def sample_count(table: pa.Table | None) -> int:
+    """Of a format's table, as a user counts them: images or videos, and not the clips or patches that are drawn."""
+    if table is None:
+        return 0
+    has_patches_of_photos = "keypoint" in table.column_names and not (table["cell"].to_numpy() >= 0).any()
+    return len(table["image"].unique()) if has_patches_of_photos else len(table)
 
 
 def array_column(values: np.ndarray) -> pa.Array:

@@ -47,6 +47,10 @@ class Format(DataSpec):
     def read(self) -> Dataset:
         raise NotImplementedError
 
+    def survey(self) -> Dataset:
+        """For `init`, which counts and measures the samples. A format that is slow to read may give only `image`."""
+        return self.read()
+
     def refuse_unreadable(self, faults: Sequence[str], readable: Sequence[object]) -> None:
         """For a format that `opens_files`."""
         if not (self.skip_unreadable and readable):

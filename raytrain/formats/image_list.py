@@ -1,16 +1,27 @@
-"""Text files with one `path label` per line. Paths are relative to the list's folder."""
+"""A class for each image, in `path label` lines or in a table with a header, such as Kaggle's and Roboflow's."""
 
-from raytrain.data.samples import Dataset
-from raytrain.formats.base import FolderFormat
-from raytrain.formats.list_file import read_list
+from collections.abc import Sequence
 
-_LIST_SUFFIXES = (".txt", ".csv", ".tsv")
+import pyarrow as pa
+
+from raytrain.data.labels.attributes import PLACE
+from raytrain.formats.label_column import class_labels
+from raytrain.formats.label_tables import LabelTables
+from raytrain.formats.list_file import is_plain_list
+from raytrain.formats.table_file import TABLE_SUFFIXES, read_cells
+from raytrain.storage import StoragePath
 
 
-class ImageList(FolderFormat):
-    def read(self) -> Dataset:
-        root = self.folder()
-        train, val = self.splits(root, _LIST_SUFFIXES)
-        if train is None:
-            raise self.wrong_layout("train.txt, or the list's name under the key train")
-        return Dataset(root, read_list(root, train, "label"), val and read_list(root, val, "label"))
+class ImageList(LabelTables):
+    suffixes = (".txt", *TABLE_SUFFIXES)
+    expected = "train.txt, train.csv or another table that names the images"
+    passing_columns = (*LabelTables.passing_columns, PLACE)
+
+    label_column: str | None = None
+    """By default `label`, `class` or the like, the only other column, or a column of 0 and 1 for each class."""
+
+    def rows(self, root: StoragePath, file: StoragePath) -> tuple[pa.Table, Sequence[str]]:
+        if not (self.image_column or self.label_column) and is_plain_list(file):
+            return self.listed_rows(root, file, "label"), ()
+        cells = read_cells(file, self.image_column)
+        return self.labelled_rows(root, file, cells, {"label": class_labels(file, cells, self.label_column)})

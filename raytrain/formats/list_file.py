@@ -9,6 +9,8 @@ import pyarrow.csv
 
 from raytrain.errors import InputError
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, csv_fields, text_column
+from raytrain.formats.inventory import head_of
+from raytrain.formats.table_file import TYPED_SUFFIXES
 from raytrain.host import on_all_cores
 from raytrain.storage import MAX_TEXT_BYTES, StoragePath, refuse_larger
 
@@ -47,6 +49,29 @@ def read_list(root: StoragePath, file: StoragePath, second: str) -> pa.Table:
     if not sum(map(len, tables)):
         raise InputError(f"{file} lists no images; write one `image {second}` per line")
     return pa.concat_tables(tables).combine_chunks()  # so that splitting it makes one copy, and not two
+
+
+def has_header(file: StoragePath) -> bool:
+    first_lines = _first_lines(file)[:1]
+    return _is_typed(file) or not any(re.search(rf"(?i)(?:{ANY_IMAGE_SUFFIX})\b", line) for line in first_lines)
+
+
+def is_plain_list(file: StoragePath) -> bool:
+    """Whether it is for `read_list`. Otherwise a header must say what its columns are."""
+    if _is_typed(file):
+        return False
+    if not has_header(file) or len(lines := _first_lines(file)) < 2:
+        return True
+    headings, parts = re.split(r"\s*[,;\t|]\s*", lines[0].rstrip(",;|")), re.match(_PATH_AND_REST, lines[1])
+    return len(headings) <= 2 and all(headings) and bool(parts and _single_field(parts["rest"]))
+
+
+def _is_typed(file: StoragePath) -> bool:
+    return file.name.lower().endswith(TYPED_SUFFIXES)
+
+
+def _first_lines(file: StoragePath) -> list[str]:
+    return [line for line in map(str.strip, head_of(file).splitlines()) if not re.match(_BLANK_OR_COMMENT, line)]
 
 
 def _lines(file: StoragePath) -> list[pa.Array]:

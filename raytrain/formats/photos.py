@@ -1,17 +1,20 @@
 """A plain folder of photos. SIFT finds points in each, and random homographies and lighting give further views."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
+import pyarrow as pa
 from pydantic import Field
 
 from raytrain.data.labels import keypoints
 from raytrain.data.labels.keypoints import REACH, UNLIT
 from raytrain.data.samples import Dataset
-from raytrain.formats.base import each_readable, files_in
+from raytrain.formats.base import each_readable, files_in, path_column
 from raytrain.formats.keypoints import KeypointFormat, Sightings, keypoint_table, with_background
 from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Section
+from raytrain.storage import StoragePath
 
 
 class Views(Section):
@@ -63,13 +66,22 @@ class Views(Section):
 
 
 class Photos(Views, KeypointFormat):
-    def read(self) -> Dataset:
+    def survey(self) -> Dataset:
         root = self.folder()
+        train, val = (pa.table({"image": path_column(root, paths)}) for paths in self._paths(root))
+        return Dataset(root, train, val or None)
+
+    def _paths(self, root: StoragePath) -> tuple[Sequence[str], Sequence[str]]:
         train, val = self.splits(root)
         val_paths = files_in(val) if val else []
         paths = [path for path in files_in(train or root) if not (val and path.startswith(f"{val.path}/"))]
-        if not paths:
+        if not (kept := self.without_excluded(root, paths)):
             raise self.wrong_layout("photos")
+        return kept, self.without_excluded(root, val_paths)
+
+    def read(self) -> Dataset:
+        root = self.folder()
+        paths, val_paths = self._paths(root)
         files, unreadable = [root.at(path) for path in (*paths, *val_paths)], list[str]()
 
         def read(number: int) -> list[Sightings]:

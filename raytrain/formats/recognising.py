@@ -1,34 +1,55 @@
-"""Tells a folder's layout from the names of its files, and how large its pictures are."""
+"""Tells a folder's layouts from its files' names and, where those leave a doubt, their content."""
 
-import contextlib
-import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from raytrain.data import samples
-from raytrain.data.decoders import UNREADABLE, upright_size
-from raytrain.data.media import video
-from raytrain.data.samples import Dataset
-from raytrain.errors import InputError
-from raytrain.formats.base import ANY_IMAGE_SUFFIX, child, files_in
-from raytrain.formats.finding.folder_names import TRAIN_NAMES
-from raytrain.formats.table import TABLE_SUFFIXES
-from raytrain.formats.table_file import first_rows
+from raytrain.errors import InputError, some
+from raytrain.formats.base import ANY_IMAGE_SUFFIX, IMAGE_SUFFIXES, stem
+from raytrain.formats.finding.folder_names import IMAGE_WORDS, split_in, split_of
+from raytrain.formats.inventory import Inventory, is_irrelevant
+from raytrain.formats.table_file import TABLE_SUFFIXES
 from raytrain.formats.videos import MEDIA_SUFFIXES
-from raytrain.storage import StoragePath
 
-_IMAGE, _VIDEO = f"({ANY_IMAGE_SUFFIX})", f"({'|'.join(map(re.escape, MEDIA_SUFFIXES))})"
+_IMAGE = f"({ANY_IMAGE_SUFFIX})"
 _LIST = r"train(ing)?\.(txt|csv|tsv)"
-_FRACTION_OR_TAGS = re.compile(r"-?\d+[.,]0*[1-9]\d*|.+\|.+")
-_SAMPLED = 25
-_SIDE_BY_SIDE = ("segmentation", "detection", "attributes")
 _ANYWHERE = "(.*/)?"
+_PARTS_OF_LAYOUTS = ("annotations", "data_road")
+_SIDE_BY_SIDE = ("segmentation", "detection", "attributes", "classification", "captioning")
+Evidence = str | Callable[[Inventory], object]
+"""A pattern that some path must match, from the root and in lower case, or any other test of the files."""
 _PAIRED_FOLDERS = ("images?|imgs?", "masks?|labels|annotations")
 
-# A format, the task type that it is mostly for, and the paths that must all occur. The first that fits wins.
-_SIGNATURES = (
+
+class Layout(NamedTuple):
+    format: str
+    type: str
+
+
+def _is_mostly_videos(files: Inventory) -> bool:
+    """A picture beside a video of its name is a thumbnail, unless it is a phone's photo with its moving part."""
+    videos = {stem(path) for path in files.paths if path.lower().endswith(MEDIA_SUFFIXES)}
+    if not videos:
+        return False
+    images = [path for path in files.pictures if path.lower().endswith(IMAGE_SUFFIXES)]
+    videos -= {stem(path) for path in images if path.lower().endswith(".heic")}
+    return len(videos) >= sum(stem(path) not in videos for path in images)
+
+
+def _has_class_folders(files: Inventory) -> bool:
+    """Any but those of splits and of images."""
+    folders = {files.root.relative(path).rpartition("/")[0] for path in files.pictures}
+    names = {name for folder in folders for name in folder.split("/") if name}
+    siblings = list(filter(split_in, names))
+    return not all(split_of(name, siblings) or name.lower() in IMAGE_WORDS for name in names)
+
+
+def _has_table(files: Inventory) -> bool:
+    return bool(files.tables((".txt", *TABLE_SUFFIXES)))
+
+
+# A format, the task type that it is mostly for, and all its evidence. Of those for one type, the first is tried first.
+_SIGNATURES: Sequence[tuple[str, str, Sequence[Evidence]]] = (
     ("market1501", "embedding", [r"(market[^/]*/)?bounding_box_train/.*"]),
     ("mars", "embedding", [r"bbox_train/.*"]),
     ("mot", "embedding", [rf"{_ANYWHERE}img1/.*", rf"{_ANYWHERE}gt/gt\.txt"]),
@@ -40,7 +61,6 @@ _SIGNATURES = (
     ("flickr", "captioning", [rf".*\.token(\.txt)?|{_ANYWHERE}(captions\.(txt|csv)|results\.csv)"]),
     ("coco", "detection", [r"annotations/.*instances.*\.json|.*coco\.json"]),
     ("coco_captions", "captioning", [r".*caption.*\.json"]),
-    ("parquet", "classification", [r".*\.(parquet|pq)"]),
     ("colmap", "local_features", [rf"{_ANYWHERE}images\.(bin|txt)", r".*\.db"]),
     ("lift_h5", "local_features", [r"split-.*\.h5"]),
     ("phototour", "local_features", [rf"{_ANYWHERE}patches\d+\.bmp"]),
@@ -48,61 +68,60 @@ _SIGNATURES = (
     ("yolo", "detection", [rf"{_ANYWHERE}labels/.*\.txt|data\.ya?ml|obj\.names"]),
     ("mask_folder", "segmentation", [rf"([^/]+/)?({names})/.*{_IMAGE}" for names in _PAIRED_FOLDERS]),
     ("coco", "detection", [r"(annotations/|train[^/]*/)[^/]*\.json|(train|instances|annotations)[^/]*\.json"]),
-    ("video_list", "video", [_LIST, f".*{_VIDEO}"]),
+    ("video_list", "video", [_LIST, _is_mostly_videos]),
+    ("parquet", "classification", [r".*\.(parquet|pq)"]),
+    ("image_list", "classification", [_has_table]),
     ("image_list", "classification", [_LIST]),
-    ("video_folder", "video", [f".*/.*{_VIDEO}"]),
-    ("image_folder", "classification", [f"(?!(train|val)/[^/]*$).*/.*{_IMAGE}"]),
+)
+# What a folder is taken for if it shows none of those. Only the first that fits is tried.
+_WITHOUT_LABEL_FILES: Sequence[tuple[str, str, Sequence[Evidence]]] = (
+    ("video_folder", "video", [".*/.*", _is_mostly_videos]),
+    ("image_folder", "classification", [f".*{_IMAGE}", _has_class_folders]),
     ("photos", "local_features", [f".*{_IMAGE}"]),
 )
+_OTHER_TYPES = {"hpatches": "local_features", "table": "attributes"}
 
 
-def recognised(folder: StoragePath, wanted_type: str | None = None) -> tuple[str, str]:
-    """The format and the task type. `wanted_type` can ask for a table of attributes beside other labels."""
-    if not folder.is_folder():
-        raise InputError(f"{folder} is not a folder")
-    if wanted_type == "attributes":
-        return "table", wanted_type
-    for layout in _layouts(folder):
-        return layout
-    raise InputError(f"{folder} holds no images or videos in a known layout; `raytrain list` shows the formats")
+def recognised(
+    files: Inventory, kept: Callable[[Inventory], Inventory] = lambda files: files
+) -> tuple[Inventory, list[Layout]]:
+    """The files of the dataset, which may lie in a folder within a folder, and its layouts, the surest first."""
+    nested = [kept(inner) for inner in unwrapped(files)][::-1]
+    for signatures in (_SIGNATURES, _WITHOUT_LABEL_FILES):
+        for inner in nested:
+            layouts = _layouts(inner, signatures)
+            if first := next(layouts, None):
+                has_others = signatures is _SIGNATURES and first.type in _SIDE_BY_SIDE
+                others = [layout for layout in layouts if layout.type in _SIDE_BY_SIDE] if has_others else []
+                return inner, list(dict.fromkeys([first, *others]))
+    found = some([files.root.relative(path) for path in files.paths], 6) or "no files"
+    raise InputError(
+        f"{files.root} holds no images or videos in a known layout, but {found}. `raytrain list formats` shows them"
+    )
 
 
-def holds_attributes(folder: StoragePath) -> bool:
-    """Whether it has a training table with more than a class for each image: several columns, fractions or tags."""
-    file = child(folder, *(name + suffix for name in TRAIN_NAMES for suffix in TABLE_SUFFIXES))
-    if not (file and (rows := first_rows(file))):
-        return False
-    headings = [heading for heading in rows[0] if heading]
-    if len(rows) == 1 and "label" in headings:  # Hugging Face's Parquet files have further columns beside it
-        return False
-    return len(headings) > 1 or any(_FRACTION_OR_TAGS.fullmatch(cell) for row in rows[1:] for cell in row)
+def usual_type(format: str) -> str | None:
+    types = (kind for name, kind, _ in (*_SIGNATURES, *_WITHOUT_LABEL_FILES) if name == format)
+    return next(types, _OTHER_TYPES.get(format))
 
 
-def further_layouts(folder: StoragePath, first_type: str) -> list[tuple[str, str]]:
-    """The formats and task types of other labels for the same images."""
-    formats: dict[str, str] = {}
-    for format, task_type in _layouts(folder) if first_type in _SIDE_BY_SIDE else ():
-        formats.setdefault(task_type, format)
-    return [(formats[kind], kind) for kind in _SIDE_BY_SIDE if kind in formats and kind != first_type]
+def unwrapped(files: Inventory) -> list[Inventory]:
+    """The folder, and each further one that is all that the last holds, as unpacking an archive leaves them."""
+    start = len(files.root.path) + 1
+    names = {path[start:].partition("/")[:2] for path in files.paths}
+    names = {(name, slash) for name, slash in names if slash or name.endswith("yaml") or not is_irrelevant(name)}
+    if len(names) != 1:
+        return [files]
+    name, slash = names.pop()
+    is_wrapper = slash and not split_of(name) and name.lower() not in _PARTS_OF_LAYOUTS
+    return [files, *(unwrapped(files.within(files.root / name)) if is_wrapper else ())]
 
 
-def _layouts(folder: StoragePath) -> Iterator[tuple[str, str]]:
-    paths = [folder.relative(path).lower() for path in files_in(folder, ("",))]
-    for format, task_type, patterns in _SIGNATURES:
-        if all(any(map(re.compile(pattern).fullmatch, paths)) for pattern in patterns):
-            is_table = format in ("parquet", "image_list") and holds_attributes(folder)
-            yield ("table", "attributes") if is_table else (format, task_type)
+def _layouts(files: Inventory, signatures: Sequence[tuple[str, str, Sequence[Evidence]]]) -> Iterator[Layout]:
+    start = len(files.root.path) + 1
+    paths = [path[start:].lower() for path in files.paths]
 
+    def holds(evidence: Evidence) -> object:
+        return evidence(files) if callable(evidence) else any(map(re.compile(evidence).fullmatch, paths))
 
-def sample_frames(dataset: Dataset) -> list[tuple[int, int]]:
-    """The heights and widths of a few samples from all over the training split."""
-    table, frames = dataset.train, []
-    for row in table.take(np.linspace(0, len(table) - 1, min(len(table), _SAMPLED)).astype(int)).to_pylist():
-        with contextlib.suppress(*UNREADABLE):  # `check` names these
-            if "frames" in row and not row["files"]:
-                with video.opened(dataset.root / row["image"]) as opened:
-                    frames.append(next(opened.images()).size[::-1])
-            else:
-                content = samples.load(dataset.root, row["files"][0] if "frames" in row else row["image"])
-                frames.append(upright_size(io.BytesIO(content)))
-    return frames
+    return (Layout(format, task_type) for format, task_type, evidence in signatures if all(map(holds, evidence)))

@@ -78,12 +78,7 @@ def load_recipe(
     changes = [*(stage or {}).items(), *parse_overrides(overrides).items()]
     if stage is not None:
         changes.append(("stages", {}))
-    for key, value in changes:
-        if key in ("steps", "epochs") and value is not None:  # a new length replaces the old, in either unit
-            keys.update(steps=None, epochs=None)
-        set_key(keys, key, value)
-        _expand(keys, folder)
-    _drop_removed(keys)
+    apply_changes(keys, changes, folder)
     if isinstance(source, StoredKeys) and not trust_code:
         _make_trusted_importable(keys, source, overrides_python_path="python_path" in dict(changes))
         recipe = validated(Recipe, keys, origin or source_name)
@@ -93,6 +88,17 @@ def load_recipe(
         trust.remember(keys)
     recipe.encoder.options = plain_numbers(recipe.encoder.options)
     return recipe
+
+
+def apply_changes(keys: dict[str, Any], changes: Sequence[tuple[str, Any]], folder: Path) -> None:
+    """Set dotted keys in place. Names of datasets count from `folder`."""
+    _expand(keys, folder)
+    for key, value in changes:
+        if key in ("steps", "epochs") and value is not None:  # a new length replaces the old, in either unit
+            keys.update(steps=None, epochs=None)
+        set_key(keys, key, value)
+        _expand(keys, folder)
+    _drop_removed(keys)
 
 
 def _extended(keys: dict[str, Any], folder: Path, chain: list[str]) -> tuple[dict[str, Any], list[Path]]:

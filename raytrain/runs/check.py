@@ -97,8 +97,8 @@ def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_lat
         task, leaks = task_data.task, task_data.leaks
         count_classes = task.Diagnostics(task).class_counts
         tasks[name] = TaskCheck(
-            train_samples=task_data.epoch_length,
-            val_samples=task_data.val.sample_count,
+            train_samples=task_data.sample_counts[0],
+            val_samples=task_data.sample_counts[1],
             classes=list(task.classes),
             counts={"train": count_classes(task_data.train), "val": count_classes(task_data.val)},
             leaks=[*leaks.files, *leaks.groups],

@@ -110,7 +110,7 @@ class Driver:
         run, workers = self.run, job.recipe.cluster.workers
         for name, data in job.data.items():
             classes = f", {len(data.task.classes)} classes" if data.task.classes else ""
-            counts = f"{data.epoch_length:,} training and {data.val.sample_count:,} validation samples"
+            counts = "{:,} training and {:,} validation samples".format(*data.sample_counts)
             self.display.say(f"{name}: {counts}{classes}")
         for name, tasks in job.recipe.tasks_by_input().items():
             if len(tasks) > 1:

@@ -8,7 +8,6 @@ from typing import Any
 
 from raytrain.data.copies import content_ids
 from raytrain.data.samples import Dataset
-from raytrain.storage import StoragePath
 
 _ON_WHOLE_IMAGES = ("segmentation", "detection", "lanes", "classification", "attributes")
 _SIZE_TOLERANCE = 0.1
@@ -16,7 +15,6 @@ _SIZE_TOLERANCE = 0.1
 
 @dataclass(frozen=True)
 class FoundTask:
-    folder: StoragePath
     keys: dict[str, Any]
     dataset: Dataset
     frame: list[int]

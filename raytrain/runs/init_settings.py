@@ -11,6 +11,7 @@ from raytrain.runs.init_inputs import FoundInput, FoundTask
 
 _ENCODER = "resnet18.a1_in1k"
 _FEWEST_STEPS, _MAX_STEPS, _SIDE_UNIT = 300, 30_000, 16
+_PATCHES_IN_A_PHOTO = 800
 
 
 def task_settings(kind: str, dataset: Dataset, frame: Sequence[int]) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def task_settings(kind: str, dataset: Dataset, frame: Sequence[int]) -> dict[str
     if start.pixels and frame:
         shrink = min(1, math.sqrt(start.pixels / math.prod(frame)))
         keys["size"] = [max(2, round(shrink * side / _SIDE_UNIT)) * _SIDE_UNIT for side in frame]
-    most = len(dataset.train)
+    most = _rows(kind, dataset)
     if kind == "embedding":  # some identities are held out
         most = 2 * int(0.8 * len(dataset.train["label"].unique()))
     return keys | start.keys | {"batch": min(start.batch, 2 ** int(math.log2(max(4, most))))}
@@ -54,5 +55,11 @@ def run_settings(tasks: Mapping[str, FoundTask], inputs: Sequence[FoundInput]) -
 def _samples_to_see(task: FoundTask) -> int:
     train, kind = task.dataset.train, task.keys["type"]
     has_captions = kind == "captioning" and "label" in train.column_names
-    samples = sum(map(len, train["captions"].to_pylist())) if has_captions else len(train)
+    samples = sum(map(len, train["captions"].to_pylist())) if has_captions else _rows(kind, task.dataset)
     return int(registry.task_spec_class(kind).starter.epochs * samples)
+
+
+def _rows(kind: str, dataset: Dataset) -> int:
+    """A survey of photos has not looked for their keypoints."""
+    is_survey = kind == "local_features" and "keypoint" not in dataset.train.column_names
+    return len(dataset.train) * (_PATCHES_IN_A_PHOTO if is_survey else 1)

@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from raytrain.data.media.video import VIDEO_SUFFIXES
 from raytrain.errors import InputError
-from raytrain.formats.base import IMAGE_SUFFIXES, files_in, is_stray, lines_of, stem
+from raytrain.formats.base import IMAGE_SUFFIXES, UNOPENED_SUFFIXES, files_in, is_stray, lines_of, stem
+from raytrain.formats.inventory import unopened_among
 from raytrain.serving.outputs import OutputFolder, real_path
 from raytrain.storage import StoragePath
 
-_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
+_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, *UNOPENED_SUFFIXES)
+_UNOPENED = "raytrain does not open its kind of file; save it as JPEG, PNG or MP4"
 _LIST_SUFFIXES = (".txt", ".csv", ".tsv", ".json")
 _PATH = rf"""["']?(.+?(?:{"|".join(map(re.escape, _SUFFIXES))}))(?=$|["'\s,;|])"""
 _LISTED = re.compile(rf"""(?i)(?:\{{.*"raw_file":\s*)?{_PATH}""")
@@ -48,13 +50,16 @@ def find_inputs(given: Sequence[str | os.PathLike[str]], outputs: OutputFolder, 
         faults = [_name_fault(file) for file in files if not _is_utf8(file)]
         result.faults += faults
         files = list(filter(_is_utf8, files))
+        unopened = set(unopened_among([file.path for file in files if file != argument]))
+        result.faults += [f"{file}: {_UNOPENED}" for file in files if file.path in unopened]
+        files = [file for file in files if not file.path.lower().endswith(UNOPENED_SUFFIXES) or file == argument]
         if predictions and (earlier := {file for file in files if real_path(file) in predictions}):
             # A search of a folder that holds --out comes upon them. Anything else asks for them.
             if argument.is_file() or not f"{real_path(outputs.root)}/".startswith(f"{real_path(base)}/"):
                 raise InputError(f"{argument} is an input, and an earlier prediction in --out; choose another --out")
             files = [file for file in files if file not in earlier]
             result.earlier_predictions += len(earlier)
-        if not (faults or any(file.is_file() for file in files)):
+        if not (faults or unopened or any(file.is_file() for file in files)):
             result.absent.append(argument)
         if only_videos:
             files = [file if _is_video(file) or not file.is_file() else file.parent for file in files]

@@ -14,9 +14,10 @@ from raytrain.data.media.bit_depth import rendering_of
 from raytrain.data.media.rendering import Rendering
 from raytrain.data.parts import MergedDataset
 from raytrain.data.reader import refuse_unreadable
-from raytrain.data.samples import Dataset, stamps_of
+from raytrain.data.samples import Dataset, sample_count, stamps_of
 from raytrain.data.split import Split, cache_bytes
 from raytrain.errors import InputError, some
+from raytrain.formats import accounting
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.inputs.shared import refuse_unshareable
 from raytrain.recipe.schema import Recipe
@@ -67,6 +68,10 @@ def prepare_data(
             tables[name] = _tables(task, sides[name].of(datasets[name]))
             if inferred := task.Diagnostics(task).inferred(sides[name].of(datasets[name])):
                 say("\n  ".join([f"{name} learns:", *inferred]))
+    if not checkpoint:  # a run goes on with the files that it began with
+        readings = [accounting.Reading(task.spec.data, read_once(task, known)) for task in tasks.values()]
+        for note in accounting.account_for_recipe(readings):
+            say(note)
     joins = [
         join(recipe, {name: tasks[name] for name in names}, datasets, {name: tables[name][0] for name in names})
         for names in recipe.tasks_by_input().values()
@@ -99,13 +104,15 @@ def prepare_data(
                 "splits_together": not is_apart,
             }
             leaks = leaks_of(task, sides[name])
-            prepared[name] = TaskData(task, train, val, part[0] if part else None, record, leaks, shared.get(name))
+            counts = sample_count(sides[name].train), sample_count(sides[name].val)
+            train_eval = part[0] if part else None
+            prepared[name] = TaskData(task, train, val, train_eval, record, leaks, counts, shared.get(name))
     return prepared
 
 
 def read_once(task: Task, known: dict[str, Dataset]) -> Dataset:
     if (key := task.spec.data.model_dump_json()) not in known:
-        known[key] = task.spec.data.read()
+        known[key] = accounting.with_files_read(task.spec.data.read)
         pa.default_memory_pool().release_unused()  # parsing millions of lines leaves much behind
     return known[key]
 
@@ -114,7 +121,7 @@ def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
     """Unreadable samples leave before the plan is made, so that skipping them cannot depend on timing."""
     if isinstance(dataset, MergedDataset):
         return dataset.with_parts(by_part(task, dataset, lambda _, alone, part: usable(alone, part, cache_gb, say)))
-    spec = task.spec
+    spec, dataset = task.spec, accounting.without_excluded(task.spec.data, dataset)
     if lacking := [column for column in task.columns if column not in dataset.train.column_names]:
         raise InputError(f"{spec.type} needs each sample's {some(lacking)}, which the format {spec.data.format} lacks")
     if "label" in task.columns and not spec.data.exact_labels:

@@ -31,6 +31,8 @@ class TaskData:
     record: dict[str, Any]
     """Of the samples and their split. Positions in the plan mean the same samples only while it is the same."""
     leaks: Leaks
+    sample_counts: tuple[int, int]
+    """To train on and to validate, as `init` counts them too."""
     shared: InputData | None = None
     """Where other tasks have the same input. Training then reads this, and not `train`."""
 

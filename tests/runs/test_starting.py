@@ -15,6 +15,7 @@ from PIL import Image
 import raytrain
 from raytrain import InputError, registry
 from raytrain.engine import dry_run
+from raytrain.formats.inventory import Inventory
 from raytrain.formats.recognising import recognised
 from raytrain.recipe import files
 from raytrain.recipe.loading import load_recipe
@@ -56,7 +57,7 @@ REAL = {
 def test_a_layout_is_recognised(tmp_path, format, paths):
     for path in paths.split():
         StoragePath.parse(tmp_path / path).write(b"")
-    assert recognised(StoragePath.parse(tmp_path))[0] == format
+    assert recognised(Inventory(StoragePath.parse(tmp_path)))[1][0].format == format
 
 
 def test_init_knows_the_real_datasets(real_data, tmp_path):

@@ -41,9 +41,13 @@ class ImageFinder:
         self._known = set(self.images)
         self._described: dict[str, _Folder] = {}
 
-    def all_named(self, names: Sequence[str], file: StoragePath) -> list[str]:
-        """The path of each image that `file` names. All must be there."""
+    def all_named(self, names: Sequence[str], file: StoragePath, keep_missing: bool = False) -> list[str]:
+        """The path of each image that `file` names. With `keep_missing`, some may be paths at which there is none."""
         paths = [self.named(name, file) for name in names]
+        if keep_missing and any(paths):
+            paths = [
+                path or (self.root / name.replace("\\", "/")).path for name, path in zip(names, paths, strict=True)
+            ]
         if missing := [name[:200] for name, path in zip(names, paths, strict=True) if path is None]:
             raise InputError(f"{file} names images that are nowhere in {self.root}: {some(missing, 3)}")
         first_names: dict[str | None, str] = {}

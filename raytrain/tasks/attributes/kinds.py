@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from raytrain.errors import InputError
 from raytrain.tasks.attributes.cells import Cells, category_of, flag_of, is_number, tags_of
 from raytrain.tasks.attributes.spec import Kind
 
@@ -13,6 +14,10 @@ MAX_INFERRED_VALUES = 100
 _ENOUGH_CELLS = 20
 _ID_NAME = re.compile(r"(.*[ _.-])?(id|index|idx)")
 _AMOUNT = re.compile(r"[-+]?[$€£]? ?\d[\d.,' ]* ?[%$€£]?")
+
+
+class NoLabels(InputError):
+    """A column looks like ids or free text."""
 
 
 def inferred_kind(cells: Cells, separator: str | None) -> Kind:
@@ -44,7 +49,8 @@ def _refuse_ids(cells: Cells) -> None:
     numbers = cells.numbers()
     counts_rows = len(numbers) == cells.counts.sum() >= _ENOUGH_CELLS and np.ptp(numbers) == len(numbers) - 1
     if not (numbers % 1).any() and (counts_rows or _ID_NAME.fullmatch(cells.name)):
-        raise cells.error(cells.texts[0], f"looks like an id; {cells.remedy('ignore')}, or number or category")
+        problem = f"looks like an id; {cells.remedy('ignore')}, or number or category"
+        raise NoLabels(str(cells.error(cells.texts[0], problem)))
 
 
 def _are_lists(cells: Cells, separator: str | None) -> bool:
@@ -62,7 +68,7 @@ def _refuse_odd_values(cells: Cells, text_by_value: dict[str, str], kind: Kind) 
     count, total = len(text_by_value), int(cells.counts.sum())
     if count > MAX_INFERRED_VALUES or (total >= _ENOUGH_CELLS and 2 * count > total):
         problem = f"is one of {count:,} values in {total:,} cells, as with ids or free text"
-        raise cells.error(cells.texts[0], f"{problem}; {cells.remedy('ignore')}, or {kind}")
+        raise NoLabels(str(cells.error(cells.texts[0], f"{problem}; {cells.remedy('ignore')}, or {kind}")))
     spellings: dict[str, str] = {}
     for value, text in text_by_value.items():
         plain = unicodedata.normalize("NFKC", value)

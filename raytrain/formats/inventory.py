@@ -1,0 +1,106 @@
+"""What each file under a folder is, by its name and its first lines: a picture, a label file, or neither."""
+
+import collections
+import functools
+import posixpath
+import re
+from collections.abc import Sequence
+
+from raytrain.data.media.video import VIDEO_SUFFIXES
+from raytrain.formats.base import ANY_IMAGE_SUFFIX, IMAGE_SUFFIXES, UNOPENED_SUFFIXES, files_in, stem
+from raytrain.formats.finding.folder_names import holds_labels
+from raytrain.storage import StoragePath
+
+_PICTURE_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
+_BINARY_LABELS = (
+    *(".arrow", ".h5", ".mat", ".npy", ".npz", ".parquet", ".pq", ".record", ".tfrecord"),
+    *(".ods", ".xls", ".xlsx", ".nii", ".nii.gz", ".nrrd", ".shp"),
+)
+_IRRELEVANT = re.compile(
+    r"(?i)(?:^|/)(?:(?:readme|licen[cs]e|copying|citation|changelog|terms)[^/]*|(?:sample_?)?submission[^/]*"
+    r"|thumbs\.db|ehthumbs\.db|desktop\.ini|icon\r|dataset_infos?\.json"
+    r"|(?:raytrain\.schema|run|checkpoint|sweep)\.json|metrics\.jsonl|mlflow\.db"
+    r"|[^/]*\.(?:md|rst|pdf|docx?|html?|bib|py|pyc|ipynb|sh|bat|m|ya?ml|toml|cfg|log|cache|bak|tmp|url|lnk|aae|xmp"
+    r"|md5|sha\d*|dvc|zip|tar|tgz|tar\.gz|rar|7z|pt|pth|onnx|safetensors|weights))$"
+)
+_PICTURE_NAME = re.compile(rf"(?i)(?:{ANY_IMAGE_SUFFIX}|{'|'.join(map(re.escape, VIDEO_SUFFIXES))})(?!\w)")
+_LABEL_KEYS = re.compile(r'"(?:image_id|bbox|box2d|annotations|shapes|segmentation)"\s*:|<(?:annotations?|bndbox)>')
+_HEAD_BYTES, _LINES_SEEN, _MAX_TABLES_IN_A_FOLDER = 1 << 16, 40, 50
+
+
+def unopened_among(paths: Sequence[str]) -> list[str]:
+    """Pictures of a kind that is not read. A RAW file beside its JPEG is the same picture, and so not among them."""
+    unopened = [path for path in paths if path.lower().endswith(UNOPENED_SUFFIXES)]
+    readable = {stem(path) for path in paths if path.lower().endswith(_PICTURE_SUFFIXES)} if unopened else ()
+    return [path for path in unopened if stem(path) not in readable]
+
+
+def is_irrelevant(path: str) -> bool:
+    """Documents, code, archives and the like."""
+    return not path.lower().endswith(_PICTURE_SUFFIXES) and bool(_IRRELEVANT.search(path))
+
+
+def name_of(path: str) -> str:
+    """What a picture and its label file have in common."""
+    return stem(path.rpartition("/")[2]).lower()
+
+
+def head_of(file: StoragePath) -> str:
+    """Empty for a file that cannot be opened."""
+    try:
+        content = file.peek(_HEAD_BYTES)
+    except OSError:
+        return ""
+    return content.decode("utf-8-sig", "replace").replace("\0", "")  # so that UTF-16 is noticed, and refused
+
+
+class Inventory:
+    def __init__(self, root: StoragePath, paths: Sequence[str] | None = None) -> None:
+        self.root = root
+        self.paths = files_in(root, ("",)) if paths is None else paths
+
+    def within(self, folder: StoragePath) -> "Inventory":
+        return Inventory(folder, [path for path in self.paths if path.startswith(f"{folder.path}/")])
+
+    @functools.cached_property
+    def pictures(self) -> list[str]:
+        """Images and videos."""
+        return [path for path in self.paths if path.lower().endswith(_PICTURE_SUFFIXES)]
+
+    @functools.cached_property
+    def names(self) -> set[str]:
+        return set(map(name_of, self.pictures))
+
+    def tables(self, suffixes: tuple[str, ...]) -> list[str]:
+        """The files with a line for each of many pictures, and not those that each belong to one."""
+        paths = [path for path in self.paths if path.lower().endswith(suffixes)]
+        crowds = collections.Counter(map(posixpath.dirname, paths))
+        few = [path for path in paths if crowds[posixpath.dirname(path)] <= _MAX_TABLES_IN_A_FOLDER]
+        return [
+            path
+            for path in few
+            if not is_irrelevant(path)
+            and (path.lower().endswith(_BINARY_LABELS) or self._lists_pictures(head_of(self.root.at(path))))
+        ]
+
+    def is_label_file(self, path: str) -> bool:
+        name, folder = name_of(path), posixpath.basename(posixpath.dirname(self.root.relative(path)))
+        if name in self.names or stem(name) in self.names or path.lower().endswith(_BINARY_LABELS):
+            return True
+        if holds_labels(folder) and not re.search("class|names|map", name):
+            return True
+        head = head_of(self.root.at(path))
+        return bool(_LABEL_KEYS.search(head)) or len(_PICTURE_NAME.findall(head)) > 2 or self._lists_pictures(head)
+
+    def _lists_pictures(self, head: str) -> bool:
+        lines = [line.lower() for line in head.splitlines() if line.strip(' \t,;"') and line[0] != "#"][:_LINES_SEEN]
+        with_suffix = sum(bool(_PICTURE_NAME.search(line)) for line in lines)
+        bare = sum(not self.names.isdisjoint(_fields(line)) for line in lines)
+        # Where pictures are numbered, a list of classes names a few by chance.
+        enough_bare = min(_LINES_SEEN // 2, max(1, len(self.pictures) // 3))
+        return 2 * with_suffix >= len(lines) > 0 or (2 * bare >= len(lines) and bare >= enough_bare)
+
+
+def _fields(line: str) -> list[str]:
+    fields = [*re.split(r'[,;\t|"]', line), *line.split()]
+    return [field.strip().replace("\\", "/").rpartition("/")[2] for field in fields]

@@ -1,0 +1,201 @@
+"""The tasks that `init` finds in one folder: one for each kind of label, with every file accounted for."""
+
+import re
+import statistics
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from raytrain import registry
+from raytrain.data.reader import refuse_unreadable
+from raytrain.data.samples import Dataset, sample_count
+from raytrain.errors import InputError, some
+from raytrain.formats import accounting
+from raytrain.formats.accounting import Reading
+from raytrain.formats.base import FolderFormat
+from raytrain.formats.class_folders import why_masks, why_splits
+from raytrain.formats.frames import sample_frames
+from raytrain.formats.inventory import Inventory
+from raytrain.formats.recognising import Layout, recognised, unwrapped, usual_type
+from raytrain.recipe.loading import validated
+from raytrain.runs import init_settings
+from raytrain.runs.init_inputs import FoundTask
+from raytrain.runs.init_keys import GivenKeys
+from raytrain.runs.init_tables import TABLE_FORMATS, column_keys, table_layout
+from raytrain.storage import StoragePath
+
+# The format for a type that the user asks for, in place of one that was recognised.
+_FORMAT_FOR_TYPE = {
+    ("table", "classification"): "image_list",
+    ("table", "embedding"): "image_list",
+    ("image_folder", "video"): "video_folder",
+    ("image_list", "video"): "video_list",
+}
+
+
+class FolderSearch:
+    def __init__(self, folder: StoragePath, beside: StoragePath, given: GivenKeys, taken: Collection[str]) -> None:
+        """The recipe will lie in the folder `beside`, and has the tasks `taken`."""
+        self.folder, self.beside, self.given, self.taken = folder, beside, given, taken
+        self.name = self._free(re.sub(r"[^A-Za-z0-9_-]+", "_", folder.name).strip("_")[:48] or "task")
+        self._remarks: dict[Layout, str] = {}
+
+    def tasks(self) -> tuple[dict[str, FoundTask], list[str]]:
+        """By name, and what else the user should hear."""
+        if not self.folder.is_folder():
+            raise InputError(f"{self.folder} is not a folder")
+        files, layouts = self._layouts(Inventory(self.folder))
+        kinds = list(dict.fromkeys(layout.type for layout in layouts))
+        names = {kind: self._free(f"{self.name}_{kind}") if kind != kinds[0] else self.name for kind in kinds}
+        wanted = {kind: name for kind, name in names.items() if not self.given.leaves_out(name)}
+        tasks, readings, failures = {}, [], dict[str, str]()
+        for layout in (layout for layout in layouts if layout.type in wanted):
+            if (name := wanted[layout.type]) not in tasks:
+                try:
+                    tasks[name], reading = self._task(name, layout, files)
+                    readings.append(reading)
+                except (InputError, OSError) as error:
+                    failures.setdefault(name, f"{files.root} looks like the format {layout.format}, but: {error}")
+        if failures and not tasks:
+            raise InputError(f"{next(iter(failures.values()))}\nIf it is in another format, name that as data.format")
+        is_chosen = (
+            len(wanted) < len(names) or self.given.type_of(self.name) or self.given.data_key(self.name, "format")
+        )
+        try:
+            notes = accounting.account_for_guess(files, readings, bool(is_chosen)) if tasks else []
+        except InputError as error:
+            raise InputError("\n".join([str(error), *self._ways_out(layouts, readings, tasks, failures)])) from None
+        # Lists of a split's images look like tables of labels, so those fail as a matter of course.
+        lost = [
+            name for kind, name in wanted.items() if name not in tasks and kind not in ("classification", "attributes")
+        ]
+        notes += [f"No task {name}: {failures[name]}" for name in lost]
+        return tasks, [*(note for reading in readings for note in reading.dataset.notes), *notes]
+
+    def _ways_out(
+        self, layouts: Sequence[Layout], readings: Sequence[Reading], tasks: Collection[str], failures: dict[str, str]
+    ) -> list[str]:
+        """For label files that were left over."""
+        lines = [
+            failure if name in tasks else f"{failure}\nTo go on without that task, add tasks.{name}=null"
+            for name, failure in failures.items()
+        ]
+        formats = dict.fromkeys(layout.format for layout in layouts)
+        if not failures and len(formats) > len(readings):
+            lines.append(f"It looks like each of {some(list(formats))}. Choose one as data.format")
+        return lines
+
+    def _free(self, name: str) -> str:
+        return f"{name}_{len(self.taken) + 1}" if name in (*self.taken, "joint") else name
+
+    def _layouts(self, files: Inventory) -> tuple[Inventory, list[Layout]]:
+        kind, format = self.given.type_of(self.name), self.given.data_key(self.name, "format")
+        if format:
+            try:
+                registry.format_class(str(format))
+            except ValueError as error:
+                raise InputError(f"data.format: {error}") from None
+            if not (kind := kind or usual_type(format)):
+                raise InputError(f"say with --type what to learn from the format {format}")
+            return unwrapped(files)[-1], [Layout(format, kind)]
+        files, found = recognised(files, self._without_excluded)
+        layouts = list(dict.fromkeys(self._by_content(layout, files) for layout in found))
+        if kind and kind not in (layout.type for layout in layouts):
+            other = {"attributes": "table", "local_features": "photos"}.get(kind, layouts[0].format)
+            return files, [Layout(_FORMAT_FOR_TYPE.get((other, kind), other), kind)]
+        return files, [layout for layout in layouts if kind in (None, layout.type)]
+
+    def _without_excluded(self, files: Inventory) -> Inventory:
+        keys = {"format": "", "root": files.root.uri, "exclude": self.given.data_key(self.name, "exclude") or []}
+        return Inventory(files.root, validated(FolderFormat, keys, "data").without_excluded(files.root, files.paths))
+
+    def _by_content(self, layout: Layout, files: Inventory) -> Layout:
+        if layout.format not in TABLE_FORMATS:
+            return layout
+        names = ("train", "val", "exclude", "image_column", "label_column")
+        keys = {name: value for name in names if (value := self.given.data_key(self.name, name)) is not None}
+        layout, remark = table_layout(layout, {"format": "image_list", "root": files.root.uri} | keys)
+        self._remarks[layout] = remark
+        return layout
+
+    def _task(self, name: str, layout: Layout, files: Inventory) -> tuple[FoundTask, Reading]:
+        given, kind = self.given.data_keys(name, layout.format), self.given.type_of(name) or layout.type
+        data, reading = _read({"format": layout.format, "root": files.root.uri} | given)
+        dataset = reading.dataset
+        self._refuse_doubts(reading)
+        frames, faults = ([], []) if "keypoint" in dataset.train.column_names else sample_frames(dataset)
+        if not (reading.spec.skip_unreadable and frames):
+            refuse_unreadable([*faults, *_missing(files, dataset)])
+        frame = (
+            [] if kind == "local_features" else [statistics.median_low(sides) for sides in zip(*frames, strict=True)]
+        )
+        keys: dict[str, Any] = {"type": kind, "data": data | {"root": self._written(files.root)}}
+        remarks = [_counts(reading), self._remarks.get(layout, "")]
+        if kind == "attributes":
+            columns, remark = column_keys(reading.spec, dataset, self.given.task_key(name, "columns"))
+            keys, remarks = keys | columns, [*remarks, remark]
+        elif kind == "classification":
+            classes = (
+                [str(label) for label in dataset.train["label"].unique().sort().to_pylist()]
+                if "label" in dataset.train.column_names
+                else []
+            )
+            remarks.append(f"The {len(classes):,} classes are {some(classes)}.")
+            remarks.append("If they are individuals to recognise again, use the type embedding.")
+        elif layout.format == "photos":
+            remarks.append("No labels were found, so it learns to match points between views of each photo.")
+        keys |= init_settings.task_settings(kind, dataset, frame)
+        return FoundTask(keys, dataset, frame, " ".join(filter(None, remarks))), reading
+
+    def _refuse_doubts(self, reading: Reading) -> None:
+        """A recipe that names its format has settled some of these."""
+        spec, dataset = reading.spec, reading.dataset
+        if dataset.unfit_keys:
+            raise InputError(some(dataset.unfit_keys, separator="\n"))
+        if spec.exact_labels or self.given.type_of(self.name) or self.given.data_key(self.name, "format"):
+            return
+        if spec.format in ("image_folder", "video_folder") and (doubt := why_splits(dataset.root, dataset.train)):
+            raise InputError(doubt)
+        if spec.format == "photos" and (doubt := why_masks(dataset.root, sorted(accounting.sample_files(dataset)))):
+            raise InputError(doubt)
+
+    def _written(self, root: StoragePath) -> str:
+        is_near = root.is_local and self.beside.is_local and not self.beside.relative(root.path).startswith("../..")
+        return self.beside.relative(root.path) if is_near else str(root)
+
+
+def _read(keys: dict[str, Any]) -> tuple[dict[str, Any], Reading]:
+    """With the keys that it took. Images without their label file can only be left out, so that needs no asking."""
+
+    def attempt(data: dict[str, Any]) -> tuple[dict[str, Any], Reading]:
+        spec = validated(registry.format_class(data["format"]), data, "data")
+        return data, Reading(spec, accounting.without_excluded(spec, accounting.with_files_read(spec.survey)))
+
+    try:
+        return attempt(keys)
+    except InputError as error:
+        if "skip_unlabelled" in keys or "skip_unlabelled" not in str(error):
+            raise
+    return attempt(keys | {"skip_unlabelled": True})
+
+
+def _missing(files: Inventory, dataset: Dataset) -> list[str]:
+    paths = accounting.sample_files(dataset) - set(files.paths)
+    inside = sorted(
+        path for path in paths if path.startswith(f"{files.root.path}/") and "frames" not in dataset.train.column_names
+    )
+    return [
+        f"{files.root.at(path)}: no such file"
+        for path, size in zip(inside, files.root.sizes(inside), strict=True)
+        if size is None
+    ]
+
+
+def _counts(reading: Reading) -> str:
+    dataset = reading.dataset
+    held_out = f"of which about {reading.spec.val_fraction:.0%} are held out"
+    text = f"{sample_count(dataset.train):,} samples, "
+    text += f"and {sample_count(dataset.val):,} to validate." if dataset.val else f"{held_out}."
+    if dataset.unlabelled:
+        names = [dataset.root.relative(path) if path.startswith("/") else path for path in dataset.unlabelled]
+        text += f" {len(names):,} images have no label, and are left out: {some(names, 2)}."
+    return text
