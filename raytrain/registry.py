@@ -20,16 +20,21 @@ TASK_TYPES = {
 }
 
 FORMATS = {
+    "bdd100k": "bdd100k:Bdd100k",
+    "cityscapes": "cityscapes:Cityscapes",
     "coco": "coco:Coco",
     "coco_captions": "coco_captions:CocoCaptions",
     "colmap": "colmap:Colmap",
     "culane": "culane:Culane",
+    "cvat": "cvat:Cvat",
     "flickr": "flickr:Flickr",
     "hpatches": "hpatches:Hpatches",
     "image_folder": "image_folder:ImageFolder",
     "image_list": "image_list:ImageList",
     "kitti_object": "kitti_object:KittiObject",
     "kitti_road": "kitti_road:KittiRoad",
+    "label_studio": "label_studio:LabelStudio",
+    "labelme": "labelme:Labelme",
     "lift_h5": "lift_h5:LiftH5",
     "market1501": "market1501:Market1501",
     "mars": "mars:Mars",
@@ -47,6 +52,7 @@ FORMATS = {
     "ucf101": "ucf101:Ucf101",
     "video_folder": "video_folder:VideoFolder",
     "video_list": "video_list:VideoList",
+    "voc": "voc:Voc",
     "yolo": "yolo:Yolo",
 }
 

@@ -8,15 +8,17 @@ from typing import IO, Any, Protocol
 import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageChops, ImageFile, ImageOps
 
 from raytrain.data.columns import sibling
+from raytrain.data.labels import outlines
 from raytrain.data.media.rendering import DEFAULT, Rendering
 from raytrain.errors import InputError, some
 
 IGNORE = 255
 MAX_PIXELS = 80_000_000
 _ASPECT_SLACK = 0.01
+_JPEG_TINT = 16  # how far the channels of a grey picture may part
 Pixels = NDArray[Any]
 Colour = tuple[int, int, int]
 UNREADABLE = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
@@ -66,6 +68,10 @@ class Refused(ValueError):
 
 class NoSuchClass(Refused):
     """A mask holds a value that is no class."""
+
+
+class InColour(NoSuchClass):
+    """A mask that is read as values holds colours."""
 
 
 @dataclass(frozen=True)
@@ -198,6 +204,8 @@ def upright_size(file: IO[bytes], as_stored: bool = False) -> tuple[int, int]:
 
 def open_mask(content: bytes, by_colour: bool) -> Image.Image:
     """A mask as RGB colours, or as one value per pixel: its palette index or grey level."""
+    if outlines.is_packed(content):
+        return Image.fromarray(outlines.painted(content, MAX_PIXELS))
     mask = _upright(_open(io.BytesIO(content)))
     if by_colour:
         return mask.convert("RGB")
@@ -205,8 +213,9 @@ def open_mask(content: bytes, by_colour: bool) -> Image.Image:
         raise NoSuchClass("the mask is only in its transparency; save that as a grey picture")
     if mask.mode in ("RGB", "RGBA"):
         red, green, blue = mask.split()[:3]
-        if not red.tobytes() == green.tobytes() == blue.tobytes():
-            raise NoSuchClass("the mask is in colour; give each class's colour, as classes: {road: [255, 0, 255], ...}")
+        tint = max(ImageChops.difference(red, other).getextrema()[1] for other in (green, blue))
+        if tint > (_JPEG_TINT if content.startswith(b"\xff\xd8") else 0):  # type: ignore[operator]
+            raise InColour("the mask is in colour; give each class's colour, as classes: {road: [255, 0, 255], ...}")
         return red
     if mask.mode == "P":
         # A palette of greys is a grey picture that was packed, in any order. Among colours, the index is the class.

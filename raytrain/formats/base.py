@@ -87,6 +87,15 @@ class FolderFormat(Format):
         excluded = re.compile("|".join(fnmatch.translate(f"{pattern}/*") for pattern in patterns), re.IGNORECASE)
         return [path for path in paths if not excluded.match(f"{root.relative(path)}/")]
 
+    def all_files(self, root: StoragePath) -> Sequence[str]:
+        return self.without_excluded(root, files_in(root, ("",)))
+
+    def named_files(self, root: StoragePath, files: Sequence[str], given: str, by_file_name: bool = False) -> list[str]:
+        """Those that a key such as `val` means."""
+        if not (matches := named_split(root, files, given, by_file_name)):
+            raise InputError(f"{root} has no '{given}' among {some([root.relative(path) for path in files])}")
+        return matches
+
     def splits(
         self,
         parent: StoragePath,
@@ -120,7 +129,7 @@ class FolderFormat(Format):
         groups = by_split(root, files, by_file_name=True)
 
         def named(given: str) -> list[str]:
-            return [(root / given).path] if (root / given).is_file() else _named(root, files, given, True)
+            return [(root / given).path] if (root / given).is_file() else self.named_files(root, files, given, True)
 
         train = named(self.train) if self.train else sorted([*groups.get("train", ()), *groups.get(None, ())])
         val = [] if self.val == HELD_OUT else named(self.val) if self.val else groups.get("val", [])
@@ -132,7 +141,7 @@ class FolderFormat(Format):
 
         def find(given: str | None, split: SplitName) -> list[str]:
             if given:
-                return [] if given == HELD_OUT else _named(root, files, given, False)
+                return [] if given == HELD_OUT else self.named_files(root, files, given)
             refuse_rival_folders(root, groups.get(split, ()), split)
             return groups.get(split, [])
 
@@ -156,12 +165,6 @@ class FolderFormat(Format):
         return InputError(f"{root} is not in the {self.format} layout: expected {expected}, found {_listing(root)}")
 
 
-def _named(root: StoragePath, files: Sequence[str], given: str, by_file_name: bool) -> list[str]:
-    if not (matches := named_split(root, files, given, by_file_name)):
-        raise InputError(f"{root} has no split '{given}' among {some([root.relative(path) for path in files])}")
-    return matches
-
-
 def _listing(folder: StoragePath) -> str:
     return some([entry.name for entry in folder.children()], 8) or "nothing"
 
@@ -175,6 +178,17 @@ def files_in(folder: StoragePath, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) ->
     start = len(folder.path) + 1
     paths = without_own_outputs(folder, folder.files())
     return [path for path in paths if path.lower().endswith(suffixes) and not is_stray(path[start:])]
+
+
+def having(files: Sequence[str], suffixes: tuple[str, ...]) -> list[str]:
+    return [path for path in files if path.lower().endswith(suffixes)]
+
+
+def in_folder(root: StoragePath, files: Sequence[str], *names: str) -> list[str]:
+    """The files below a folder of the first of `names` that there is, at any depth and in any letter case."""
+    start = len(root.path)
+    by_name = ([path for path in files if f"/{name.lower()}/" in path[start:].lower()] for name in names)
+    return next(filter(None, by_name), [])
 
 
 def child(folder: StoragePath, *names: str) -> StoragePath | None:

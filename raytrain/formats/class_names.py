@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -62,6 +62,19 @@ def refuse_doubtful(datasets: Sequence[Dataset], are_exact: Sequence[bool]) -> N
                 _refuse_numbers(index, classes)
                 if kind == "masks":
                     _refuse_unnamed_background(index, classes)
+
+
+def typed_classes(root: object, labels: Iterable[str], is_exact: bool) -> list[str]:
+    """In order. Where a tool lets people type each object's label, `Car` beside `car` is a slip."""
+    names = sorted(set(labels))
+    spellings: dict[str, str] = {}
+    for name in () if is_exact else names:
+        if (other := spellings.setdefault(_plain(name), name)) != name:
+            raise InputError(
+                f"{root}: the labels '{other}' and '{name}' look like one class. Mend that, or set exact_labels: true "
+                "under data"
+            )
+    return names
 
 
 def _refuse_alike(names: Mapping[int, Sequence[str]]) -> None:

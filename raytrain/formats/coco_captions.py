@@ -6,8 +6,10 @@ import pyarrow as pa
 
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
-from raytrain.formats.base import FolderFormat, child, files_in, stem
-from raytrain.formats.coco import image_paths, read_json
+from raytrain.formats.base import child, files_in, stem
+from raytrain.formats.coco import CocoLayout
+from raytrain.formats.finding.images import ImageFinder
+from raytrain.formats.labels.documents import read_json
 from raytrain.formats.videos import Clip, clip_table
 from raytrain.storage import StoragePath
 
@@ -23,22 +25,20 @@ def captions_by_id(file: StoragePath, annotations: Any) -> dict[str, list[str]]:
     return captions
 
 
-class CocoCaptions(FolderFormat):
-    images: str | None = None
-    """The folder within `root` that `file_name` counts from. By default it is looked for."""
-
+class CocoCaptions(CocoLayout):
     def read(self) -> Dataset:
         root = self.folder()
-        files = files_in(child(root, "annotations") or root, (".json",))
+        files = self.without_excluded(root, files_in(child(root, "annotations") or root, (".json",)))
         caption_files = [path for path in files if "caption" in root.relative(path).lower()]
         train, val = self.splits_by_word(root, caption_files or files)
         if not train:
             raise self.wrong_layout("annotations/captions_train*.json")
         if len(train) > 1 or len(val) > 1:
             raise InputError(f"{root} has {some([*train, *val])}; name one of each under the keys train and val")
-        return Dataset(root, self._table(root, root.at(train[0])), self._table(root, root.at(val[0])) if val else None)
+        finder = self.finder(root, self.all_files(root))
+        return Dataset(root, *(self._table(root, root.at(path), finder) for path in (*train, *val)))
 
-    def _table(self, root: StoragePath, file: StoragePath) -> pa.Table:
+    def _table(self, root: StoragePath, file: StoragePath, finder: ImageFinder) -> pa.Table:
         content = read_json(file)
         try:
             captions = captions_by_id(file, content["annotations"])
@@ -48,6 +48,6 @@ class CocoCaptions(FolderFormat):
         unknown_ids = sorted(captions.keys() - names.keys())
         if not captions or unknown_ids:
             raise InputError(f"{file}: no image has the id {some(unknown_ids) or 'of any caption'}")
-        paths = image_paths(root, file, [names[image_id] for image_id in captions], self.images)
+        paths = finder.all_named([str(names[image_id]) for image_id in captions], file, self.skip_unreadable)
         pairs = zip(map(root.relative, paths), captions.values(), strict=True)
         return clip_table([Clip(path, stem(path), None, texts, 1, 0, [path]) for path, texts in pairs])

@@ -13,7 +13,7 @@ from raytrain.data.labels.lanes import CATEGORIES, CULANE_FRAME, FARTHEST_POINT,
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, FolderFormat, child, fields_of, files_in, lines_of, numbers_of, stem
-from raytrain.formats.boxes import frame_of
+from raytrain.formats.labels.boxes import frame_of
 from raytrain.formats.lanes import Scene, drawn_scene, lane_table, slot_names
 from raytrain.storage import StoragePath
 

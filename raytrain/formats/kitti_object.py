@@ -13,7 +13,9 @@ from raytrain.data.labels.objects import MIN_HEIGHTS, Role
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, suggest
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, child, fields_of, files_in, lines_of, numbers_of, stem
-from raytrain.formats.boxes import Box, LabelFiles
+from raytrain.formats.labels.boxes import Box
+from raytrain.formats.labels.label_files import LabelFiles
+from raytrain.formats.labels.remarks import Remarks
 from raytrain.recipe.fields import Count, OneOrMore
 from raytrain.storage import StoragePath
 
@@ -109,14 +111,14 @@ class KittiObject(LabelFiles):
         pairs = _listed(train, by_name) if train else {path: None for path in paths if path not in val_pairs}
         train_pairs = dict(list(pairs.items())[: self.first])
         meanings = Meanings(self.classes, self.also, self.background)
-        unlabelled: list[str] = []
+        remarks = Remarks()
         splits = (train_pairs, val_pairs)
-        tables = [self._table(root, split, labels, meanings, unlabelled) if split else None for split in splits]
+        tables = [self._table(root, split, labels, meanings, remarks) if split else None for split in splits]
         if tables[0] is None:
             raise InputError(f"{val} lists every image, which leaves none to train on")
         classes = {name: index for index, name in enumerate(self.classes)}
         unfit = self._unseen_types(labels, meanings.seen)
-        return Dataset(root, tables[0], tables[1], classes=classes, unlabelled=unlabelled, unfit_keys=unfit)
+        return Dataset(root, tables[0], tables[1], classes=classes, unfit_keys=unfit, **remarks.fields())
 
     def _unseen_types(self, folder: StoragePath, seen: set[str]) -> list[str]:
         """A misspelt class would make background of the real one. KITTI's own types may be absent from a subset."""
@@ -134,11 +136,14 @@ class KittiObject(LabelFiles):
         pairs: Mapping[str, str | None],
         folder: StoragePath,
         meanings: Meanings,
-        unlabelled: list[str],
+        remarks: Remarks,
     ) -> pa.Table:
         labels = [label or (folder / f"{stem(posixpath.basename(image))}.txt").path for image, label in pairs.items()]
-        files = list(zip(pairs, labels, strict=True))
-        return self.labelled_table(root, files, lambda file, _: meanings.boxes(file), unlabelled)
+        found = zip(pairs, labels, root.versions(labels), strict=True)
+        files = {image: label for image, label, version in found if version}
+        images = self.labelled(list(pairs), files, remarks)
+        boxes = [meanings.boxes(root.at(files[image])) if image in files else () for image in images]
+        return self.table(root, images, lambda index, _: boxes[index], remarks)
 
 
 def _listed(file: StoragePath, by_name: Mapping[str, str]) -> dict[str, str | None]:

@@ -8,8 +8,8 @@ from raytrain.data.decoders import Colour, MaskCoding
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, files_in, path_column, text_column
+from raytrain.formats.labels.mask_values import counts_in
 from raytrain.formats.list_file import read_list
-from raytrain.formats.mask_values import counts_in
 from raytrain.storage import StoragePath
 
 

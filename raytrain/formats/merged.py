@@ -4,16 +4,18 @@ import dataclasses
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
+import pyarrow as pa
 from pydantic import SerializationInfo, TypeAdapter, model_serializer, model_validator
 
 from raytrain.data.decoders import MaskCoding
-from raytrain.data.parts import BACKGROUND, MergedDataset, Part, holds_text
-from raytrain.data.samples import Dataset
+from raytrain.data.parts import BACKGROUND, MergedDataset, Part, holds_text, with_column
+from raytrain.data.samples import Dataset, load
 from raytrain.errors import InputError
 from raytrain.formats import class_names
 from raytrain.formats.base import Format
+from raytrain.host import on_all_cores
 from raytrain.recipe.task_spec import DataSpec, PartKeys, as_its_format
 from raytrain.storage import StoragePath
 
@@ -60,6 +62,10 @@ class Merged(Format):
     def is_generated(self) -> bool:  # type: ignore[override]
         return all(part.data.is_generated for part in self.parts)
 
+    def for_task(self, task_type: str) -> Self:
+        parts = [part.model_copy(update={"data": part.data.for_task(task_type)}) for part in self.parts]
+        return self.model_copy(update={"parts": parts})
+
     def formats(self) -> list[Format]:
         """Of the parts, with what was set on the whole and not on the part."""
 
@@ -79,6 +85,7 @@ class Merged(Format):
             if not len(datasets[-1].train):
                 raise InputError(f"data.{index}: there are no samples to train on")
         class_names.refuse_doubtful(datasets, [spec.exact_labels for spec in specs])
+        datasets = _with_alike_masks(datasets)
         root, parts = _common_root(datasets), []
         for part, spec, dataset in zip(self.parts, specs, datasets, strict=True):
             val = None if dataset.val is None else dataset.val.schema.empty_table()
@@ -114,6 +121,23 @@ def _fill_in_names(parts: Sequence[PartSpec]) -> None:
         candidates = (stem, *(f"{stem}-{number}" for number in range(2, len(parts) + 1)))
         part.name = next(name for name in candidates if name not in taken)
         taken.append(part.name)
+
+
+def _with_alike_masks(datasets: list[Dataset]) -> list[Dataset]:
+    """A column holds paths or contents. So beside outlines, which are no files, the mask files are loaded."""
+
+    def loaded(root: StoragePath, table: pa.Table) -> pa.Table:
+        if "mask" not in table.column_names or not holds_text(table["mask"]):
+            return table
+        contents = on_all_cores(lambda path: load(root, path), table["mask"].to_pylist())
+        return with_column(table, "mask", pa.array(contents, pa.large_binary()))
+
+    if len({holds_text(data.train["mask"]) for data in datasets if "mask" in data.train.column_names}) < 2:
+        return datasets
+    return [
+        dataclasses.replace(data, train=loaded(data.root, data.train), val=data.val and loaded(data.root, data.val))
+        for data in datasets
+    ]
 
 
 def _common_root(datasets: Sequence[Dataset]) -> StoragePath:

@@ -10,7 +10,7 @@ from pydantic import Field
 from raytrain.data.samples import Dataset, crop_reference
 from raytrain.errors import InputError, some
 from raytrain.formats.base import FolderFormat, child, fields_of, files_in, numbers_of, stem, text_column
-from raytrain.formats.boxes import frame_of
+from raytrain.formats.labels.boxes import frame_of
 from raytrain.recipe.fields import Count, Fraction
 from raytrain.storage import StoragePath
 

@@ -12,7 +12,7 @@ from raytrain.data.decoders import MaskCoding
 from raytrain.data.labels.attributes import NO_TAGS, PREFIX
 from raytrain.data.samples import Dataset
 from raytrain.formats.base import Format, file_column, text_column
-from raytrain.formats.boxes import Box, object_columns
+from raytrain.formats.labels.boxes import Box, Boxes, object_columns
 from raytrain.recipe.fields import Count
 from raytrain.storage import StoragePath
 
@@ -52,7 +52,7 @@ class Shapes(Format):
             objects.append([Box("", mask.getbbox() or (), shape)])
             labels.append(f"{split}-{identity}" if self.label == "identity" else shape)
         files = {"image": file_column(images), "mask": file_column(masks)}
-        columns = {**files, "label": text_column(labels), **object_columns([(_SIDE, _SIDE)] * count, objects)}
+        columns = {**files, "label": text_column(labels), **object_columns([(_SIDE, _SIDE)] * count, Boxes.of(objects))}
         for name in attributes[0]:
             columns[PREFIX + name] = text_column([cells[name] for cells in attributes])
         return pa.table(columns)

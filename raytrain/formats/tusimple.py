@@ -15,7 +15,7 @@ from raytrain.data.labels.lanes import FARTHEST_POINT, TUSIMPLE_FRAME, slots_of
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
 from raytrain.formats.base import HELD_OUT, FolderFormat, child, is_stray
-from raytrain.formats.boxes import frame_of
+from raytrain.formats.labels.boxes import frame_of
 from raytrain.formats.lanes import drawn_scene, lane_table, slot_names
 from raytrain.storage import StoragePath, refuse_larger
 

@@ -15,6 +15,7 @@ from raytrain.recipe.updating import WEIGHT_DECAYS
 _CHANGED_DEFAULTS = {
     ".data.hold_out": ("by_name", "shuffled"),
     ".data.stretch_masks": (None, True),
+    ".data.keep_group_category": (None, True),
     ".max_boxes": (None, 100),
     ".shown_score": (None, 0.4),
     ".headline": ("ap", "ap50"),
@@ -32,6 +33,8 @@ def added_since_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
             added[key.replace(".data.format", ".data.hold_out")] = "shuffled"
             if value == "mask_folder":
                 added[key.replace(".data.format", ".data.stretch_masks")] = True
+            if value == "coco":
+                added[key.replace(".data.format", ".data.keep_group_category")] = True
         if key.endswith(".shown_score"):  # every detector has it, whatever its type is called
             added[key.removesuffix("shown_score") + "headline"] = "ap50"
         if key.startswith("tasks.") and key.endswith(".optimizer.type"):

@@ -1,12 +1,14 @@
 """The recipe keys that every task has. A task type adds its own in a subclass of `TaskSpec`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
     Field,
     SerializeAsAny,
+    ValidationInfo,
     field_validator,
 )
 
@@ -21,6 +23,8 @@ class DataSpec(Section):
     """Whether the keys alone decide the samples. Their encoded bytes also depend on libraries and processors."""
     opens_files: ClassVar[bool] = False
     """Whether reading the layout opens every file, and so finds the unreadable ones itself."""
+    use_by_task: ClassVar[Mapping[str, str]] = {}
+    """For a layout with several kinds of label: the default of its key `use`, by the task's type."""
 
     format: str
     """The dataset format, or `package.module:Class` for your own."""
@@ -37,6 +41,11 @@ class DataSpec(Section):
     """Leave out images that have no mask or label file, instead of stopping. By default only on a shared input."""
     skip_unreadable: bool = False
     """Report and skip unreadable files, instead of stopping."""
+
+    def for_task(self, task_type: str) -> Self:
+        if task_type in self.use_by_task and vars(self)["use"] is None:
+            return self.model_copy(update={"use": self.use_by_task[task_type]})
+        return self
 
 
 class PartKeys(Section):
@@ -109,6 +118,11 @@ class TaskSpec(InputSpec):
         if isinstance(given, list | tuple) and cls.why_one_dataset:
             raise ValueError(f"this task takes one dataset, because {cls.why_one_dataset}. Give each a task of its own")
         return given
+
+    @field_validator("data")
+    @classmethod
+    def _choose_labels(cls, data: DataSpec, info: ValidationInfo) -> DataSpec:
+        return data.for_task(info.data.get("type", ""))
 
     @property
     def uses_encoder(self) -> bool:

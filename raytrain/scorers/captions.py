@@ -1,8 +1,8 @@
 from raytrain.errors import InputError, some
 from raytrain.formats.base import IMAGE_SUFFIXES, files_in, stem
-from raytrain.formats.coco import read_json
 from raytrain.formats.coco_captions import captions_by_id
 from raytrain.formats.flickr import is_caption_list, read_captions
+from raytrain.formats.labels.documents import read_json
 from raytrain.scorers.base import Say, Scorer
 from raytrain.storage import StoragePath
 from raytrain.tasks.captioning.scores import caption_scores

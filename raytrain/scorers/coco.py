@@ -8,7 +8,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from raytrain.data.labels.objects import Objects, Role
 from raytrain.errors import InputError, some
-from raytrain.formats.coco import read_json
+from raytrain.formats.labels.documents import read_json
 from raytrain.recipe.fields import Count
 from raytrain.scorers.base import Say, Scorer
 from raytrain.storage import StoragePath

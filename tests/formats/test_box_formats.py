@@ -125,7 +125,7 @@ def test_an_image_without_a_label_file_is_named(tmp_path, kind):
     write(tmp_path, kind)
     next(tmp_path.rglob("b.txt")).unlink()
     with pytest.raises(InputError, match=r"no label file for .*b\.png"):
-        read(kind, tmp_path)
+        read(kind, tmp_path, skip_unlabelled=False)
     assert boxes(read(kind, tmp_path, unlabelled_is_empty=True).train) == BOXES
 
 

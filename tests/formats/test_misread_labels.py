@@ -48,8 +48,8 @@ def test_a_1_among_black_and_white_masks_does_not_hide_the_foreground(tmp_path, 
 def test_soft_edges_do_not_hide_the_foreground(tmp_path):
     mask = half_mask()
     mask[:8] = np.arange(256).reshape(8, 32)
-    with pytest.raises(InputError, match="the masks look black and white"):
-        data_of("segmentation", mask_folder(tmp_path, [mask] * 3))
+    data = data_of("segmentation", mask_folder(tmp_path, [mask] * 3), size=[24, 32])
+    assert np.array_equal(data.train.read(np.arange(1))["mask"][0], mask >= 128)
 
 
 @pytest.mark.parametrize("classes", [3, {"sky": 0, "bird": 1}])

@@ -17,6 +17,7 @@ from PIL import ExifTags, Image
 from raytrain import InputError
 from raytrain.data.decoders import NoSuchClass, open_mask, open_rgb
 from raytrain.formats import culane, flickr, kitti_object, list_file, tusimple, video_list, yolo
+from raytrain.formats.labels.remarks import Remarks
 from raytrain.recipe import yaml_text
 from raytrain.recipe.loading import load_recipe
 from raytrain.storage import StoragePath
@@ -59,7 +60,7 @@ READERS = {
     "tusimple": lambda file: list(tusimple.read_records(file)),
     "captions": flickr.read_captions,
     "kitti": lambda file: list(kitti_object.read_lines(file)),
-    "yolo": lambda file: list(yolo._boxes(file, (9, 9), ["a"])),
+    "yolo": lambda file: list(yolo._Lines(["a"], 0, 0.25, Remarks()).boxes(file, (9, 9))),
     "recipe": lambda file: load_recipe(file.path),
 }
 CAPPED = """
@@ -68,6 +69,7 @@ from raytrain.data.decoders import UNREADABLE, ImageDecoder
 from raytrain.data.samples import load
 from raytrain.formats.list_file import read_list
 from raytrain.recipe.loading import load_recipe
+from raytrain.formats.labels.remarks import Remarks
 from raytrain.storage import StoragePath
 
 folder = StoragePath.parse(sys.argv[1])

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Literal
 
 SplitName = Literal["train", "val", "test"]
@@ -50,21 +50,29 @@ def split_of(name: str, siblings: Collection[str] = ()) -> SplitName | None:
     return split if not own_words or any(has_twin) else None
 
 
+def role_of(names: Sequence[str]) -> Literal["images", "labels"] | None:
+    """Of a folder, by the last name in its path that has one. `mask_images` holds labels."""
+    for name in reversed(names):
+        if not LABEL_WORDS.isdisjoint(words_of(name)):
+            return "labels"
+        if not IMAGE_WORDS.isdisjoint(words_of(name)):
+            return "images"
+    return None
+
+
 def holds_labels(name: str) -> bool:
     """As `masks`, `train_labels` and `SegmentationClass` do."""
-    return not LABEL_WORDS.isdisjoint(words_of(name)) and not holds_images(name)
+    return role_of([name]) == "labels"
 
 
 def holds_images(name: str) -> bool:
-    """By the last word that names a role, so `image_masks` does not."""
-    roles = [word for word in words_of(name) if word in IMAGE_WORDS or word in LABEL_WORDS]
-    return bool(roles) and roles[-1] in IMAGE_WORDS
+    return role_of([name]) == "images"
 
 
 def without_role(name: str) -> str:
     """What a folder of images and that of its labels have in common: `train` of `train_images` and `TrainMasks`."""
     words = words_of(name)
-    if holds_images(name) or holds_labels(name) or split_of(name):
+    if role_of([name]) or split_of(name):
         return " ".join(_SPLITS[word] for word in words if word in _SPLITS)
     return " ".join(words)
 

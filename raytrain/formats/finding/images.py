@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from raytrain.errors import InputError, some
 from raytrain.formats.base import IMAGE_SUFFIXES, files_in, stem
-from raytrain.formats.finding.folder_names import SplitName, holds_labels, split_in, splits_of_folders, without_role
+from raytrain.formats.finding.folder_names import SplitName, role_of, split_in, splits_of_folders, without_role
 from raytrain.storage import StoragePath
 
-_LABEL_AFFIX = r"masks?|labels?|gt|seg|segmentation|anno|annotation|lesion"
-_IMAGE_AFFIX = r"image|img|sat|rgb"
+_LABEL_AFFIX = r"masks?|labels?|gt|seg|segmentation|anno|annotation|lesion|drivable_id|gt(?:fine|coarse)_\w+"
+_IMAGE_AFFIX = r"image|img|sat|rgb|leftimg8bit"
 _LABEL_MARK, _IMAGE_MARK = (
     re.compile(rf"(?i)[_. -](?:{words})$|^(?:{words})(?:[_. -]|(?=\d))") for words in (_LABEL_AFFIX, _IMAGE_AFFIX)
 )
@@ -81,6 +81,7 @@ class ImageFinder:
                 _shared(folders[::-1], folder.parts[::-1]),
                 not folder.holds_labels,
                 folder.split == split,
+                bool(folder.parts) and _plain(stem(file.name)).endswith(folder.parts[-1]),  # `instances_default.json`
                 _shared(near.parts, folder.parts),
                 posixpath.basename(name) in posixpath.basename(path),
             )
@@ -108,12 +109,18 @@ class ImageFinder:
 
         return _best(candidates, rank, f"the image of {self.root.at(label)}")
 
-    def paired(self, labels: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-        """Each image's mask or label file, and those files that have no image."""
+    def paired(
+        self, labels: Sequence[str], stated: Callable[[str], str] | None = None
+    ) -> tuple[dict[str, str], list[str]]:
+        """Each image's mask or label file, and those files that have no image.
+
+        `stated` reads the image's name from a label file, for when the file's own name leads to none.
+        """
         by_image: dict[str, str] = {}
         orphans = []
         for label in labels:
-            if (image := self.of_label(label)) is None:
+            image = self.of_label(label) or (self.named(stated(label), self.root.at(label)) if stated else None)
+            if image is None:
                 orphans.append(label)
             elif (other := by_image.setdefault(image, label)) != label:
                 raise InputError(f"{other} and {label} could each be the label of {image}. Remove or rename one")
@@ -132,9 +139,7 @@ class ImageFinder:
             names = relative.split("/")
             split = self._split_folders.get(relative) or splits_of_folders([relative])[relative]
             place = tuple(filter(None, map(without_role, names)))
-            self._described[folder] = _Folder(
-                _parts(relative), split and split[0], any(map(holds_labels, names)), place
-            )
+            self._described[folder] = _Folder(_parts(relative), split and split[0], role_of(names) == "labels", place)
         return self._described[folder]
 
     @functools.cached_property

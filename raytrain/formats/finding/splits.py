@@ -1,7 +1,7 @@
 """Finds the training and validation splits: among a folder's entries, or in the paths of files."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from raytrain.errors import InputError, some
 from raytrain.formats.finding.folder_names import (
@@ -20,10 +20,15 @@ def split_entry(parent: StoragePath, split: SplitName, suffixes: Sequence[str] =
     folders = [folder for folder in parent.folders() if not holds_labels(folder.name)] if "" in suffixes else []
     endings = tuple(filter(None, suffixes))
     files = [entry for entry in parent.children() if entry.name.lower().endswith(endings)]
-    for names in ({path: path.name for path in folders}, {path: posixpath.splitext(path.name)[0] for path in files}):
-        visible = {path: name for path, name in names.items() if not name.startswith(".")}
-        siblings = [name for name in visible.values() if split_in(name)]
-        if matches := [path for path, name in visible.items() if split_of(name, siblings) == split]:
+    by_folder = entry_named_for(split, {folder: folder.name for folder in folders})
+    return by_folder or entry_named_for(split, {file: posixpath.splitext(file.name)[0] for file in files})
+
+
+def entry_named_for(split: SplitName, names: Mapping[StoragePath, str]) -> StoragePath | None:
+    """A plain name such as `train` comes before one such as `cars_train`."""
+    names = {path: name for path, name in names.items() if split_in(name) and not name.startswith(".")}
+    for siblings in ((), names.values()):
+        if matches := [path for path, name in names.items() if split_of(name, siblings) == split]:
             refuse_several(matches, split)
             return matches[0]
     return None

@@ -2,8 +2,9 @@
 
 import collections
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
-from raytrain.data.decoders import IGNORE, UNREADABLE, Colour, NoSuchClass, mask_counts, open_mask
+from raytrain.data.decoders import IGNORE, UNREADABLE, Colour, InColour, NoSuchClass, mask_counts, open_mask
 from raytrain.errors import InputError
 from raytrain.host import on_all_cores
 from raytrain.storage import StoragePath
@@ -24,13 +25,26 @@ def counts_in(mask: StoragePath, by_colour: bool = False) -> dict[int | Colour, 
         return {}  # reported with the other unreadable files
 
 
-def count_all(masks: Sequence[StoragePath]) -> Counts:
-    return dict(zip(masks, on_all_cores(counts_in, masks), strict=True))
+def kind_of(masks: Sequence[StoragePath]) -> Literal["greys", "palette", "colours"]:
+    """By a few of them, since a mask with nothing on it is black in every kind."""
+    modes = set()
+    for mask in _sample(masks):
+        try:
+            modes.add(open_mask(mask.read_within(), False).mode)
+        except InColour:
+            return "colours"
+        except UNREADABLE:
+            continue
+    return "palette" if "P" in modes else "greys"
+
+
+def count_all(masks: Sequence[StoragePath], by_colour: bool = False) -> Counts:
+    return dict(zip(masks, on_all_cores(lambda mask: counts_in(mask, by_colour), masks), strict=True))
 
 
 def count_enough(masks: Sequence[StoragePath]) -> Counts:
     """Of a few masks if those clearly hold class numbers, and otherwise of all."""
-    sample = count_all(masks[:: -(-len(masks) // _SAMPLED_MASKS)])
+    sample = count_all(_sample(masks))
     return count_all(masks) if totals(sample).keys() <= BLACK_AND_WHITE or _stray_mask(sample) else sample
 
 
@@ -49,6 +63,10 @@ def refuse_ambiguous(counts: Counts) -> None:
             "so 255 may be the foreground or what is ignored. For the foreground, leave only 0 and 255 in every mask; "
             "otherwise set ignore: 255 under data"
         )
+
+
+def _sample(masks: Sequence[StoragePath]) -> Sequence[StoragePath]:
+    return masks[:: -(-len(masks) // _SAMPLED_MASKS)]
 
 
 def _stray_mask(counts: Counts) -> StoragePath | None:

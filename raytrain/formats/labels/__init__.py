@@ -1,0 +1,1 @@
+"""What the formats of boxes and masks have in common."""
