@@ -111,6 +111,12 @@ def compare_speed(old_source: Path, scratch: Path) -> None:
         print(f"{name}: {' then '.join(sides)}")
 
 
+def checked_out(revision: str, scratch: Path) -> Path:
+    archive = subprocess.check_output(["git", "archive", "--prefix=source/", revision], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
+    return scratch / "source"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("revision")
@@ -119,12 +125,11 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        archive = subprocess.check_output(["git", "archive", "--prefix=source/", options.revision], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", scratch], input=archive, check=True)
+        source = checked_out(options.revision, scratch)
         old_runs = options.keep or scratch / "old"
-        is_equal = options.only == "speed" or compare_numerics(scratch / "source", old_runs, scratch / "new")
+        is_equal = options.only == "speed" or compare_numerics(source, old_runs, scratch / "new")
         if options.only != "numerics":
-            compare_speed(scratch / "source", scratch)
+            compare_speed(source, scratch)
     sys.exit(not is_equal)
 
 

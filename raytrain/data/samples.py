@@ -20,7 +20,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from PIL import Image
 
-from raytrain.data.decoders import UNREADABLE, MaskCoding, open_rgb, upright_size
+from raytrain.data.decoders import MAX_PIXELS, UNREADABLE, MaskCoding, open_rgb, upright_size
+from raytrain.data.media.headers import HEAD_BYTES, plain_size
 from raytrain.data.media.video import VIDEO_SUFFIXES
 from raytrain.plan.seeds import key_of
 from raytrain.storage import StoragePath
@@ -115,7 +116,8 @@ def picture_size(root: StoragePath, reference: Reference) -> tuple[int, int] | N
     """Height and width, or None for what is no readable picture."""
     try:
         with opened_lazily(root, reference) as file:
-            return upright_size(file)
+            size = plain_size(file.read(HEAD_BYTES))
+            return size if size and 0 < math.prod(size) <= MAX_PIXELS else upright_size(file)
     except UNREADABLE:
         return None
 

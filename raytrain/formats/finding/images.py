@@ -17,6 +17,7 @@ _IMAGE_AFFIX = r"image|img|sat|rgb|leftimg8bit"
 _LABEL_MARK, _IMAGE_MARK = (
     re.compile(rf"(?i)[_. -](?:{words})$|^(?:{words})(?:[_. -]|(?=\d))") for words in (_LABEL_AFFIX, _IMAGE_AFFIX)
 )
+_MANY = 1000
 
 
 class _Folder(NamedTuple):
@@ -43,7 +44,7 @@ class ImageFinder:
 
     def all_named(self, names: Sequence[str], file: StoragePath, keep_missing: bool = False) -> list[str]:
         """The path of each image that `file` names. With `keep_missing`, some may be paths at which there is none."""
-        paths = [self.named(name, file) for name in names]
+        paths = self._in_one_folder(names, file) or [self.named(name, file) for name in names]
         if keep_missing and any(paths):
             paths = [
                 path or (self.root / name.replace("\\", "/")).path for name, path in zip(names, paths, strict=True)
@@ -125,6 +126,14 @@ class ImageFinder:
             elif (other := by_image.setdefault(image, label)) != label:
                 raise InputError(f"{other} and {label} could each be the label of {image}. Remove or rename one")
         return by_image, orphans
+
+    def _in_one_folder(self, names: Sequence[str], file: StoragePath) -> list[str | None]:
+        """The usual case, and the quick one: all count from the folder that the first does."""
+        first = self.named(names[0], file) if len(names) >= _MANY else None
+        folder = first.removesuffix(names[0]) if first else ""
+        paths: list[str | None] = [folder + name for name in names]
+        is_alone = len(self._by_name.get(_plain(posixpath.basename(first or "")), ())) == 1
+        return paths if folder.endswith("/") and is_alone and self._known.issuperset(paths) else []
 
     def _may_pair(self, label: _Folder, image: _Folder) -> bool:
         """Names repeat from one split or sequence to the next, so a label stays within its own if that has images."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from raytrain.errors import InputError, some
-from raytrain.formats.base import HELD_OUT, FolderFormat, lines_of, stem
+from raytrain.formats.base import HELD_OUT, IMAGE_SUFFIXES, FolderFormat, having, lines_of, stem
 from raytrain.formats.finding.folder_names import SplitName, role_of, split_of, words_of
 from raytrain.formats.finding.images import ImageFinder, has_label_mark
 from raytrain.formats.finding.splits import by_split, entry_named_for
@@ -105,7 +105,8 @@ def refuse_left_over(
     if lost := [label for label in orphans if posixpath.dirname(label) in folders]:
         raise InputError(f"{finder.root} has no image for {some(lost)}. Add those, or name the files under exclude")
     if not splits[1]:
-        spec.refuse_unused_validation(finder.root, [*finder.images, *labels.values(), *orphans], {*splits[0], *used})
+        files = [*having(spec.all_files(finder.root), IMAGE_SUFFIXES), *labels.values(), *orphans]
+        spec.refuse_unused_validation(finder.root, files, {*splits[0], *used})
 
 
 def _lists(root: StoragePath, text_files: Sequence[str]) -> dict[StoragePath, str]:

@@ -147,7 +147,7 @@ def frame_of(image: StoragePath) -> Frame | None:
 
 
 def frames_of(root: StoragePath, images: Sequence[str]) -> list[Frame | None]:
-    return each_file(root, lambda index: frame_of(root.at(images[index])), images)
+    return each_file(root, lambda index: picture_size(root, root.relative(images[index])), images)
 
 
 def scales_to(frame: Frame, stated: Sequence[Any], image: object) -> tuple[float, float]:
