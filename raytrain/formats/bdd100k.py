@@ -16,8 +16,9 @@ from raytrain.errors import InputError
 from raytrain.formats.base import IMAGE_SUFFIXES, having, in_folder
 from raytrain.formats.cityscapes import STREET_CLASSES
 from raytrain.formats.finding.images import ImageFinder
+from raytrain.formats.inventory import head_of
 from raytrain.formats.labels.boxes import Box, BoxFormat, box_labels
-from raytrain.formats.labels.documents import converted, head_of, read_json
+from raytrain.formats.labels.documents import converted, read_json
 from raytrain.formats.labels.masks import MaskFormat
 from raytrain.formats.labels.remarks import Remarks
 from raytrain.storage import StoragePath

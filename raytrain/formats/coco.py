@@ -16,8 +16,8 @@ from raytrain.errors import InputError, some
 from raytrain.formats.base import IMAGE_SUFFIXES, FolderFormat, files_in, having, in_folder, path_column
 from raytrain.formats.coco_file import Annotation, BoxAnnotation, CocoFile, MaskAnnotation
 from raytrain.formats.finding.images import ImageFinder
+from raytrain.formats.inventory import head_of
 from raytrain.formats.labels.boxes import Boxes, BoxFormat, frames_of, scales_to, turned_corners
-from raytrain.formats.labels.documents import head_of
 from raytrain.formats.labels.drawn import drawn_coding, drawn_mask
 from raytrain.formats.labels.remarks import Remarks
 from raytrain.storage import StoragePath

@@ -115,7 +115,8 @@ class LabelTables(FolderFormat):
     def _found(self, root: StoragePath, file: StoragePath, names: Sequence[str], literal: Sequence[str]) -> list[str]:
         """The images that `file` names. Those that are nowhere are reported later, with the unreadable ones."""
         images = self.without_excluded(root, files_in(root / self.images if self.images else root))
-        if self.val is None and not any("/" in name for name in names):  # Kaggle numbers its test images anew
+        # Kaggle numbers its test images anew.
+        if split_in(self.val or "") != "test" and not any("/" in name for name in names):
             tests = set(by_split(root, images).get("test", ()))
             others = {name_of(path) for path in images if path not in tests} if tests else ()
             images = [path for path in images if path not in tests or name_of(path) not in others]

@@ -15,8 +15,9 @@ from raytrain.errors import InputError
 from raytrain.formats.base import IMAGE_SUFFIXES, having
 from raytrain.formats.finding.images import ImageFinder
 from raytrain.formats.finding.pairs import photos_among
+from raytrain.formats.inventory import head_of
 from raytrain.formats.labels.boxes import each_file
-from raytrain.formats.labels.documents import head_of, read_json
+from raytrain.formats.labels.documents import read_json
 from raytrain.formats.labels.drawn import Drawing, DrawnFormat, Shape, ellipse, polygon, rectangle
 from raytrain.formats.labels.label_files import LabelFiles
 from raytrain.formats.labels.remarks import Remarks

@@ -23,7 +23,9 @@ class Parquet(FolderFormat):
     image_column: str = "image"
     """Holds image bytes, or paths that count from the Parquet file's folder. If absent, Hugging Face's `Image`."""
     label_column: str = "label"
-    """Holds names or whole numbers. If absent, Hugging Face's `ClassLabel`, whose numbers become their names."""
+    """Holds names or whole numbers. If absent, Hugging Face's `ClassLabel`."""
+    class_names: bool = True
+    """Read a `ClassLabel` as Hugging Face does: its numbers stand for the names in the schema, and -1 for no label."""
 
     def read(self) -> Dataset:
         root = StoragePath.parse(self.root)
@@ -73,7 +75,7 @@ class Parquet(FolderFormat):
         column = self._column(file, parquet.schema_arrow, "label_column", "ClassLabel")
         labels = parquet.read([column]).column(0)
         names = hub_features(parquet.schema_arrow, "ClassLabel").get(column, {}).get("names")
-        if self.exact_labels or not (isinstance(names, list) and pa.types.is_integer(labels.type)):
+        if not (self.class_names and isinstance(names, list) and pa.types.is_integer(labels.type)):
             return _filled(file, column, labels).cast(pa.large_string())
         numbers = labels.cast(pa.int64()).fill_null(_NO_LABEL)
         is_unknown = pc.or_(pc.less(numbers, _NO_LABEL), pc.greater_equal(numbers, len(names)))

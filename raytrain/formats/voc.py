@@ -14,8 +14,9 @@ from raytrain.formats.base import IMAGE_SUFFIXES, having, in_folder
 from raytrain.formats.class_names import typed_classes
 from raytrain.formats.finding.images import ImageFinder
 from raytrain.formats.finding.pairs import photos_among
+from raytrain.formats.inventory import head_of
 from raytrain.formats.labels.boxes import Box, Frame, box_labels, scales_to, turned_corners
-from raytrain.formats.labels.documents import head_of, number_in, read_xml
+from raytrain.formats.labels.documents import number_in, read_xml
 from raytrain.formats.labels.label_files import LabelFiles
 from raytrain.formats.labels.masks import MaskFormat
 from raytrain.formats.labels.remarks import Remarks

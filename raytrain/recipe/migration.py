@@ -11,15 +11,26 @@ from typing import Any
 from raytrain.recipe.fields import without_part_index
 from raytrain.recipe.updating import WEIGHT_DECAYS
 
+_PHOTOS_NOT_READ = ["*.heic", "*.heif", "*.hif", "*.mpo"]
 # By key suffix: the current default, and that of format 1.
-_CHANGED_DEFAULTS = {
+_CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
     ".data.hold_out": ("by_name", "shuffled"),
     ".data.stretch_masks": (None, True),
     ".data.keep_group_category": (None, True),
+    ".data.class_names": (True, False),
+    ".data.exclude": ([], _PHOTOS_NOT_READ),
     ".max_boxes": (None, 100),
     ".shown_score": (None, 0.4),
     ".headline": ("ap", "ap50"),
     ".augment.flip": ("auto", 0.5),
+}
+_OF_FORMAT_1: dict[str, dict[str, Any]] = {
+    "coco": {"keep_group_category": True},
+    "image_folder": {"exclude": _PHOTOS_NOT_READ},
+    "mask_folder": {"exclude": _PHOTOS_NOT_READ, "stretch_masks": True},
+    "parquet": {"class_names": False},
+    "photos": {"exclude": _PHOTOS_NOT_READ},
+    "yolo": {"exclude": _PHOTOS_NOT_READ},
 }
 _FILLED_IN_LATER = ("validation.mode", ".optimizer.weight_decay")
 _FOLDERS_ABOVE_A_CHECKPOINT = 7
@@ -31,10 +42,8 @@ def added_since_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in stored.items():
         if key.endswith(".data.format"):
             added[key.replace(".data.format", ".data.hold_out")] = "shuffled"
-            if value == "mask_folder":
-                added[key.replace(".data.format", ".data.stretch_masks")] = True
-            if value == "coco":
-                added[key.replace(".data.format", ".data.keep_group_category")] = True
+            prefix = key.removesuffix("format")
+            added |= {prefix + name: kept for name, kept in _OF_FORMAT_1.get(value, {}).items()}
         if key.endswith(".shown_score"):  # every detector has it, whatever its type is called
             added[key.removesuffix("shown_score") + "headline"] = "ap50"
         if key.startswith("tasks.") and key.endswith(".optimizer.type"):

@@ -119,7 +119,7 @@ class FolderSearch:
 
     def _task(self, name: str, layout: Layout, files: Inventory) -> tuple[FoundTask, Reading]:
         given, kind = self.given.data_keys(name, layout.format), self.given.type_of(name) or layout.type
-        data, reading = _read({"format": layout.format, "root": files.root.uri} | given)
+        data, reading = _read({"format": layout.format, "root": files.root.uri} | given, kind)
         dataset = reading.dataset
         self._refuse_doubts(reading)
         frames, faults = ([], []) if "keypoint" in dataset.train.column_names else sample_frames(dataset)
@@ -163,11 +163,11 @@ class FolderSearch:
         return self.beside.relative(root.path) if is_near else str(root)
 
 
-def _read(keys: dict[str, Any]) -> tuple[dict[str, Any], Reading]:
+def _read(keys: dict[str, Any], task_type: str) -> tuple[dict[str, Any], Reading]:
     """With the keys that it took. Images without their label file can only be left out, so that needs no asking."""
 
     def attempt(data: dict[str, Any]) -> tuple[dict[str, Any], Reading]:
-        spec = validated(registry.format_class(data["format"]), data, "data")
+        spec = validated(registry.format_class(data["format"]), data, "data").for_task(task_type)
         return data, Reading(spec, accounting.without_excluded(spec, accounting.with_files_read(spec.survey)))
 
     try:

@@ -24,6 +24,7 @@ from raytrain.plan.schedules import rate_factor
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.schema import EncoderSpec
 from raytrain.recipe.updating import RateSpec
+from raytrain.storage import StoragePath
 from raytrain.tasks.clips.lstm import Lstm
 from raytrain.tasks.video import fusion
 from raytrain.tasks.video.head import Head, fused_frames, fused_streams
@@ -411,3 +412,12 @@ def test_the_real_ucf101(real_data, tmp_path):
     (tmp_path / "classInd.txt").write_text((tmp_path / "classInd.txt").read_text().replace("Archery", "Archer"))
     with pytest.raises(InputError, match=r"trainlist01\.txt, line \d+: the class 'Archery' is not in classInd\.txt"):
         read("ucf101", tmp_path)
+
+
+def test_a_written_video_keeps_each_frames_time(tmp_path):
+    file, seconds = StoragePath.parse(tmp_path / "overlay.mp4"), [0.5, 0.52, 0.9, None, 1.25]
+    with video.writing(file, Fraction(10)) as append:
+        for second in seconds:
+            append(Image.new("RGB", (16, 16)), second)
+    with video.opened(file) as written:
+        assert [second for second, _ in written.timed_images()] == pytest.approx([0, 0.02, 0.4, 0.5, 0.75])

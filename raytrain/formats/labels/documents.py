@@ -12,7 +12,6 @@ from defusedxml import DefusedXmlException, ElementTree
 from raytrain.errors import InputError
 from raytrain.storage import MAX_TEXT_BYTES, StoragePath
 
-_HEAD_BYTES = 1 << 16
 T = TypeVar("T")
 
 
@@ -48,15 +47,6 @@ def read_xml(file: StoragePath) -> Element:
         raise InputError(f"{file} declares XML entities, which are not expanded. Remove its DOCTYPE") from None
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise InputError(f"{file} is not XML: {error}") from None
-
-
-def head_of(file: StoragePath) -> str:
-    """The start of a file, to tell what kind it is. Empty if it cannot be read."""
-    try:
-        with file.open() as opened:
-            return str(opened.read(_HEAD_BYTES).decode("utf-8-sig", "replace")).replace("\0", "")
-    except OSError:
-        return ""
 
 
 def number_in(text: str | None, name: str, where: str) -> float:

@@ -10,7 +10,7 @@ from raytrain.formats.base import IMAGE_SUFFIXES, having
 from raytrain.formats.finding.folder_names import split_in
 from raytrain.formats.finding.images import ImageFinder
 from raytrain.formats.finding.splits import by_split
-from raytrain.formats.labels.documents import head_of
+from raytrain.formats.inventory import head_of
 from raytrain.formats.labels.drawn import Drawing, DrawnFormat
 from raytrain.formats.labels.remarks import Remarks
 from raytrain.storage import StoragePath
