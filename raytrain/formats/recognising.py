@@ -1,13 +1,17 @@
 """Tells a folder's layouts from its files' names and, where those leave a doubt, their content."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from raytrain.errors import InputError, some
+from raytrain.formats import evidence
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, IMAGE_SUFFIXES, stem
+from raytrain.formats.cvat import Cvat
 from raytrain.formats.finding.folder_names import IMAGE_WORDS, split_in, split_of
 from raytrain.formats.inventory import Inventory, is_irrelevant
+from raytrain.formats.label_studio import LabelStudio
 from raytrain.formats.table_file import TABLE_SUFFIXES
 from raytrain.formats.videos import MEDIA_SUFFIXES
 
@@ -18,12 +22,19 @@ _PARTS_OF_LAYOUTS = ("annotations", "data_road")
 _SIDE_BY_SIDE = ("segmentation", "detection", "attributes", "classification", "captioning")
 Evidence = str | Callable[[Inventory], object]
 """A pattern that some path must match, from the root and in lower case, or any other test of the files."""
-_PAIRED_FOLDERS = ("images?|imgs?", "masks?|labels|annotations")
+_in_cvat = functools.partial(evidence.exported, Cvat.suffix, Cvat.signature)
+_in_label_studio = functools.partial(evidence.exported, LabelStudio.suffix, LabelStudio.signature)
 
 
 class Layout(NamedTuple):
     format: str
     type: str
+    use: str = ""
+    """The format's key of that name, where it has several kinds of label for one type."""
+
+    @property
+    def kind(self) -> str:
+        return self.use or self.type
 
 
 def _is_mostly_videos(files: Inventory) -> bool:
@@ -48,7 +59,7 @@ def _has_table(files: Inventory) -> bool:
     return bool(files.tables((".txt", *TABLE_SUFFIXES)))
 
 
-# A format, the task type that it is mostly for, and all its evidence. Of those for one type, the first is tried first.
+# A format (and its `use`), a task type, and all the evidence. Of those for one type, the first is tried first.
 _SIGNATURES: Sequence[tuple[str, str, Sequence[Evidence]]] = (
     ("market1501", "embedding", [r"(market[^/]*/)?bounding_box_train/.*"]),
     ("mars", "embedding", [r"bbox_train/.*"]),
@@ -60,14 +71,30 @@ _SIGNATURES: Sequence[tuple[str, str, Sequence[Evidence]]] = (
     ("ucf101", "video", [rf"{_ANYWHERE}classind\.txt", rf"{_ANYWHERE}trainlist01\.txt"]),
     ("flickr", "captioning", [rf".*\.token(\.txt)?|{_ANYWHERE}(captions\.(txt|csv)|results\.csv)"]),
     ("coco", "detection", [r"annotations/.*instances.*\.json|.*coco\.json"]),
+    ("coco", "detection", [evidence.coco_boxes]),
     ("coco_captions", "captioning", [r".*caption.*\.json"]),
     ("colmap", "local_features", [rf"{_ANYWHERE}images\.(bin|txt)", r".*\.db"]),
     ("lift_h5", "local_features", [r"split-.*\.h5"]),
     ("phototour", "local_features", [rf"{_ANYWHERE}patches\d+\.bmp"]),
     ("photos", "local_features", [rf"{_ANYWHERE}h_?1(_|to)2p?"]),  # as `hpatches`, these could only be scored
+    ("bdd100k", "detection", [evidence.bdd100k_boxes]),
+    *((f"bdd100k:{use}", "segmentation", [evidence.bdd100k_masks(use)]) for use in ("drivable", "lanes", "sem_seg")),
+    ("cityscapes", "segmentation", [evidence.cityscapes]),
+    ("voc", "detection", [evidence.voc_boxes]),
+    ("voc", "segmentation", [evidence.voc_masks]),
+    ("cvat", "detection", [_in_cvat(rb"<box\s")]),
+    ("label_studio", "detection", [_in_label_studio(rb'"height"\s*:[^{}]*"rotation"|"rectanglelabels"')]),
+    ("labelme", "detection", [evidence.in_labelme(r'"shape_type"\s*:\s*"(?:\w*rectangle|rotation)"')]),
+    ("yolo", "detection", [evidence.yolo_labels]),
     ("yolo", "detection", [rf"{_ANYWHERE}labels/.*\.txt|data\.ya?ml|obj\.names"]),
-    ("mask_folder", "segmentation", [rf"([^/]+/)?({names})/.*{_IMAGE}" for names in _PAIRED_FOLDERS]),
-    ("coco", "detection", [r"(annotations/|train[^/]*/)[^/]*\.json|(train|instances|annotations)[^/]*\.json"]),
+    ("mask_folder", "segmentation", [evidence.paired_masks]),
+    ("coco", "segmentation", [evidence.coco_masks]),
+    ("cvat", "segmentation", [_in_cvat(rb"<(?:polygon|mask|ellipse)\s")]),
+    ("label_studio", "segmentation", [_in_label_studio(rb'"(?:points|rle|radiusX)"')]),
+    ("labelme", "segmentation", [evidence.in_labelme(r'"(?:polygon|circle)"|"mask"\s*:\s*"|"lineColor"')]),
+    ("cvat", "classification", [_in_cvat(rb"<tag\s")]),
+    ("label_studio", "classification", [_in_label_studio(rb'"choices?"\s*:')]),
+    ("labelme", "classification", [evidence.in_labelme(r'(?s)"flags"\s*:\s*\{[^{}]*true[^{}]*\},\s*"shapes"')]),
     ("video_list", "video", [_LIST, _is_mostly_videos]),
     ("parquet", "classification", [r".*\.(parquet|pq)"]),
     ("image_list", "classification", [_has_table]),
@@ -121,7 +148,10 @@ def _layouts(files: Inventory, signatures: Sequence[tuple[str, str, Sequence[Evi
     start = len(files.root.path) + 1
     paths = [path[start:].lower() for path in files.paths]
 
-    def holds(evidence: Evidence) -> object:
-        return evidence(files) if callable(evidence) else any(map(re.compile(evidence).fullmatch, paths))
+    def holds(sign: Evidence) -> object:
+        return sign(files) if callable(sign) else any(map(re.compile(sign).fullmatch, paths))
 
-    return (Layout(format, task_type) for format, task_type, evidence in signatures if all(map(holds, evidence)))
+    for name, task_type, signs in signatures:
+        if all(map(holds, signs)):
+            format, _, use = name.partition(":")
+            yield Layout(format, task_type, use)

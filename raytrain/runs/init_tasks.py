@@ -44,12 +44,12 @@ class FolderSearch:
         if not self.folder.is_folder():
             raise InputError(f"{self.folder} is not a folder")
         files, layouts = self._layouts(Inventory(self.folder))
-        kinds = list(dict.fromkeys(layout.type for layout in layouts))
+        kinds = list(dict.fromkeys(layout.kind for layout in layouts))
         names = {kind: self._free(f"{self.name}_{kind}") if kind != kinds[0] else self.name for kind in kinds}
         wanted = {kind: name for kind, name in names.items() if not self.given.leaves_out(name)}
         tasks, readings, failures = {}, [], dict[str, str]()
-        for layout in (layout for layout in layouts if layout.type in wanted):
-            if (name := wanted[layout.type]) not in tasks:
+        for layout in (layout for layout in layouts if layout.kind in wanted):
+            if (name := wanted[layout.kind]) not in tasks:
                 try:
                     tasks[name], reading = self._task(name, layout, files)
                     readings.append(reading)
@@ -119,7 +119,8 @@ class FolderSearch:
 
     def _task(self, name: str, layout: Layout, files: Inventory) -> tuple[FoundTask, Reading]:
         given, kind = self.given.data_keys(name, layout.format), self.given.type_of(name) or layout.type
-        data, reading = _read({"format": layout.format, "root": files.root.uri} | given, kind)
+        use = {"use": layout.use} if layout.use else {}
+        data, reading = _read({"format": layout.format, "root": files.root.uri} | use | given, kind)
         dataset = reading.dataset
         self._refuse_doubts(reading)
         frames, faults = ([], []) if "keypoint" in dataset.train.column_names else sample_frames(dataset)

@@ -11,6 +11,7 @@ from raytrain.formats.finding.images import ImageFinder, has_label_mark
 from raytrain.formats.finding.splits import by_split, entry_named_for
 from raytrain.storage import StoragePath
 
+_PREVIEW_WORDS = frozenset({"visualization", "visualizations", "visualisation", "overlays", "colormaps"})
 _HEADINGS = ("id", "image", "images", "name", "file", "filename", "file_name", "path", "image_id")
 
 
@@ -27,7 +28,11 @@ def sort_pictures(root: StoragePath, pictures: Sequence[str]) -> Pictures:
     folder_of = {path: root.relative(path).rpartition("/")[0] for path in pictures}
     folders = set(folder_of.values())
     around_all = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
-    roles = {folder: role_of(folder.split("/")[around_all:]) for folder in folders}
+    names = {folder: folder.split("/")[around_all:] for folder in folders}
+    roles = {
+        folder: role_of(own) if _PREVIEW_WORDS.isdisjoint(words_of(" ".join(own))) else "previews"
+        for folder, own in names.items()
+    }
     masks = [path for path in pictures if roles[folder_of[path]] == "labels"]
     if not masks and len(marked := list(filter(has_label_mark, pictures))) < len(pictures):
         masks = marked
