@@ -34,12 +34,12 @@ _BENCHMARKS = (
 """Their downloads hold many further files, such as calibrations and other evaluation protocols."""
 _COCO_KINDS = r"(?:keypoints|panoptic|stuff|image_info|densepose|_unlabell?ed)"
 _SIDE_FILES = {
-    "bdd100k": r"(?:^|/)(?:colormaps|polygons|rles|bitmasks|pose_21|ins_seg|pan_seg|box_track_20|seg_track_20)/",
+    "bdd100k": r"(?:^|/)(?:colormaps|color_labels|polygons|rles|bitmasks|10k|pose_21|(?:ins|pan)_seg|\w+_track_20)/",
     "cityscapes": r"_gt(?:fine|coarse)_|(?:^|/)(?:train_extra|camera|vehicle|disparity|rightimg8bit)/",
     "coco": _COCO_KINDS,
     "coco_captions": _COCO_KINDS,
     "photos": r"(?:^|/)h_?1(?:_|to)\d+p?(?:\.txt)?$",
-    "voc": r"(?:^|/)(?:imagesets/|segmentationobject|segmentationclass(?:npy|aug)/|labelmap\.txt)",
+    "voc": r"(?:^|/)(?:imagesets/|segmentationobject|segmentationclass(?:npy/|aug/|/.*npy$)|labelmap\.txt)",
     "yolo": r"(?:^|/)(?:obj\.data|notes\.json)$",
 }
 """What a layout is known to hold beside the labels that are read."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from raytrain.data.decoders import UNREADABLE, open_rgb
 from raytrain.formats import bdd100k, coco, labelme, voc
 from raytrain.formats.base import IMAGE_SUFFIXES, having, in_folder
-from raytrain.formats.finding.folder_names import role_of
+from raytrain.formats.finding.folder_names import IMAGE_WORDS
 from raytrain.formats.finding.pairs import sort_pictures
 from raytrain.formats.inventory import Inventory, head_of, name_of
 from raytrain.storage import MAX_TEXT_BYTES
@@ -87,7 +87,7 @@ def paired_masks(files: Inventory) -> bool:
     if not (images and masks):
         return False
     image_folder, mask_folder = (posixpath.dirname(files.root.relative(paths[0])) for paths in (images, masks))
-    if image_folder != mask_folder and role_of(image_folder.split("/")) == "images":
+    if image_folder != mask_folder and not IMAGE_WORDS.isdisjoint(image_folder.lower().split("/")):
         return True
     return all(_is_flat(files, path) for path in _spread(masks, _MASKS_SEEN))
 

@@ -1,7 +1,6 @@
 """Label Studio's exports JSON and JSON-MIN: a list of tasks, with places in percent of the image's size."""
 
 import re
-import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,7 +20,6 @@ from raytrain.formats.labels.remarks import Remarks
 from raytrain.storage import StoragePath
 
 _IMAGE = re.compile(rf"(?i)(?:{ANY_IMAGE_SUFFIX})(?:$|[?&#])")
-_UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")
 _CHANNELS = 4
 
 
@@ -74,7 +72,7 @@ class LabelStudio(ExportFormat):
         done: list[tuple[str, list[_Result], str]] = []
         for number, task in enumerate(read_json(file, list[dict[str, Any]], "a list of Label Studio's tasks"), 1):
             where = f"{file}, task {task.get('id', number)}"
-            name = _image_name(task, where, file, finder)
+            name = _image_name(task, where)
             if (results := _results(task, where, remarks)) is None:
                 remarks.unlabelled.append(finder.named(name, file) or name)
             else:
@@ -84,17 +82,12 @@ class LabelStudio(ExportFormat):
         return Export(drawings, {}, [])
 
 
-def _image_name(task: dict[str, Any], where: str, file: StoragePath, finder: ImageFinder) -> str:
-    """From a URL. An uploaded file gets a prefix, which the user's own copy lacks."""
+def _image_name(task: dict[str, Any], where: str) -> str:
     data = task["data"] if isinstance(task.get("data"), dict) else task
     urls = [value for value in data.values() if isinstance(value, str) and _IMAGE.search(value)]
     if not urls or (len(urls) > 1 and data.get("image") not in urls):
         raise InputError(f"{where}: its data should name one image, but names {' and '.join(urls)[:400] or 'none'}")
-    url = urls[0] if len(urls) == 1 else data["image"]
-    written = url.partition("?d=")[2] or url.partition("?")[0]
-    unquoted = urllib.parse.unquote(written)
-    names = (unquoted, written, _UPLOAD_PREFIX.sub("", f"/{unquoted}"))
-    return next((name for name in names if finder.named(name, file)), unquoted)
+    return str(urls[0] if len(urls) == 1 else data["image"])
 
 
 def _results(task: dict[str, Any], where: str, remarks: Remarks) -> list[_Result] | None:

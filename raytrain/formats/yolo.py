@@ -20,6 +20,7 @@ from raytrain.recipe.fields import Fraction
 from raytrain.storage import StoragePath
 
 _VISIBILITIES = {0, 1, 2}
+_MOST_MISMATCHED = 0.1
 
 
 class Yolo(LabelFiles):
@@ -184,12 +185,13 @@ def _labels_outside(root: StoragePath, images: Sequence[str]) -> dict[str, str]:
 def _account_for(
     orphans: Sequence[str], splits: Sequence[Sequence[str]], label_files: Mapping[str, str], remarks: Remarks
 ) -> None:
-    """A label file without an image, beside an image without one, hints at names that differ: not at background."""
+    """Many label files without an image, beside as many images without one, hint at names that differ."""
     images = [image for side in splits for image in side]
     folders = {posixpath.dirname(label_files[image]) for image in images if image in label_files}
     names = {path: posixpath.basename(path)[:-4] for path in orphans if posixpath.dirname(path) in folders}
     lost = [path for path, name in names.items() if not (split_of(name) or name.lower().startswith("readme"))]
-    if lost and (bare := [image for image in images if image not in label_files]):
+    bare = [image for image in images if image not in label_files]
+    if min(len(lost), len(bare)) > _MOST_MISMATCHED * len(images):
         raise InputError(
             f"there is no image for {some(lost, 3)}, and no label file for {some(bare, 3)}. "
             "Give them the same names, or name those label files under exclude"

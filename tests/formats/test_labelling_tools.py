@@ -12,10 +12,17 @@ from helpers import job_of, recipe, task
 from PIL import Image
 from pycocotools import mask as coco_mask
 
+import raytrain
 from raytrain import InputError
 from raytrain.data.labels.objects import Role
+from raytrain.recipe.loading import load_recipe
 
 SQUARE = [[10, 10], [30, 10], [30, 20], [10, 20]]
+
+
+def found_by_init(root):
+    tasks = load_recipe(raytrain.init(root, out=root / "recipe.yaml", quiet=True)).tasks.values()
+    return [(spec.data.format, spec.data.use) for spec in tasks]
 
 
 def voc_object(name="car", corners=(10, 10, 30, 20), inner=""):
@@ -65,6 +72,7 @@ def test_the_type_of_the_task_chooses_between_vocs_boxes_and_masks(tmp_path):
         files[f"SegmentationClass/{name}.png"] = blocks(((250, 50, 83), 10, 10, 30, 20), background=(0, 0, 0))
         files[f"SegmentationObject/{name}.png"] = blocks((7, 10, 10, 30, 20))
     data = {"format": "voc", "root": str(write(tmp_path, files))}
+    assert found_by_init(tmp_path) == [("voc", "boxes"), ("voc", "masks")]
     tasks = job_of(recipe({kind: task(kind, data=data, size=FRAME) for kind in ("detection", "segmentation")})).data
     assert [list(found.task.classes) for found in tasks.values()] == [["car"], ["background", "car"]]
     assert np.array_equal(tasks["segmentation"].train.read(np.arange(1))["mask"][0], blocks((1, 10, 10, 30, 20)))
@@ -93,6 +101,7 @@ def test_cvat_shapes_become_boxes_masks_and_tags_by_subset(tmp_path):
     assert np.array_equal(mask(masked), blocks((1, 0, 30, 80, 40), (2, 61, 30, 63, 32), (255, 40, 0, 50, 10)))
     assert tagged.train["label"].to_pylist() == ["day"]
     assert any(note.startswith("Shapes of the kind points, left out: 2") for note in boxed.notes)
+    assert found_by_init(tmp_path) == [("cvat", "boxes"), ("cvat", "masks"), ("cvat", "tags")]
 
 
 def test_cvat_tracks_are_read_by_frame(tmp_path):
@@ -131,6 +140,7 @@ def test_label_studio_tasks(tmp_path):
     assert np.array_equal(
         mask(read("label_studio", tmp_path, use="masks")), blocks((2, 0, 30, 80, 40), (1, 3, 4, 9, 6))
     )
+    assert found_by_init(tmp_path) == [("label_studio", "boxes"), ("label_studio", "masks")]
     write(tmp_path, {"project-3.json": [{"image": "d.jpg", "annotation_id": 1, "label": [turned], "choice": "day"}]})
     assert boxes(read("label_studio", tmp_path).train) == [("car", 10, 10, 30, 20)]
     assert read("label_studio", tmp_path, use="tags").train["label"].to_pylist() == ["day"]
@@ -150,6 +160,7 @@ def test_labelme_shapes(tmp_path):
     assert boxes(read("labelme", write(tmp_path, files)).train) == [("car", 10, 10, 60, 20), ("", 10, 30, 30, 40)]
     expected = blocks((1, 10, 10, 30, 20), (1, 40, 10, 60, 20), (255, 10, 30, 30, 40), (2, 70, 2, 71, 4))
     assert np.array_equal(mask(read("labelme", tmp_path, use="masks")), expected)
+    assert found_by_init(tmp_path) == [("labelme", "boxes"), ("labelme", "masks")]
     write(
         tmp_path,
         {"labels/a.json": {"shapes": [{"label": "o", "points": [[20, 20], [23, 24]], "shape_type": "circle"}]}},
@@ -181,6 +192,7 @@ def test_bdd100k_boxes_drivable_area_and_lanes(tmp_path):
     assert [lanes.masks.classes[index] for index in mask(lanes)[0, :20:10]] == ["single white", "background"]
     with pytest.raises(InputError, match=r"masks of drivable and lanes\. Choose one with use"):
         read("bdd100k", tmp_path)
+    assert found_by_init(tmp_path) == [("bdd100k", use) for use in ("boxes", "drivable", "lanes")]
 
 
 def coco(*annotations, categories=({"id": 1, "name": "car"}, {"id": 2, "name": "tie"})):
@@ -214,6 +226,7 @@ def test_coco_masks_from_polygons_and_both_kinds_of_rle(tmp_path):
     dataset = read("coco", write(tmp_path, {"a.json": coco(*annotations), "a.jpg": None}), use="masks")
     expected = blocks((1, 10, 10, 30, 20), (2, 12, 12, 15, 14), (1, 0, 0, 1, 5), (255, 0, 35, 9, 40)) + noise
     assert (dataset.masks.classes, mask(dataset).tolist()) == (("background", "car", "tie"), expected.tolist())
+    assert found_by_init(tmp_path) == [("coco", "boxes"), ("coco", "masks")]
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,12 @@ def test_splits_and_pairs_wherever_they_lie(tmp_path, image, label):
     assert (dataset.masks.classes, dataset.val["mask"].to_pylist()) == (("0", "1", "2"), [label.format("valid")])
 
 
+def test_lists_divide_a_single_training_folder(tmp_path):
+    with_masks(tmp_path / "train_data", blocks((1, *OBJECT)))
+    dataset = read("mask_folder", write(tmp_path, {"train.txt": "c\na", "val.txt": "images/b.jpg masks/b.png"}))
+    assert images(dataset) == [[f"train_data/images/{name}.jpg" for name in side] for side in ("ca", "b")]
+
+
 def test_a_validation_folder_without_masks_is_refused(tmp_path):
     write(tmp_path, {"train/images/a.jpg": None, "train/masks/a.png": blocks((1, *OBJECT)), "val/b.jpg": None})
     with pytest.raises(InputError, match=r"validation files .* val/b\.jpg"):

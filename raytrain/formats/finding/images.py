@@ -4,7 +4,8 @@ import functools
 import posixpath
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+import urllib.parse
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from raytrain.errors import InputError, some
@@ -12,11 +13,12 @@ from raytrain.formats.base import IMAGE_SUFFIXES, files_in, stem
 from raytrain.formats.finding.folder_names import SplitName, role_of, split_in, splits_of_folders, without_role
 from raytrain.storage import StoragePath
 
-_LABEL_AFFIX = r"masks?|labels?|gt|seg|segmentation|anno|annotation|lesion|drivable_id|gt(?:fine|coarse)_\w+"
-_IMAGE_AFFIX = r"image|img|sat|rgb|leftimg8bit"
+_LABEL_AFFIX = r"masks?|labels?|gt|seg|segmentation|anno|annotation|lesion|manual\d|drivable_id|gt(?:fine|coarse)_\w+"
+_IMAGE_AFFIX = r"image|img|sat|rgb|training|leftimg8bit"
 _LABEL_MARK, _IMAGE_MARK = (
     re.compile(rf"(?i)[_. -](?:{words})$|^(?:{words})(?:[_. -]|(?=\d))") for words in (_LABEL_AFFIX, _IMAGE_AFFIX)
 )
+_UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
 _MANY = 1000
 
 
@@ -58,8 +60,11 @@ class ImageFinder:
         return [path for path in paths if path]
 
     def named(self, name: str, file: StoragePath) -> str | None:
-        """`name` may have a stale or foreign prefix, no folder, or no suffix or another one."""
+        """`name` may have a stale or foreign prefix, no folder, or no suffix or another one. It may be a URL."""
         name = name.strip().replace("\\", "/")
+        return next(filter(None, (self._named(spelling, file) for spelling in _spellings(name))), None)
+
+    def _named(self, name: str, file: StoragePath) -> str | None:
         for folder in (posixpath.dirname(file.path), self.root.path):
             path = posixpath.normpath(posixpath.join(folder, name))
             is_outside = not path.startswith(f"{self.root.path}/") and self.root.is_local and "\0" not in path
@@ -94,6 +99,8 @@ class ImageFinder:
         written = stem(posixpath.basename(label))
         name, near = _plain(written), self._folder_of(label)
         bare = _LABEL_MARK.sub("", name)
+        if bare == name and near.holds_labels:  # there any last word is a mark, as in CamVid's `_L`
+            bare = re.sub(r"[_-][a-z][a-z\d]*$", "", name)
         for index, key in ((self._by_stem, name), (self._by_name, name), (self._by_stem, bare), (self._by_bare, bare)):
             candidates = [path for path in index.get(key, ()) if self._may_pair(near, self._folder_of(path))]
             if candidates:
@@ -124,7 +131,7 @@ class ImageFinder:
             if image is None:
                 orphans.append(label)
             elif (other := by_image.setdefault(image, label)) != label:
-                raise InputError(f"{other} and {label} could each be the label of {image}. Remove or rename one")
+                raise InputError(f"{other} and {label} could each be the label of {image}. Name one under exclude")
         return by_image, orphans
 
     def _in_one_folder(self, names: Sequence[str], file: StoragePath) -> list[str | None]:
@@ -197,6 +204,13 @@ def _best(candidates: Sequence[str], rank: Callable[[str], tuple[int, ...]], sub
     if rank(first) == rank(second):
         raise InputError(f"{subject} could be {first} or {second}. Remove or rename one")
     return first
+
+
+def _spellings(name: str) -> Iterator[str]:
+    """Label Studio names a local file after `?d=`, and gives an upload a prefix that the user's own copy lacks."""
+    yield name
+    path = urllib.parse.unquote(name.partition("?d=")[2] or name.partition("?")[0])
+    yield from (other for other in dict.fromkeys([path, _UPLOAD_PREFIX.sub("", path)]) if other != name)
 
 
 def _plain(name: str) -> str:

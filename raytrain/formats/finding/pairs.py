@@ -54,8 +54,9 @@ def split_images(
     root, images = finder.root, finder.images
     lists = _lists(root, text_files)
     given_lists = [_given_list(root, lists, given) for given in (spec.train, spec.val)]
-    if not any(given_lists):
-        if by_split(root, images).keys() - {None}:
+    groups = by_split(root, images)
+    if not (any(given_lists) or ("val" not in groups and not spec.val and entry_named_for("val", lists))):
+        if groups.keys() - {None}:
             return spec.splits_by_folder(root, images)
         if by_split(root, list(labels.values())).keys() - {None}:
             image_of = {label: image for image, label in labels.items()}
@@ -73,7 +74,6 @@ def split_images(
     train, val = side(spec.train, given_lists[0], "train"), side(spec.val, given_lists[1], "val")
     if not train:
         whole = next((file for file, name in lists.items() if "".join(words_of(name)) == "trainval"), None)
-        groups = by_split(root, images)
         rest = listed_images(whole, finder) if whole else groups.get("train") or groups.get(None, [])
         others = {*val, *([] if whole else side(None, None, "test"))}
         train = [image for image in rest if image not in others]
