@@ -1,7 +1,13 @@
-"""A `joint` step of LIFT against one that runs the four branches in turn, and the time to extract 1,000 features."""
+"""Given the data's folder: a `joint` step of LIFT against one that runs the four branches in turn.
 
+Given a run of `features_small` too: its whole pipeline against SIFT, in scores and in the time to extract.
+"""
+
+import shutil
+import statistics
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +17,7 @@ from benchmarks.harness import compare, verdict
 from benchmarks.multinet import median_ms
 
 BATCH = 128
+SEQUENCES = ("oxford_affine/*/H1to6p", "hpatches/hpatches-sequences-release/*/H_1_6")
 
 
 def plain_step(tuned: bool) -> float:
@@ -106,23 +113,48 @@ def sampling_share(photos: Path, run: Path) -> None:
     print(f"Drawing and reading quadruples: {sampling:.1f} ms, {sampling / step:.1%} of a step (under 10%: {met})")
 
 
-def extraction(photo: Path, runs: list[Path]) -> None:
+def extraction(photos: list[Path], run: Path) -> None:
+    """In process CPU time on one thread. Both sides keep freed memory, which spares SIFT more than it does us."""
+    import cv2
+    import torch
     from PIL import Image
 
     import raytrain
+    from raytrain.host import keep_freed_memory
     from raytrain.tasks.local_features.extraction import extract_sift
 
-    image = Image.open(photo).convert("L").resize((640, 480))
-    print(
-        f"1,000 features of a 640x480 image: SIFT {median_ms(lambda: extract_sift(np.asarray(image), 1000), 3):.0f} ms"
-    )
-    for run in runs:
-        model = raytrain.load(run, [f"tasks.{name}.detector=learned" for name in raytrain.load(run).classes])
-        (found,) = model(image).values()
-        print(f"  {run.name}: {median_ms(partial(model, image), 3):.0f} ms for {len(found['keypoints'])}")
+    keep_freed_memory()
+    cv2.setNumThreads(1)
+    torch.set_num_threads(1)
+    methods = {"ours": raytrain.load(run), "SIFT": lambda image: extract_sift(np.asarray(image), 1000)}
+    images = [Image.open(photo).convert("L").resize((640, 480)) for photo in photos]
+    milliseconds = {name: [] for name in methods}
+    for image in 3 * images:
+        for name, method in methods.items():
+            started = time.process_time()
+            method(image)
+            milliseconds[name].append(1000 * (time.process_time() - started))
+    ours, sift = map(statistics.median, milliseconds.values())
+    met = "met" if ours <= 4 * sift else "MISSED"
+    print(f"1,000 features at 640x480: {ours:.0f} ms, SIFT {sift:.0f} ms: {ours / sift:.1f}x (at most 4x: {met})")
 
 
-def main(data: Path, *trained: Path) -> None:
+def against_sift(data: Path, run: Path) -> None:
+    import raytrain
+
+    sequences = [path for pattern in SEQUENCES for path in data.glob(pattern)]
+    with tempfile.TemporaryDirectory() as folder:
+        for sequence in sequences:
+            shutil.copytree(sequence.parent, Path(folder, sequence.parent.name))
+        keys = {"tasks.features.data": {"format": "hpatches", "root": folder}, "tasks.features.equal_counts": True}
+        scores = raytrain.evaluate(run, keys, quiet=True)
+    print(f"{len(sequences)} sequences: ours, SIFT")
+    for name in ("fpr95", "keypoints", "repeatability", "matching_score", "mma3", "homography1", "homography3"):
+        print(f"  {name:16} {scores[f'val/features/{name}']:8.3f} {scores[f'val/features/sift_{name}']:8.3f}")
+    extraction(sorted(data.glob("oxford_affine/*/img1.jpg")), run)
+
+
+def joint_step(data: Path) -> None:
     import raytrain
 
     photos = data / "kitti_object/training/image_2"
@@ -141,8 +173,9 @@ def main(data: Path, *trained: Path) -> None:
         verdict("Both in float32", plain / float32)
         verdict("Our defaults against the hand-tuned step", hand_tuned / defaults)
         sampling_share(photos, run)
-        extraction(data / "oxford_affine/graf/img1.jpg", [run, *trained])
+        extraction([data / "oxford_affine/graf/img1.jpg"], run)
 
 
 if __name__ == "__main__":
-    main(*(Path(each).resolve() for each in sys.argv[1:]))
+    paths = [Path(argument).resolve() for argument in sys.argv[1:]]
+    (against_sift if len(paths) == 2 else joint_step)(*paths)

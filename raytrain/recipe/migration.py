@@ -46,6 +46,9 @@ def added_since_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
             added |= {prefix + name: kept for name, kept in _OF_FORMAT_1.get(value, {}).items()}
         if key.endswith(".shown_score"):  # every detector has it, whatever its type is called
             added[key.removesuffix("shown_score") + "headline"] = "ap50"
+        if key.endswith(".longest_side"):  # of local features; a sweep's ledger is compared without defaults
+            task = key.removesuffix("longest_side")
+            added |= {f"{task}keypoint_networks": "lift", f"{task}equal_counts": False}
         if key.startswith("tasks.") and key.endswith(".optimizer.type"):
             shared_type, shared_decay = stored["optimizer.type"], stored["optimizer.weight_decay"]
             inherited = WEIGHT_DECAYS[shared_type] if shared_decay is None else shared_decay

@@ -38,7 +38,7 @@ _SCORING_KEYS = {
     ),
     "embedding": "galleries rerank",
     "lanes": "background_weight existence_weight iou",
-    "local_features": "rotation longest_side",
+    "local_features": "rotation longest_side equal_counts",
     "segmentation": "class_weights",
     "video": "label_smoothing short",
 }

@@ -44,6 +44,7 @@ class Predictor:
         self._passes: dict[EncoderPass, tuple[int, ...]] = {}
         """With the shapes of their inputs."""
         for encoder_pass in encoder_passes(trained):
+            fold_batch_norms(encoder_pass, torch.zeros(1, *encoder_pass.input.shape, dtype=torch.uint8))
             if all(self.reporters[name].sees_whole_images for name in encoder_pass.tasks):
                 self._whole_image_heads |= {
                     name: encoder_pass.model.head(name).to(device) for name in encoder_pass.tasks
@@ -126,7 +127,6 @@ class Predictor:
 
 
 def _speed_up(encoder_pass: EncoderPass, device: torch.device, precision: str) -> None:
-    fold_batch_norms(encoder_pass, torch.zeros(1, *encoder_pass.input.shape, dtype=torch.uint8))
     model = encoder_pass.to(device).model.place(device, precision)
     cast_convolutions(model.encoder, model.autocast_dtype)
 

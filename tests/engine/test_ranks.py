@@ -185,6 +185,11 @@ def test_fastbox_on_several_datasets_reads_no_value(without_autocast):
     assert all(outcome.is_meta for outcome in outcomes.values())
 
 
+def test_keynet_reads_no_value(without_autocast):
+    keys = {"keypoint_networks": "keynet", "subtask": "joint", "finetune": "kp+ori+desc", "rotation": True}
+    assert all(outcome.is_meta for outcome in step_on_meta(recipe({"a": task("local_features", **keys)})).values())
+
+
 def test_a_step_that_reads_a_value_is_noticed(without_autocast):
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         step_on_meta(MOODY)

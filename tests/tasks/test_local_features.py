@@ -23,6 +23,7 @@ from raytrain.plan.samplers import TABLE_ROWS
 from raytrain.recipe.loading import load_recipe
 from raytrain.storage import StoragePath
 from raytrain.tasks.local_features import extraction, losses, metrics, networks
+from raytrain.tasks.local_features.head import Head
 
 LIFT = {"descriptor": "lift", "loss": "triplet", "batch": 4}
 
@@ -36,7 +37,7 @@ def read(kind, root, **keys):
 
 
 def test_the_networks_have_their_published_sizes():
-    head = networks.Head(spec(), [128.0, 128.0])
+    head = Head(spec(), [128.0, 128.0])
     assert [sum(each.numel() for each in part.parameters()) for part in head.children()] == [10_016, 2_019_162, 280_320]
     assert networks.ghh(torch.arange(16.0)[None]).item() == -8
 
@@ -50,7 +51,7 @@ def test_the_networks_have_their_published_sizes():
     ],
 )
 def test_every_option_gives_descriptors_and_gradients(keys):
-    head, patches = networks.Head(spec(**keys), [128.0, 128.0]), 255 * torch.rand(3, 1, 64, 64)
+    head, patches = Head(spec(**keys), [128.0, 128.0]), 255 * torch.rand(3, 1, 64, 64)
     centres, _ = head.kp(patches)
     descriptors = head.desc(patches, centres, head.ori(patches, centres))
     descriptors.square().sum().backward()

@@ -93,16 +93,17 @@ class Pyramid:
     def __init__(self, image: Pixels) -> None:
         self._levels = [image]
 
-    def patch(self, matrix: np.ndarray, side: int) -> Pixels:
+    def patches(self, matrices: np.ndarray, side: int) -> Pixels:
         to_patch = np.array([[2 / (side - 1), 0, -1], [0, 2 / (side - 1), -1], [0, 0, 1]])
-        step = 2 / (side - 1) * math.sqrt(abs(np.linalg.det(matrix) / matrix[2, 2] ** 3))
-        level = min(max(0, math.floor(math.log2(max(step, 1e-9)) + 0.25)), 12)
-        while len(self._levels) <= level:
+        steps = 2 / (side - 1) * np.sqrt(np.abs(np.linalg.det(matrices) / matrices[:, 2, 2] ** 3))
+        levels = np.floor(np.log2(steps.clip(min=1e-9)) + 0.25).clip(0, 12).astype(int)
+        while len(self._levels) <= levels.max():
             self._levels.append(cv2.pyrDown(self._levels[-1]))
-        matrix = np.array([[0.5**level], [0.5**level], [1]]) * matrix @ to_patch
-        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        patch = cv2.warpPerspective(self._levels[level], matrix, (side, side), None, flags, cv2.BORDER_REPLICATE)
-        return np.asarray(patch)
+        to_levels = 0.5 ** (levels[:, None, None] * np.array([[1], [1], [0]])) * matrices @ to_patch
+        flags, patches = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, np.empty((len(levels), side, side), np.uint8)
+        for level, matrix, patch in zip(levels, to_levels, patches, strict=True):
+            cv2.warpPerspective(self._levels[level], matrix, (side, side), patch, flags, cv2.BORDER_REPLICATE)
+        return patches
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class PatchDecoder(PartsDecoder):
         whole = Pyramid(image)
         for index, (matrix, light, cell) in enumerate(contexts):
             pyramid = whole if cell < 0 else Pyramid(_cell(image, cell))
-            out[index] = _lit(pyramid.patch(np.reshape(matrix, (3, 3)), self.side), light, matrix)
+            out[index] = _lit(pyramid.patches(np.reshape(matrix, (1, 3, 3)), self.side)[0], light, matrix)
 
 
 def _cell(sheet: Pixels, cell: int) -> Pixels:

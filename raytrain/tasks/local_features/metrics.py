@@ -47,6 +47,9 @@ class Found:
     descriptors: np.ndarray
     frame: tuple[int, int]
 
+    def first(self, count: int) -> "Found":
+        return Found(self.keypoints[:count], self.descriptors[:count], self.frame)
+
 
 def distances(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     squares = (one**2).sum(1)[:, None] - 2 * one @ other.T + (other**2).sum(1)

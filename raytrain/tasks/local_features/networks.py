@@ -115,7 +115,7 @@ class Orientation(nn.Module):
     def forward(self, patches: Tensor, centres: Tensor) -> Tensor:
         """Cosine and sine."""
         pixels = self.input(crop(patches, CROP_SIDE, 0.5, centres))
-        values = self.convs(_channels_last(pixels)).flatten(1)
+        values = self.convs(channels_last(pixels)).flatten(1)
         for dense, norm in zip(self.dense, self.norms, strict=True):
             values = ghh(norm(dense(values)))
         return as_rotation(values.float())
@@ -136,7 +136,7 @@ class Descriptor(nn.Module):
         self, patches: Tensor, centres: Tensor, rotations: Tensor | None, share: float | Tensor = 0.5
     ) -> Tensor:
         pixels = self.input(crop(patches, self.side, share, centres, rotations))
-        values = self.layers(_channels_last(pixels)).flatten(1).float()
+        values = self.layers(channels_last(pixels)).flatten(1).float()
         return functional.normalize(values) if self.is_unit else values
 
 
@@ -174,13 +174,6 @@ def _initialised(layer: Layer) -> Layer:
     return trunc_normal_init(layer, 2 / layer.weight[0].numel())  # without a root, as published
 
 
-def _channels_last(pixels: Tensor) -> Tensor:
+def channels_last(pixels: Tensor) -> Tensor:
     """With one channel the layout is ambiguous, and the layers after would take the slower one."""
     return pixels[:, 0, :, :, None].permute(0, 3, 1, 2)
-
-
-class Head(nn.Module):
-    def __init__(self, spec: LocalFeaturesSpec, of_dataset: list[float]) -> None:
-        super().__init__()
-        self.kp, self.ori = Detector(spec, of_dataset), Orientation(spec, of_dataset)
-        self.desc = Descriptor(spec, of_dataset)

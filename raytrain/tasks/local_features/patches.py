@@ -20,6 +20,7 @@ from raytrain.tasks.local_features.quadruples import Quadruples
 from raytrain.tasks.local_features.spec import LocalFeaturesSpec
 
 _DRAWS_PER_PATCH = 5
+_WARPED_PHOTOS = ("photos", "textures")
 _SCORED_QUADRUPLES, _MAX_VISITS_SCORED = 12_800, 3
 
 
@@ -34,8 +35,8 @@ class PatchInput(Input):
         return (*self.spec.size, 1)
 
     def sampler(self, table: pa.Table, key: int) -> Sampler:
-        is_pair = self.spec.compares_batch or self.spec.subtask == "ori"
-        return Quadruples(table, 4 if "kp" in self.spec.used else 2 if is_pair else 3, key)
+        is_pair = self.spec.compares_batch or self.spec.subtask in ("ori", "kp")
+        return Quadruples(table, 4 if self.spec.uses_background else 2 if is_pair else 3, key)
 
     def epoch_length(self, table: pa.Table) -> int:
         return self.sampler(table, 0).item_count
@@ -43,7 +44,7 @@ class PatchInput(Input):
     def eval_rows(self, table: pa.Table) -> Indices:
         if "slot" in table.column_names:
             return np.asarray(np.argsort(table["slot"].to_numpy()).reshape(-1, 4))
-        scores_detector = "kp" in self.spec.used and BACKGROUND in table["point"].to_numpy()
+        scores_detector = self.spec.uses_background and BACKGROUND in table["point"].to_numpy()
         fixed = Quadruples(table, 4 if scores_detector else 3, key_of(self.spec.data.split_seed, "scored"))
         return fixed.rows(np.arange(min(_SCORED_QUADRUPLES, _MAX_VISITS_SCORED * fixed.item_count)))
 
@@ -67,6 +68,7 @@ def with_truth(spec: LocalFeaturesSpec, batch: Batch, training: bool) -> Batch:
     """A wide patch is turned by a random angle or, in validation, by one that its row fixes."""
     angles = batch["angle"] * (spec.stored_angle == "detector")
     patches, offsets = batch["image"][..., None], batch["offset"]
+    frames = _frames(spec, batch) if spec.is_keynet and "kp" in spec.used else None
     if spec.rotation:
         shares = _draws(batch)[..., 0] if training else (batch[TABLE_ROWS].double() * 0.6180339887 % 1).float()
         turns = 2 * math.pi * shares
@@ -76,7 +78,30 @@ def with_truth(spec: LocalFeaturesSpec, batch: Batch, training: bool) -> Batch:
         offsets = torch.stack(
             [cos * offsets[..., 0] + sin * offsets[..., 1], cos * offsets[..., 1] - sin * offsets[..., 0]], -1
         )
-    return batch | {"image": patches, "offset": offsets, "angle": angles}
+        frames = None if frames is None else frames @ _similarities(turns, 0.5**0.5, torch.zeros_like(offsets))
+    warp = {} if frames is None else {"warp": _adjugate(frames[:, 1]) @ frames[:, 0]}
+    return batch | {"image": patches, "offset": offsets, "angle": angles} | warp
+
+
+def _frames(spec: LocalFeaturesSpec, batch: Batch) -> Tensor:
+    """From each stored patch to coordinates that all views of its point share.
+
+    Warped photos have the exact map. Otherwise the keypoints' positions and angles give one that holds near the centre.
+    """
+    if spec.data.format in _WARPED_PHOTOS:
+        return batch["map"].unflatten(-1, (3, 3))
+    shrink = 0.5 ** (0.5 * spec.rotation)
+    return _adjugate(_similarities(batch["angle"], shrink, shrink * batch["offset"]))
+
+
+def _similarities(angles: Tensor, scale: float, shifts: Tensor) -> Tensor:
+    cos, sin, (x, y), zeros = scale * angles.cos(), scale * angles.sin(), shifts.unbind(-1), torch.zeros_like(angles)
+    return torch.stack([cos, -sin, x, sin, cos, y, zeros, zeros, zeros + 1], -1).unflatten(-1, (3, 3))
+
+
+def _adjugate(matrices: Tensor) -> Tensor:
+    """The inverse of a homography, up to its scale. `torch.inverse` would need a host sync."""
+    return torch.linalg.cross(matrices.roll(-1, -2), matrices.roll(-2, -2)).mT
 
 
 def jittered(spec: LocalFeaturesSpec, batch: Batch) -> Batch:

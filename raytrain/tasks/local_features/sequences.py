@@ -7,8 +7,8 @@ from raytrain.data import samples
 from raytrain.data.labels import keypoints
 from raytrain.data.split import Split
 from raytrain.tasks.local_features.extraction import extract, extract_sift
-from raytrain.tasks.local_features.metrics import pair_metrics
-from raytrain.tasks.local_features.networks import Head
+from raytrain.tasks.local_features.head import Head
+from raytrain.tasks.local_features.metrics import Found, pair_metrics
 from raytrain.tasks.local_features.spec import LocalFeaturesSpec
 
 
@@ -22,13 +22,27 @@ def sequence_metrics(spec: LocalFeaturesSpec, head: Head, split: Split) -> dict[
         features, matrices = [], []
         for file, matrix in views.items():
             image, resizing = _shrunk(keypoints.grey(samples.load(split.reader.root, file)), spec.longest_side)
-            features.append({"": extract(spec, head, image), "sift_": extract_sift(image, spec.keypoints)})
+            features.append(_by_method(spec, head, image))
             matrices.append(resizing @ matrix)
         for other, matrix in zip(features[1:], matrices[1:], strict=True):
             homography = matrix @ np.linalg.inv(matrices[0])
-            by_method = {prefix: pair_metrics(features[0][prefix], other[prefix], homography) for prefix in other}
+            by_method = {prefix: _scores(features[0][prefix], other[prefix], homography) for prefix in other}
             pairs.append({prefix + name: value for prefix in by_method for name, value in by_method[prefix].items()})
     return {name: float(np.mean([pair[name] for pair in pairs])) for name in pairs[0]}
+
+
+def _scores(one: Found, other: Found, homography: np.ndarray) -> dict[str, float]:
+    return {"keypoints": (len(one.keypoints) + len(other.keypoints)) / 2} | pair_metrics(one, other, homography)
+
+
+def _by_method(spec: LocalFeaturesSpec, head: Head, image: np.ndarray) -> dict[str, Found]:
+    """By the prefix of their metrics."""
+    learned = extract(spec, head, image)
+    if not spec.equal_counts:
+        return {"": learned, "sift_": extract_sift(image, spec.keypoints)}
+    sift = extract_sift(image, len(learned.keypoints))
+    count = min(len(learned.keypoints), len(sift.keypoints))
+    return {"": learned.first(count), "sift_": sift.first(count)}
 
 
 def _shrunk(image: np.ndarray, longest: int) -> tuple[np.ndarray, np.ndarray]:

@@ -25,6 +25,8 @@ class LocalFeaturesSpec(TaskSpec):
         list[Module], BeforeValidator(lambda given: given.split("+") if isinstance(given, str) else given)
     ] = Field(["kp"], min_length=1)
     """The networks that `joint` trains."""
+    keypoint_networks: Literal["lift", "keynet"] = "lift"
+    """The detector and the orientation estimator. `keynet` has small ones, which are quicker and more repeatable."""
     descriptor: Literal["lift", "l2net"] = "lift"
     """`l2net` is a deeper network on 32 x 32 pixels, with L2-normalised descriptors."""
     width: Count = 32
@@ -38,7 +40,7 @@ class LocalFeaturesSpec(TaskSpec):
     input_norm: Literal["fixed", "dataset", "patch", "batch", "legacy"] = "fixed"
     """Normalise pixels by 128, by the training patches, by each patch, by batch norm, or as LIFT did in 2016."""
     softargmax: float = 10.0
-    """The sharpness of the detector's soft-argmax, for position and score. Below 0, the score is the plain maximum."""
+    """The sharpness of LIFT's soft-argmax, for position and score. Below 0, the score is the plain maximum."""
     loss: Literal["triplet", "pair", "hardest"] = "triplet"
     """The descriptor loss. `hardest` is a triplet loss with the hardest negative in the global batch."""
     margin: Amount | None = None
@@ -55,10 +57,21 @@ class LocalFeaturesSpec(TaskSpec):
     """The keypoint detector: by default the trained one after `kp` or `joint`, and otherwise SIFT's."""
     longest_side: Count = 640
     """For the metrics of the whole pipeline, images are shrunk to this size on their longest side."""
+    equal_counts: bool = False
+    """For those metrics, the model and SIFT keep equally many keypoints of an image, since more repeat more easily."""
 
     @property
     def uses_encoder(self) -> bool:
         return False
+
+    @property
+    def is_keynet(self) -> bool:
+        return self.keypoint_networks == "keynet"
+
+    @property
+    def uses_background(self) -> bool:
+        """LIFT's detector learns to tell keypoints from other places, and Key.Net from pairs of views alone."""
+        return "kp" in self.used and not self.is_keynet
 
     @property
     def trained(self) -> list[Module]:

@@ -17,8 +17,9 @@ from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.tasks import drawing
 from raytrain.tasks.base import Diagnostics, Look, Outputs, Tally, Task, declared
-from raytrain.tasks.local_features import losses, metrics
-from raytrain.tasks.local_features.networks import Head, crop
+from raytrain.tasks.local_features import keynet, losses, metrics
+from raytrain.tasks.local_features.head import Head
+from raytrain.tasks.local_features.networks import crop
 from raytrain.tasks.local_features.patches import AsFloats, PatchInput, with_truth
 from raytrain.tasks.local_features.quadruples import patch_table
 from raytrain.tasks.local_features.reporter import KeypointReporter
@@ -32,7 +33,9 @@ _CLASSIFICATION_WEIGHT_IN_KP = 1e-8
 class PatchDiagnostics(Diagnostics):
     def errors(self, tally: Tally) -> Tensor:
         rows = tally.rows
-        return 1 - rows["ious"] if "ious" in rows else rows["distances"][:, 0] - rows["distances"][:, 1]
+        if "distances" in rows:
+            return rows["distances"][:, 0] - rows["distances"][:, 1]
+        return 1 - rows["ious" if "ious" in rows else "repeated"]
 
 
 class LocalFeatures(Task):
@@ -69,7 +72,7 @@ class LocalFeatures(Task):
                 f"For {self.spec.subtask}, use the format photos, colmap or lift_h5"
             )
         table = patch_table(samples, self.spec.rotation, self.spec.data.split_seed)
-        if training and self.detects and keypoints.BACKGROUND not in table["point"].to_numpy():
+        if training and self.spec.uses_background and keypoints.BACKGROUND not in table["point"].to_numpy():
             raise InputError(
                 f"the detector needs places without keypoints, and {self.spec.data.format} gave none; use photos"
             )
@@ -85,23 +88,43 @@ class LocalFeatures(Task):
         """All the patches go through each network as one batch."""
         (patches,), (count, per_sample), outputs = maps, batch["angle"].shape, {}
         # A benchmark's patches are described at their true places and angles, as SIFT's are.
-        if detects := self.detects and per_sample == 4 and not _is_benchmark(batch):
+        detects = self.detects and (self.spec.is_keynet or per_sample == 4) and not _is_benchmark(batch)
+        if detects and self.spec.is_keynet:
+            outputs = self._keynet_outputs(head.kp, patches.unflatten(0, (count, per_sample)), batch)
+        elif detects:
             positions, scores = head.kp(patches)
             outputs = {"positions": positions.view(count, 4, 2), "scores": scores.view(count, 4)}
         if detects and not self.describes:
             return outputs
-        kept = 3 if detects else per_sample
+        kept = min(3, per_sample) if detects else per_sample
         patches = patches.unflatten(0, (count, per_sample))[:, :kept].flatten(0, 1)
         centres = (outputs["positions"] if detects else batch["offset"] + batch.get("error", 0))[:, :kept].flatten(0, 1)
         share = 0.5 / batch["zoom"][:, :kept].reshape(-1, 1) if "zoom" in batch else 0.5
         describe = functools.partial(head.desc, patches, centres, share=share)
         if self.spec.subtask == "desc" or _is_benchmark(batch):
             turns = torch.stack([batch["angle"].cos(), batch["angle"].sin()], -1)[:, :kept].flatten(0, 1)
-        elif self.spec.subtask == "joint" and "ori" in self.spec.trained and torch.is_grad_enabled():
+        elif (
+            self.spec.subtask == "joint"
+            and self.spec.uses_background
+            and "ori" in self.spec.trained
+            and torch.is_grad_enabled()
+        ):
             return outputs | _routed(head, patches, centres, describe)
         else:
             turns = head.ori(patches, centres)
         return outputs | {"turns": turns.view(count, kept, 2), "descriptors": describe(turns).view(count, kept, -1)}
+
+    def _keynet_outputs(self, detector: keynet.KeyNet, patches: Tensor, batch: Batch) -> Outputs:
+        """The second view is described where the first one's peak lies in it, since its own may be another point."""
+        outputs = {}
+        if "kp" in self.spec.trained:
+            zooms = batch.get("zoom", torch.ones_like(batch["angle"]))
+            outputs = detector.in_both_views(patches[:, :2], batch["offset"][:, :2], zooms[:, :2], batch["warp"])
+        if self.describes or not detector.training:
+            peaks = detector(patches.flatten(0, 1))[0].unflatten(0, patches.shape[:2])
+            carried = keynet.warped(peaks[:, :1], batch["warp"][:, None])
+            outputs["positions"] = torch.cat([peaks[:, :1], carried, peaks[:, 2:]], 1) + batch.get("error", 0)
+        return outputs
 
     def served(self, head: Any, maps: Maps) -> Outputs:
         """Of one stored patch. A module that no stage so far has trained is passed by."""
@@ -116,14 +139,18 @@ class LocalFeatures(Task):
     def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         if self.spec.subtask == "ori":
             return {"pair": losses.distance(*outputs["descriptors"].unbind(1)[:2])}
-        if self.spec.subtask == "kp":
+        if self.spec.subtask == "kp" and self.spec.uses_background:
             classification = _CLASSIFICATION_WEIGHT_IN_KP * losses.classification_loss(outputs["scores"])
             return {
                 "overlap": losses.overlap(outputs["positions"] - batch["offset"])[1],
                 "classification": classification,
             }
-        terms = {} if self.gathered else {"descriptor": losses.descriptor_loss(self.spec, outputs["descriptors"])}
-        if self.detects:
+        terms = {}
+        if self.describes and not self.gathered:
+            terms["descriptor"] = losses.descriptor_loss(self.spec, outputs["descriptors"])
+        if "views" in outputs:
+            terms["repeatability"] = keynet.repeatability_loss(outputs["views"], outputs["in_both"])
+        if self.spec.uses_background:
             terms["classification"] = losses.classification_loss(outputs["scores"]) + outputs.get("ori_surrogate", 0)
         return terms
 
@@ -131,6 +158,8 @@ class LocalFeatures(Task):
         return {"descriptor": losses.hardest_loss(self.spec, gathered["descriptors"], gathered["point"][:, 0])}
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
+        if "descriptors" not in outputs and self.spec.is_keynet:
+            return Tally(rows={"repeated": keynet.repeated_share(outputs["views"], outputs["in_both"])})
         if "descriptors" not in outputs:
             return Tally(
                 rows={"scores": outputs["scores"], "ious": losses.overlap(outputs["positions"] - batch["offset"])[0]}
@@ -141,6 +170,8 @@ class LocalFeatures(Task):
         return Tally(rows=rows)
 
     def metrics(self, tally: Tally) -> dict[str, float]:
+        if "repeated" in tally.rows:
+            return {"error": 1 - tally.rows["repeated"].mean().item()}
         if "scores" in tally.rows:
             return {"error": metrics.detector_error(tally.rows["scores"].numpy(), tally.rows["ious"].numpy())}
         scores: dict[str, float] = {}
