@@ -23,7 +23,7 @@ from raytrain.formats.labels.remarks import Remarks
 from raytrain.storage import StoragePath
 
 SIGNATURE = re.compile(r'(?s)\A\s*\{.*?"(?:images|annotations|categories)"\s*:\s*\[')
-OTHER_KINDS = re.compile(r"captions|keypoints|panoptic|stuff|image_info")
+_OTHER_KINDS = re.compile(r"captions|keypoints|panoptic|stuff|image_info")
 
 
 class CocoLayout(FolderFormat):
@@ -68,16 +68,16 @@ class Coco(CocoLayout, BoxFormat):
         return Dataset(root, train_table, val_table, masks, {} if masks else classes, **remarks.fields())
 
     def _files(self, root: StoragePath, files: Sequence[str]) -> tuple[StoragePath, StoragePath | None]:
-        files = [path for path in files if not OTHER_KINDS.search(posixpath.basename(path))] or [
-            path for path in files if "keypoints" in posixpath.basename(path)
-        ]
+        of_instances = [path for path in files if not _OTHER_KINDS.search(posixpath.basename(path))]
+        files = of_instances or [path for path in files if "keypoints" in posixpath.basename(path)]
         if not (files or self.train):
             raise self.wrong_layout("annotations/*.json, or a JSON file in each split's folder")
-        sides = []
-        for side in self.splits_by_word(root, files):
+
+        def likeliest(side: list[str]) -> list[str]:
             side = in_folder(root, side, "annotations") or side
-            sides.append((side[1:] and [path for path in side if SIGNATURE.search(head_of(root.at(path)))]) or side)
-        train, val = sides
+            return [path for path in side if SIGNATURE.search(head_of(root.at(path)))] or side
+
+        train, val = map(likeliest, self.splits_by_word(root, files))
         if len(train) != 1 or len(val) > 1:
             raise InputError(
                 f"{root} should hold one JSON file to train on, and at most one with `val` in its path, but has "
@@ -111,7 +111,7 @@ class Coco(CocoLayout, BoxFormat):
             rows = slice(rows.stop, rows.stop + len(chunk))
             owners[rows], labels[rows] = image_indices, class_indices
             is_crowd[rows] = [bool(annotation.iscrowd) for annotation in chunk]
-            areas[rows] = [area if isinstance(area := annotation.area, int | float) else 0 for annotation in chunk]
+            areas[rows] = [area if isinstance(area := annotation.area, float) else 0 for annotation in chunk]
             areas[rows] *= scales[image_indices].prod(1)
             corners[rows] = _corners(chunk) * np.tile(scales[image_indices], 2)
         order = np.argsort(owners, kind="stable")

@@ -1,5 +1,6 @@
 """Reads one of COCO's JSON files. They can be of a gigabyte, so annotations become arrays, some thousands at a time."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ class Annotation(msgspec.Struct, gc=False):
 class BoxAnnotation(Annotation, gc=False, kw_only=True):
     bbox: tuple[float, float, float, float]
     iscrowd: float | bool | None = 0
-    area: Any = 0
+    area: float | str | list[Any] | None = 0
 
 
 class _Rle(msgspec.Struct):
@@ -114,7 +115,7 @@ class CocoFile:
         return cls(file, content.images, content.categories, content.annotations)
 
     def where(self, index: int) -> str:
-        annotation = msgspec.json.decode(self.annotations[index])
+        annotation = json.loads(bytes(self.annotations[index]).decode(errors="replace"), parse_int=str)
         return (
             f"{self.file}, annotation {index + 1} (id {annotation.get('id') if isinstance(annotation, dict) else None})"
         )

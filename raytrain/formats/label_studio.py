@@ -14,7 +14,7 @@ from raytrain.formats.base import ANY_IMAGE_SUFFIX
 from raytrain.formats.finding.images import ImageFinder
 from raytrain.formats.labels.boxes import frame_of
 from raytrain.formats.labels.documents import converted, read_json
-from raytrain.formats.labels.drawn import Drawing, Shape, ellipse, polygon, rectangle
+from raytrain.formats.labels.drawn import Coordinate, Drawing, Shape, ellipse, polygon, rectangle
 from raytrain.formats.labels.exports import Export, ExportFormat
 from raytrain.formats.labels.remarks import Remarks
 from raytrain.storage import StoragePath
@@ -24,13 +24,13 @@ _CHANNELS = 4
 
 
 class _Value(msgspec.Struct, rename={"radius_x": "radiusX", "radius_y": "radiusY"}):
-    x: float = 0
-    y: float = 0
+    x: Coordinate | None = None
+    y: Coordinate | None = None
     width: float | None = None
     height: float | None = None
     rotation: float | None = None
     radius_x: float | None = None
-    radius_y: float = 0
+    radius_y: float | None = None
     points: list[list[float]] | None = None
     rle: list[int] | None = None
     choices: list[str] = []
@@ -44,16 +44,19 @@ class _Value(msgspec.Struct, rename={"radius_x": "radiusX", "radius_y": "radiusY
         return self.rectanglelabels or self.polygonlabels or self.ellipselabels or self.brushlabels or self.labels
 
     def has_area(self) -> bool:
-        return any(part is not None for part in (self.height, self.radius_x, self.points, self.rle))
+        return any(
+            part is not None
+            for part in (self.rectanglelabels or None, self.height, self.radius_x, self.points, self.rle)
+        )
 
 
 class _Result(msgspec.Struct):
     value: _Value | None = None
     id: str | int | None = None
     type: str = "region"
-    from_name: str = ""
-    original_width: float = 0
-    original_height: float = 0
+    from_name: str | None = None
+    original_width: Coordinate = 0
+    original_height: Coordinate = 0
 
 
 class _Annotation(msgspec.Struct):
@@ -123,7 +126,7 @@ def _drawing(image: StoragePath, results: Sequence[_Result], task: str, remarks:
     for number, region in enumerate(regions.values(), 1):
         where, values = f"{task}, region {number}", [result.value for result in region if result.value]
         if drawn := next((value for value in values if value.has_area()), None):
-            names = next(filter(None, map(_Value.names, values)), None) or [region[0].from_name]
+            names = next(filter(None, map(_Value.names, values)), None) or [region[0].from_name or ""]
             if len(names) > 1 or not names[0].strip() or (region[0].type.endswith("labels") and not values[0].names()):
                 raise InputError(f"{where} should have one label")
             outline = _outline(drawn, width, height, where)
@@ -137,15 +140,18 @@ def _drawing(image: StoragePath, results: Sequence[_Result], task: str, remarks:
 
 def _outline(value: _Value, width: float, height: float, where: str) -> Outline:
     percent = np.array([width, height]) / 100
-    start = (percent * (value.x, value.y)).tolist()
     if value.rle is not None:
         return _brushed(value.rle, int(width), int(height), where)
     if value.points is not None:
         return polygon((polygon(value.points, where).points() * percent).tolist(), where)
-    if value.radius_x is not None:
-        return ellipse(start, (percent * (value.radius_x, value.radius_y)).tolist(), value.rotation or 0)
-    end = start + percent * (value.width or 0, value.height or 0)
-    return rectangle([*start, *end], value.rotation or 0, pivot=start)
+    is_ellipse = value.radius_x is not None
+    place = [(value.x, value.y), (value.radius_x, value.radius_y) if is_ellipse else (value.width, value.height)]
+    if any(None in pair for pair in place):
+        raise InputError(f"{where} lacks its x, its y or one of its sides")
+    start, sides = percent * np.array(place)
+    if is_ellipse:
+        return ellipse(start, sides, value.rotation or 0)
+    return rectangle([*start, *(start + sides)], value.rotation or 0, pivot=start)
 
 
 def _brushed(rle: Sequence[int], width: int, height: int, where: str) -> Runs:

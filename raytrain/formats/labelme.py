@@ -18,18 +18,19 @@ from raytrain.formats.finding.pairs import photos_among
 from raytrain.formats.inventory import head_of
 from raytrain.formats.labels.boxes import each_file
 from raytrain.formats.labels.documents import read_json
-from raytrain.formats.labels.drawn import Drawing, DrawnFormat, Shape, ellipse, polygon, rectangle
+from raytrain.formats.labels.drawn import Coordinate, Drawing, DrawnFormat, Shape, ellipse, polygon, rectangle
 from raytrain.formats.labels.label_files import LabelFiles
 from raytrain.formats.labels.remarks import Remarks
 from raytrain.storage import StoragePath
 
 SIGNATURE = re.compile(r'"(?:shapes|imagePath|imageData)"\s*:')
 _BOXES = ("rectangle", "rotation", "oriented_rectangle")
+_WITHOUT_AREA = ("point", "points", "line", "linestrip", "cuboid")
 
 
 class _Shape(msgspec.Struct):
     label: str | int
-    points: list[tuple[float, float]]
+    points: list[tuple[Coordinate, Coordinate]]
     shape_type: str | None = None
     group_id: int | str | None = None
     mask: str | None = None
@@ -85,7 +86,8 @@ def _objects(content: _File, file: StoragePath, remarks: Remarks) -> Iterator[Sh
     """Polygons of one label and group are the pieces of one object."""
     groups: dict[tuple[str, object], Polygons] = {}
     for number, shape in enumerate(content.shapes, 1):
-        where, label, kind = f"{file}, shape {number}", str(shape.label).strip(), shape.shape_type or "polygon"
+        where, label = f"{file}, shape {number}", str(shape.label).strip()
+        kind = (shape.shape_type or "polygon").strip().lower()
         if not label:
             raise InputError(f"{where} has no label")
         if (outline := _outline(shape, kind, where)) is None:
@@ -99,10 +101,12 @@ def _objects(content: _File, file: StoragePath, remarks: Remarks) -> Iterator[Sh
 
 
 def _outline(shape: _Shape, kind: str, where: str) -> Outline | None:
-    if kind == "polygon" or (kind in _BOXES and len(shape.points) == 4):
+    if kind in ("polygon", "quadrilateral") or (kind in _BOXES and len(shape.points) == 4):
         return polygon(shape.points, where)
-    if kind not in (*_BOXES, "circle", "mask"):
+    if kind in _WITHOUT_AREA:
         return None
+    if kind not in (*_BOXES, "circle", "mask"):
+        raise InputError(f"{where}: '{kind[:40]}' is no shape_type that is known")
     if len(shape.points) != 2:
         raise InputError(f"{where}: a {kind} needs two points, not {len(shape.points)}")
     first, second = shape.points

@@ -2,8 +2,9 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import pyarrow as pa
 
 from raytrain.data.samples import Dataset
@@ -21,6 +22,7 @@ from raytrain.storage import StoragePath
 
 _VISIBILITIES = {0, 1, 2}
 _MOST_MISMATCHED = 0.1
+_FEWEST_POLYGONS, _POLYGONS_SEEN = 8, 500
 
 
 class Yolo(LabelFiles):
@@ -58,6 +60,8 @@ class Yolo(LabelFiles):
             return self.table(root, images, boxes_of, remarks)
 
         tables = [table(images) for images in splits if images]
+        if "kpt_shape" not in settings.values:
+            lines.refuse_hidden_keypoints()
         if not names:
             names = [str(number) for number in range(max(map(int, box_labels(tables)), default=0) + 1)]
         if len(set(names)) < len(names) or "" in names:
@@ -96,6 +100,20 @@ class _Lines:
     keypoint_fields: int
     min_confidence: float
     remarks: Remarks
+    polygons: list[tuple[str, list[float]]] = field(default_factory=list)
+    """The first few lines that were read so."""
+
+    def refuse_hidden_keypoints(self) -> None:
+        """If a line is a box and keypoints, these lie in the box, but its width and height are no point near them."""
+        if len(self.polygons) < _FEWEST_POLYGONS or len({len(numbers) for _, numbers in self.polygons}) > 1:
+            return
+        points = np.array([numbers for _, numbers in self.polygons]).reshape(len(self.polygons), -1, 2)
+        is_inside = (np.abs(points - points[:, :1]) <= 0.6 * points[:, 1:2]).all(2) | ~points.any(2)
+        if is_inside[:, 2:].all(1).mean() > 0.9 and is_inside[:, 1].mean() < 0.7:
+            raise InputError(
+                f"{self.polygons[0][0]}: the lines look like boxes with keypoints, but could be polygons. Say which in "
+                f"data.yaml: kpt_shape: [{points.shape[1] - 2}, 2], or [0, 2] for polygons"
+            )
 
     def boxes(self, file: StoragePath, frame: Frame) -> Iterator[Box]:
         for where, fields in fields_of(file):
@@ -137,7 +155,10 @@ class _Lines:
             length = len(numbers)
         else:
             self.remarks.add("Lines read as polygons; for keypoints, give data.yaml a kpt_shape", where)
-            return numbers[: len(numbers) // 2 * 2], numbers[-1] if len(numbers) % 2 else None
+            length = len(numbers) // 2 * 2
+            if len(self.polygons) < _POLYGONS_SEEN:
+                self.polygons.append((where, numbers[:length]))
+            return numbers[:length], numbers[-1] if len(numbers) % 2 else None
         if length > 4:
             self.remarks.add("Lines with keypoints, of which the box is read", where)
         return numbers[:4], numbers[length] if len(numbers) > length else None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raytrain.errors import InputError
-from raytrain.formats.base import having, lines_of
+from raytrain.formats.base import having, lines_of, stem
 from raytrain.formats.finding.folder_names import split_in
 from raytrain.recipe import yaml_text
 from raytrain.storage import StoragePath
@@ -68,9 +68,7 @@ def settings_of(root: StoragePath, files: Sequence[str]) -> Settings:
         found = [Settings(file, _values(file)) for file in map(root.at, level)]
         found = [settings for settings in found if "names" in settings.values or {"train", "nc"} <= {*settings.values}]
         found = [settings for settings in found if not settings.file.name.endswith(".data")] or found
-        found = [
-            settings for settings in found if settings.file.name.lower().partition(".")[0] in _USUAL_NAMES
-        ] or found
+        found = [settings for settings in found if stem(settings.file.name).lower() in _USUAL_NAMES] or found
         if other := next((settings for settings in found if settings.values != found[0].values), None):
             raise InputError(f"{found[0].file} and {other.file} each describe the dataset. Name one under exclude")
         if found:
@@ -98,4 +96,6 @@ def _values(file: StoragePath) -> dict[str, Any]:
         pairs = (line.partition("=") for _, line in lines_of(file))
         return {key.strip(): value.strip() for key, _, value in pairs}
     content = yaml_text.parse(file.read_text(), str(file), as_text=True)
+    if content is None and stem(file.name).lower() in _USUAL_NAMES:
+        raise InputError(f"{file} is empty. Restore it, or remove it")
     return content if isinstance(content, dict) else {}

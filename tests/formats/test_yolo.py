@@ -63,6 +63,7 @@ def test_an_image_without_a_label_file_is_background_unless_the_input_is_shared(
         ({"valid/labels/b.txt": LINE}, r"validation files .* valid/labels/b\.txt"),
         ({"train/images/b.jpg": None, "train/labels/b (1).txt": LINE}, r"no image for .*b \(1\)\.txt, and no label"),
         ({"train/images/a.txt": LINE}, r"images/a\.txt and .*labels/a\.txt could each be"),
+        ({"train/labels/a.txt": "0 .7 .7 .2 .2 .65 .7 .75 .7\n" * 9}, r"look like boxes with keypoints.*\[2, 2\]"),
         ({"train/labels/a.txt": f"{LINE} 17"}, "line 1: the last field, 17, should be a confidence"),
         ({"train/labels/a.txt": f"{LINE} 0 0", "data.yaml": "names: [a]\nkpt_shape: [4, 3]"}, "a line has 17 fields"),
     ],

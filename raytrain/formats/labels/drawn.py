@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -21,6 +22,7 @@ from raytrain.storage import StoragePath
 
 IGNORED, _BACKGROUNDS = "__ignore__", (BACKGROUND, "_background_")
 """labelme's names for these, which have spread."""
+Coordinate = Annotated[float, msgspec.Meta(ge=-MAX_PIXELS, le=MAX_PIXELS)]
 _ELLIPSE_CORNERS = 72
 _FURTHEST_OUT = 2  # in sides of the image
 _SAME_OBJECT_IOU = 0.5
@@ -148,8 +150,8 @@ def drawn_mask(
 
 
 def runs(lengths: Sequence[int], place: tuple[int, int, int, int], where: str, by_columns: bool = False) -> Runs:
-    if place[2] * place[3] > MAX_PIXELS:
-        raise InputError(f"{where}: a mask may have at most {MAX_PIXELS:,} pixels")
+    if max(place[2] * place[3], *map(abs, place)) > MAX_PIXELS:
+        raise InputError(f"{where}: a mask must lie within {MAX_PIXELS:,} pixels")
     try:
         return Runs.of(lengths, place, "F" if by_columns else "C")
     except ValueError as error:

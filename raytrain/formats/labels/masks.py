@@ -90,7 +90,7 @@ class MaskFormat(FolderFormat):
         self, root: StoragePath, masks: list[StoragePath], files: Sequence[str], remarks: Remarks
     ) -> MaskCoding:
         kind = kind_of(masks)
-        if values := self._given_values() or listed_classes(root, files, kind == "colours"):
+        if values := self._given_values() or listed_classes(root, files, masks, kind == "colours"):
             could_ignore_a_class = self.ignore is None and set(values.values()) <= {*range(IGNORE)}
             is_black_and_white = self.ignore is None and set(values.values()) == BLACK_AND_WHITE
             counts = count_enough(masks) if could_ignore_a_class or is_black_and_white else {}
