@@ -67,7 +67,11 @@ def paired(folder: str, suffix: str, label: bytes) -> Callable[[int], Files]:
 LAYOUTS = {
     **{layout.__name__: layout for layout in (image_folder, photos, kaggle, coco)},
     "yolo": paired("labels", ".txt", b"0 0.5 0.5 0.2 0.2\n1 0.3 0.3 0.1 0.1\n"),
-    "voc": paired("Annotations", ".xml", f"<annotation><object><name>a</name><bndbox>{BOX}</bndbox></object></annotation>".encode()),
+    "voc": paired(
+        "Annotations",
+        ".xml",
+        f"<annotation><object><name>a</name><bndbox>{BOX}</bndbox></object></annotation>".encode(),
+    ),
     "mask_folder": paired("masks", ".png", MASK),
 }
 

@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import io
+import itertools
+import json
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -16,11 +18,10 @@ from raytrain.data.decoders import UNREADABLE, upright_size
 from raytrain.data.parts import MergedDataset, holds_text
 from raytrain.data.samples import Dataset, file_of
 from raytrain.errors import InputError, some
-from raytrain.formats.base import UNOPENED_SUFFIXES, FolderFormat
+from raytrain.formats.base import IMAGE_SUFFIXES, UNOPENED_SUFFIXES, FolderFormat
 from raytrain.formats.finding.folder_names import holds_labels, split_in, words_of
 from raytrain.formats.finding.splits import by_split
 from raytrain.formats.inventory import Inventory, is_irrelevant, name_of, unopened_among
-from raytrain.recipe import yaml_text
 from raytrain.recipe.task_spec import DataSpec
 from raytrain.storage import StoragePath, logging_reads
 
@@ -48,7 +49,7 @@ _FOLDERS_OF_NO_SAMPLES = frozenset(
     | {"visualization", "visualizations", "visualisation", "viz", "vis", "previews", "thumbnails"}
 )
 _FILE_COLUMNS = ("image", "mask", "files", "flow_x", "flow_y")
-_PICTURE = "picture"
+_PICTURE, _MAX_PATTERNS = "picture", 5
 _MAX_OPENED, _HEADER_BYTES, _FEWEST_OF_ONE_KIND = 200, 1 << 20, 4
 
 
@@ -103,7 +104,7 @@ def account_for_guess(inventory: Inventory, readings: Sequence[Reading], is_chos
     if unused.tests:
         test = root.relative(unused.tests[0])
         notes.append(f"The test split is not used, such as {test}. If it has labels, data.val=test validates on it.")
-    return notes + _note("files are neither pictures nor labels, and are not used", root, unused.others)
+    return notes + _note("Other files that are not used", root, unused.others)
 
 
 def _refuse_or_note(root: StoragePath, readings: Sequence[Reading], unused: _Unused, refuses_labels: bool) -> list[str]:
@@ -116,12 +117,12 @@ def _refuse_or_note(root: StoragePath, readings: Sequence[Reading], unused: _Unu
     if unused.labels and refuses_labels:
         raise InputError(
             f"{root} holds label files that {formats} does not read: {_listed(root, unused.labels)}. Choose a format "
-            f"that reads them (`raytrain list formats`), or set exclude: {_pattern(root, unused.labels)} under data"
+            f"that reads them, or set exclude: {exclude_value(root, unused.labels)} under data"
         )
     return [
-        *_note("pictures cannot be opened, and are skipped", root, unused.unopened),
-        *_note("label files are not read", root, unused.labels),
-        *_note("pictures or label files are not used", root, sorted([*unused.pictures, *unused.left_out])),
+        *_note("Pictures that cannot be opened, and are skipped", root, unused.unopened),
+        *_note("Label files that are not read", root, unused.labels),
+        *_note("Pictures or their label files that are not used", root, sorted([*unused.pictures, *unused.left_out])),
     ]
 
 
@@ -140,8 +141,19 @@ def _refuse_telling_folders(inventory: Inventory, readings: Sequence[Reading], p
         return
     raise InputError(
         f"{root} holds pictures that would not be used: {_listed(root, pictures)}. {guess}. To leave them out, set "
-        f"exclude: {_pattern(root, pictures)} under data"
+        f"exclude: {json.dumps(_unused_folders(inventory, pictures), ensure_ascii=False)} under data"
     )
+
+
+def _unused_folders(inventory: Inventory, unused: Sequence[str]) -> list[str]:
+    """The highest ones that hold those pictures and no others."""
+
+    def folders(path: str) -> list[str]:
+        return list(itertools.accumulate(inventory.root.relative(path).split("/"), posixpath.join))
+
+    one_in_each = {path.rpartition("/")[0]: path for path in set(inventory.pictures) - set(unused)}
+    taken = {folder for path in one_in_each.values() for folder in folders(path)}
+    return sorted({next(folder for folder in folders(path) if folder not in taken) for path in unused})[:_MAX_OPENED]
 
 
 def without_excluded(spec: DataSpec, dataset: Dataset) -> Dataset:
@@ -208,6 +220,10 @@ def _unused(inventory: Inventory, readings: Sequence[Reading], used: set[str]) -
         if any(getattr(spec, split) for spec in specs):  # the user chose another
             by_split_name.pop(split, None)
     _sort_into(unused, inventory, sorted(path for group in by_split_name.values() for path in group), used)
+    if all(reading.dataset.val is not None for reading in readings):  # so lists of the splits add nothing
+        lists = set(filter(inventory.is_bare_list, unused.labels[:_MAX_OPENED]))
+        unused.labels = [path for path in unused.labels if path not in lists]
+        unused.others = sorted({*unused.others, *lists})
     return unused
 
 
@@ -268,17 +284,19 @@ def _is_picture(file: StoragePath) -> bool:
 
 
 def _note(what: str, root: StoragePath, paths: Sequence[str]) -> list[str]:
-    return [f"In {root}, {len(paths):,} {what}: {_listed(root, paths)}"] if paths else []
+    return [f"{what}, in {root}: {len(paths):,} ({_listed(root, paths)})"] if paths else []
 
 
 def _listed(root: StoragePath, paths: Sequence[str]) -> str:
     return some([root.relative(path) for path in paths], 4)
 
 
-def _pattern(root: StoragePath, paths: Sequence[str]) -> str:
+def exclude_value(root: StoragePath, paths: Sequence[str]) -> str:
     """A value for `exclude` that covers the paths."""
     relative = [root.relative(path) for path in paths]
     kinds = {posixpath.join(posixpath.dirname(path), f"*{posixpath.splitext(path)[1]}") for path in relative}
     suffixes = {f"*{posixpath.splitext(path)[1]}" for path in relative}
-    patterns = relative if len(relative) <= 3 else sorted(kinds if len(kinds) <= 6 else suffixes)
-    return yaml_text.dump(patterns, on_one_line=True).strip()
+    patterns = sorted(kinds if len(kinds) <= _MAX_PATTERNS else suffixes)
+    if len(relative) <= _MAX_PATTERNS or {*patterns} & {"*", *(f"*{suffix}" for suffix in IMAGE_SUFFIXES)}:
+        patterns = relative[: _MAX_PATTERNS**2]  # a star also matches folders, and so would match the samples
+    return json.dumps(patterns, ensure_ascii=False)

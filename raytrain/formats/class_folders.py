@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from raytrain.data.decoders import UNREADABLE, open_rgb
 from raytrain.errors import some
+from raytrain.formats.base import IMAGE_SUFFIXES, having
 from raytrain.formats.finding.folder_names import IMAGE_WORDS, LABEL_WORDS, holds_labels, split_in, split_of, words_of
 from raytrain.formats.finding.images import ImageFinder, has_label_mark
 from raytrain.formats.inventory import name_of
@@ -37,7 +38,7 @@ def why_no_classes(folder: StoragePath, images: Sequence[str]) -> str | None:
 
 def why_masks(folder: StoragePath, images: Sequence[str]) -> str | None:
     """Whether some of the images are named as the masks of others."""
-    marked = [path for path in images if has_label_mark(path)]
+    marked = [path for path in having(images, IMAGE_SUFFIXES) if has_label_mark(path)]
     finder = ImageFinder(folder, sorted(set(images) - set(marked)) if marked else [])
     for mask in marked[:_FILES_SEEN]:
         if (image := finder.of_label(mask)) and _is_like_a_mask(folder.at(mask)):
@@ -84,7 +85,9 @@ def _paired_folders(folder: StoragePath, by_class: dict[str, list[str]]) -> str 
     """Whatever they are called: the same file names in both, and only one holds pictures like masks."""
     if len(by_class) > _MAX_FOLDERS_COMPARED:
         return None
-    by_name = {name: {name_of(path): path for path in paths} for name, paths in by_class.items()}
+    by_name = {
+        name: {name_of(path): path for path in having(paths, IMAGE_SUFFIXES)} for name, paths in by_class.items()
+    }
     for one, other in itertools.combinations(by_name, 2):
         common = sorted(by_name[one].keys() & by_name[other].keys())
         if 2 * len(common) > min(len(by_name[one]), len(by_name[other])):

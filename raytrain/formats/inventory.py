@@ -76,12 +76,7 @@ class Inventory:
         paths = [path for path in self.paths if path.lower().endswith(suffixes)]
         crowds = collections.Counter(map(posixpath.dirname, paths))
         few = [path for path in paths if crowds[posixpath.dirname(path)] <= _MAX_TABLES_IN_A_FOLDER]
-        return [
-            path
-            for path in few
-            if not is_irrelevant(path)
-            and (path.lower().endswith(_BINARY_LABELS) or self._lists_pictures(head_of(self.root.at(path))))
-        ]
+        return [path for path in few if not is_irrelevant(path) and self._is_table(path)]
 
     def is_label_file(self, path: str) -> bool:
         name, folder = name_of(path), posixpath.basename(posixpath.dirname(self.root.relative(path)))
@@ -90,15 +85,44 @@ class Inventory:
         if holds_labels(folder) and not re.search("class|names|map", name):
             return True
         head = head_of(self.root.at(path))
-        return bool(_LABEL_KEYS.search(head)) or len(_PICTURE_NAME.findall(head)) > 2 or self._lists_pictures(head)
+        quoted = self.names.intersection(re.findall(r'"([^"\n]*)"', head.lower()))
+        names_many = len(_PICTURE_NAME.findall(head)) > 2 or len(quoted) >= self._enough_names
+        return names_many or bool(_LABEL_KEYS.search(head)) or self._lists_pictures(_lines(head))
 
-    def _lists_pictures(self, head: str) -> bool:
-        lines = [line.lower() for line in head.splitlines() if line.strip(' \t,;"') and line[0] != "#"][:_LINES_SEEN]
+    def is_bare_list(self, path: str) -> bool:
+        """Whether it only names pictures, as the list of a split does."""
+        lines = _lines(head_of(self.root.at(path)))
+        return self._lists_pictures(lines) and self._are_bare(lines)
+
+    def _is_table(self, path: str) -> bool:
+        if path.lower().endswith(_BINARY_LABELS):
+            return True
+        lines = _lines(head_of(self.root.at(path)))
+        return self._lists_pictures(lines) and not self._are_bare(lines)
+
+    @property
+    def _enough_names(self) -> int:
+        """Where pictures are numbered, a list of classes names a few by chance."""
+        return min(_LINES_SEEN // 2, max(1, len(self.pictures) // 3))
+
+    def _lists_pictures(self, lines: Sequence[str]) -> bool:
         with_suffix = sum(bool(_PICTURE_NAME.search(line)) for line in lines)
-        bare = sum(not self.names.isdisjoint(_fields(line)) for line in lines)
-        # Where pictures are numbered, a list of classes names a few by chance.
-        enough_bare = min(_LINES_SEEN // 2, max(1, len(self.pictures) // 3))
-        return 2 * with_suffix >= len(lines) > 0 or (2 * bare >= len(lines) and bare >= enough_bare)
+        without = sum(not self.names.isdisjoint(_fields(line)) for line in lines)
+        return 2 * with_suffix >= len(lines) > 0 or (2 * without >= len(lines) and without >= self._enough_names)
+
+    def _are_bare(self, lines: Sequence[str]) -> bool:
+        """A header may come first. A name may hold spaces."""
+        entries = [line.strip(' \t,;"') for line in lines[1:] or lines]
+        return all(not re.search(r"[\s,;|]", entry) or self._is_name(entry) for entry in entries)
+
+    def _is_name(self, entry: str) -> bool:
+        name = entry.replace("\\", "/").rpartition("/")[2]
+        name = stem(name) if name.endswith(_PICTURE_SUFFIXES) else name
+        return name in self.names and not re.search(r"[\t,;|]|^\d+ \S*/", entry)  # that is a label before a path
+
+
+def _lines(head: str) -> list[str]:
+    return [line.lower() for line in head.splitlines() if line.strip(' \t,;"') and line[0] != "#"][:_LINES_SEEN]
 
 
 def _fields(line: str) -> list[str]:

@@ -76,7 +76,7 @@ def read_cells(file: StoragePath, image_heading: str | None) -> Cells:
         if heading and cells.headings.count(heading) > 1:
             raise InputError(f"{file}: the header has the column '{heading}' twice")
         is_shape = _SHAPE_HEADING.fullmatch(heading) or (heading == "x1" and {"y1", "x2", "y2"} <= set(cells.headings))
-        if is_shape and not set(column.unique().to_pylist()) <= {"0", "1"}:  # `boxes` may be a class
+        if is_shape and not (heading == "boxes" and set(column.unique().to_pylist()) <= {"0", "1"}):  # a class
             raise InputError(
                 f"{file}: the column '{heading}' is of boxes or masks, which are not read from a table. Export them as "
                 "COCO, Pascal VOC or YOLO"

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from raytrain import registry
@@ -47,42 +47,40 @@ class FolderSearch:
         kinds = list(dict.fromkeys(layout.kind for layout in layouts))
         names = {kind: self._free(f"{self.name}_{kind}") if kind != kinds[0] else self.name for kind in kinds}
         wanted = {kind: name for kind, name in names.items() if not self.given.leaves_out(name)}
-        tasks, readings, failures = {}, [], dict[str, str]()
+        tasks, by_layout, failures = {}, dict[Layout, Reading](), dict[str, str]()
         for layout in (layout for layout in layouts if layout.kind in wanted):
             if (name := wanted[layout.kind]) not in tasks:
                 try:
-                    tasks[name], reading = self._task(name, layout, files)
-                    readings.append(reading)
+                    tasks[name], by_layout[layout] = self._task(name, layout, files)
                 except (InputError, OSError) as error:
                     failures.setdefault(name, f"{files.root} looks like the format {layout.format}, but: {error}")
         if failures and not tasks:
             raise InputError(f"{next(iter(failures.values()))}\nIf it is in another format, name that as data.format")
-        is_chosen = (
-            len(wanted) < len(names) or self.given.type_of(self.name) or self.given.data_key(self.name, "format")
-        )
-        try:
-            notes = accounting.account_for_guess(files, readings, bool(is_chosen)) if tasks else []
-        except InputError as error:
-            raise InputError("\n".join([str(error), *self._ways_out(layouts, readings, tasks, failures)])) from None
-        # Lists of a split's images look like tables of labels, so those fail as a matter of course.
-        lost = [
-            name for kind, name in wanted.items() if name not in tasks and kind not in ("classification", "attributes")
-        ]
-        notes += [f"No task {name}: {failures[name]}" for name in lost]
-        return tasks, [*(note for reading in readings for note in reading.dataset.notes), *notes]
-
-    def _ways_out(
-        self, layouts: Sequence[Layout], readings: Sequence[Reading], tasks: Collection[str], failures: dict[str, str]
-    ) -> list[str]:
-        """For label files that were left over."""
-        lines = [
+        for layout, reading in by_layout.items() if len(tasks) > 1 else ():
+            # These will share an input, where an image without a label file is not background.
+            if getattr(reading.spec, "missing_is_background", False) and reading.dataset.notes:
+                name = wanted[layout.kind]
+                tasks[name], by_layout[layout] = self._task(name, layout, files, skip_unlabelled=True)
+        ways_out = [
             failure if name in tasks else f"{failure}\nTo go on without that task, add tasks.{name}=null"
             for name, failure in failures.items()
         ]
-        formats = dict.fromkeys(layout.format for layout in layouts)
-        if not failures and len(formats) > len(readings):
-            lines.append(f"It looks like each of {some(list(formats))}. Choose one as data.format")
-        return lines
+        if rivals := [layout for layout in layouts if layout not in by_layout and wanted.get(layout.kind) in tasks]:
+            ways_out.append(f"It also looks like the format {rivals[0].format}. Choose one as data.format")
+        is_chosen = len(wanted) < len(names) or self._is_told()
+        try:
+            notes = accounting.account_for_guess(files, list(by_layout.values()), is_chosen) if tasks else []
+        except InputError as error:
+            raise InputError("\n".join([str(error), *ways_out])) from None
+        # A failed table may be a split's list, or another format's file. If it holds labels, it was refused above.
+        lost = [layout.kind for layout in layouts if layout.format not in (*TABLE_FORMATS, "table")]
+        notes += [
+            f"No task {name}: {failures[name]}" for kind, name in wanted.items() if kind in lost and name not in tasks
+        ]
+        return tasks, [*(note for reading in by_layout.values() for note in reading.dataset.notes), *notes]
+
+    def _is_told(self) -> bool:
+        return bool(self.given.type_of(self.name) or self.given.data_key(self.name, "format"))
 
     def _free(self, name: str) -> str:
         return f"{name}_{len(self.taken) + 1}" if name in (*self.taken, "joint") else name
@@ -117,10 +115,10 @@ class FolderSearch:
         self._remarks[layout] = remark
         return layout
 
-    def _task(self, name: str, layout: Layout, files: Inventory) -> tuple[FoundTask, Reading]:
+    def _task(self, name: str, layout: Layout, files: Inventory, **data_keys: Any) -> tuple[FoundTask, Reading]:
         given, kind = self.given.data_keys(name, layout.format), self.given.type_of(name) or layout.type
         use = {"use": layout.use} if layout.use else {}
-        data, reading = _read({"format": layout.format, "root": files.root.uri} | use | given, kind)
+        data, reading = _read({"format": layout.format, "root": files.root.uri} | use | data_keys | given, kind)
         dataset = reading.dataset
         self._refuse_doubts(reading)
         frames, faults = ([], []) if "keypoint" in dataset.train.column_names else sample_frames(dataset)
@@ -135,13 +133,7 @@ class FolderSearch:
             columns, remark = column_keys(reading.spec, dataset, self.given.task_key(name, "columns"))
             keys, remarks = keys | columns, [*remarks, remark]
         elif kind == "classification":
-            classes = (
-                [str(label) for label in dataset.train["label"].unique().sort().to_pylist()]
-                if "label" in dataset.train.column_names
-                else []
-            )
-            remarks.append(f"The {len(classes):,} classes are {some(classes)}.")
-            remarks.append("If they are individuals to recognise again, use the type embedding.")
+            remarks.append(_classes(reading))
         elif layout.format == "photos":
             remarks.append("No labels were found, so it learns to match points between views of each photo.")
         keys |= init_settings.task_settings(kind, dataset, frame)
@@ -152,7 +144,7 @@ class FolderSearch:
         spec, dataset = reading.spec, reading.dataset
         if dataset.unfit_keys:
             raise InputError(some(dataset.unfit_keys, separator="\n"))
-        if spec.exact_labels or self.given.type_of(self.name) or self.given.data_key(self.name, "format"):
+        if spec.exact_labels or self._is_told():
             return
         if spec.format in ("image_folder", "video_folder") and (doubt := why_splits(dataset.root, dataset.train)):
             raise InputError(doubt)
@@ -180,15 +172,22 @@ def _read(keys: dict[str, Any], task_type: str) -> tuple[dict[str, Any], Reading
 
 
 def _missing(files: Inventory, dataset: Dataset) -> list[str]:
-    paths = accounting.sample_files(dataset) - set(files.paths)
-    inside = sorted(
-        path for path in paths if path.startswith(f"{files.root.path}/") and "frames" not in dataset.train.column_names
-    )
-    return [
-        f"{files.root.at(path)}: no such file"
-        for path, size in zip(inside, files.root.sizes(inside), strict=True)
-        if size is None
-    ]
+    if "frames" in dataset.train.column_names:  # videos have been opened, and may be folders
+        return []
+    unlisted = accounting.sample_files(dataset) - set(files.paths)
+    inside = sorted(path for path in unlisted if path.startswith(f"{files.root.path}/"))
+    sizes = zip(inside, files.root.sizes(inside), strict=True)
+    return [f"{files.root.at(path)}: no such file" for path, size in sizes if size is None]
+
+
+def _classes(reading: Reading) -> str:
+    if "label" not in reading.dataset.train.column_names:
+        raise InputError(f"the format {reading.spec.format} has no class for each image. Choose another --type")
+    classes = reading.dataset.train["label"].unique().sort().to_pylist()
+    if len(classes) < 2:
+        raise InputError(f"classification needs at least 2 classes, but the data has only {some(classes)}")
+    remark = "If they are individuals to recognise again, use the type embedding."
+    return f"The {len(classes):,} classes are {some(classes)}. {remark}"
 
 
 def _counts(reading: Reading) -> str:
@@ -198,5 +197,5 @@ def _counts(reading: Reading) -> str:
     text += f"and {sample_count(dataset.val):,} to validate." if dataset.val else f"{held_out}."
     if dataset.unlabelled:
         names = [dataset.root.relative(path) if path.startswith("/") else path for path in dataset.unlabelled]
-        text += f" {len(names):,} images have no label, and are left out: {some(names, 2)}."
+        text += f" Images without a label, left out: {len(names):,} ({some(names, 2)})."
     return text

@@ -29,6 +29,8 @@ STOPS = {
     f"{PETS} fox/5.psd": r"does not open.*fox/5\.psd",
     f"{PETS} cat/picture": "without their suffix: cat/picture",
     f"{PETS} test/5.jpg": "test would be classes, but are named like splits",
+    "Images/cat/1.jpg Images/cat/3.jpg Images/dog/2.jpg Annotation/cat/1": "label files .* Annotation/cat/1",
+    "train/cat/1.jpg train/dog/2.jpg train/dog/4.jpg valid/3.jpg": "valid has no folder of images for any label",
     "JPEGImages/1.jpg JPEGImages/2.jpg Extras/3.jpg Extras/4.jpg": "JPEGImages would be classes",
     "scans/1.jpg scans/2.jpg drawn/1.png drawn/2.png": "drawn would be a class, but looks like the masks of scans",
 }
@@ -103,7 +105,7 @@ def test_labels_of_another_kind_are_named_but_stop_no_recipe(tmp_path, capsys):
     root = lay_out(tmp_path, "images/1.jpg images/2.jpg masks/1.png masks/2.png boxes/1.lbl")
     keys = recipe({"a": task("segmentation", data={"format": "mask_folder", "root": root})})
     job_of(keys)
-    assert "label files are not read: boxes/1.lbl" in capsys.readouterr().out
+    assert re.search(r"Label files that are not read.*boxes/1\.lbl", capsys.readouterr().out)
     job_of(keys, ["tasks.a.data.exclude=boxes"])
     assert "boxes" not in capsys.readouterr().out
 
@@ -166,7 +168,18 @@ def test_each_kind_of_label_is_a_task_that_can_be_left_out(street, capsys):
 def test_an_image_without_its_mask_is_left_out_and_named(street, capsys):
     (street / "masks/3.png").unlink()
     assert written(street, type="segmentation")["tasks"]["street"]["data"]["skip_unlabelled"] is True
-    assert "have no label, and are left out: images/3.jpg" in capsys.readouterr().out
+    assert "without a label, left out: 1 (images/3.jpg)" in capsys.readouterr().out
+
+
+def test_beside_other_labels_an_image_without_a_yolo_file_is_not_called_background(street, capsys):
+    (street / "labels").mkdir()
+    for number in range(3):
+        (street / f"labels/{number}.txt").write_text("0 0.5 0.5 0.2 0.2")
+    written(street)
+    printed = capsys.readouterr().out
+    assert "detection. 3 samples" in printed and "background" not in printed
+    written(street, type="detection")
+    assert "detection. 4 samples" in capsys.readouterr().out
 
 
 def test_keys_on_the_command_line_reach_their_places(street, tmp_path, monkeypatch):
