@@ -1,6 +1,7 @@
 """Which of a table's columns gives each image its class, and whether its values are classes at all."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ _NAMES_CLASSES = re.compile(r"class|categor|species|identity|(?:\b|_)id\b")
 _FRACTION = re.compile(r"-?\d*[.,]0*[1-9]\d*|-?\d(?:\.\d+)?e-\d+")
 _WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0*)?")
 _TAGS = re.compile(r".+\|.+|\[.*\]")
+_ONES, _ZEROS = ("1", "1.0", "1,0", "1.00", "true"), ("0", "0.0", "0,0", "0.00", "false")
 _NO_CLASS = ("unlabeled", "unlabelled")  # Roboflow's column for the images that have none
 _MAX_NUMBERED_CLASSES, _FEWEST_TELLING_VALUES = 20, 10
 
@@ -28,7 +30,7 @@ def class_labels(file: StoragePath, cells: Cells, heading: str | None) -> pa.Arr
     if (index := cells.headings.index(column_name(heading)) if heading else label_index(cells)) is not None:
         labels = pc.utf8_trim_whitespace(cells.columns[index].combine_chunks())
         return pc.if_else(pc.equal(labels, ""), None, labels)
-    if (one_hot := _one_hot_labels(cells)) is not None:
+    if (one_hot := _one_hot_labels(cells, _flag_indices(cells))) is not None:
         return one_hot
     if not (others := [cells.written[index] for index in cells.label_indices]):
         raise InputError(f"{file} has no column beside the images")
@@ -39,16 +41,24 @@ def class_labels(file: StoragePath, cells: Cells, heading: str | None) -> pa.Arr
 
 
 def label_index(cells: Cells) -> int | None:
-    indices = [at for at in cells.label_indices if pc.any(pc.match_substring_regex(cells.columns[at], r"\S")).as_py()]
-    by_heading = {cells.headings[index].replace(" ", "_"): index for index in indices}
-    named = [by_heading[heading] for heading in _LABEL_HEADINGS if heading in by_heading]
-    return named[0] if named else indices[0] if len(indices) == 1 else None
+    by_heading = {cells.headings[index].replace(" ", "_"): index for index in cells.label_indices}
+    if named := [by_heading[heading] for heading in _LABEL_HEADINGS if heading in by_heading]:
+        return named[0]
+    filled = _filled_indices(cells)
+    return filled[0] if len(filled) == 1 else None
+
+
+def _filled_indices(cells: Cells) -> list[int]:
+    return [at for at in cells.label_indices if pc.any(pc.match_substring_regex(cells.columns[at], r"\S")).as_py()]
 
 
 def holds_classes(cells: Cells) -> bool:
     """Otherwise it holds attributes: several columns, tags, or numbers to regress."""
     if (index := label_index(cells)) is None:
-        return not cells.label_indices or _one_hot_labels(cells) is not None
+        flags = _flag_indices(cells)
+        return not cells.label_indices or (
+            flags == _filled_indices(cells) and _one_hot_labels(cells, flags) is not None
+        )
     return are_classes(cells.headings[index], cells.columns[index])
 
 
@@ -77,16 +87,19 @@ def are_spaced_tags(heading: str, texts: list[str]) -> bool:
     return heading in ("tags", "labels", "attribute_ids") and len(set(words)) < min(len(words), len(texts) + 1)
 
 
-def _one_hot_labels(cells: Cells) -> pa.Array | None:
-    indices = cells.label_indices
+def _is_among(column: pa.ChunkedArray, texts: Sequence[str]) -> np.ndarray:
+    return np.asarray(pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(column)), text_column(texts)).to_numpy())
+
+
+def _flag_indices(cells: Cells) -> list[int]:
+    return [at for at in cells.label_indices if _is_among(cells.columns[at], (*_ONES, *_ZEROS)).all()]
+
+
+def _one_hot_labels(cells: Cells, indices: Sequence[int]) -> pa.Array | None:
     if len(indices) < 2:
         return None
-    texts = [pc.utf8_lower(pc.utf8_trim_whitespace(cells.columns[index])) for index in indices]
-    ones, zeros = (
-        np.stack([pc.is_in(column, text_column(forms)).to_numpy() for column in texts], axis=1)
-        for forms in (["1", "1.0", "1,0", "1.00", "true"], ["0", "0.0", "0,0", "0.00", "false"])
-    )
-    if not (ones | zeros).all() or (ones.sum(axis=1) != 1).any():
+    ones = np.stack([_is_among(cells.columns[index], _ONES) for index in indices], axis=1)
+    if (ones.sum(axis=1) != 1).any():
         return None
     names = [None if cells.headings[index] in _NO_CLASS else cells.written[index] for index in indices]
     return text_column(names).take(ones.argmax(axis=1))

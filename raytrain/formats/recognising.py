@@ -47,12 +47,12 @@ def _is_mostly_videos(files: Inventory) -> bool:
     return len(videos) >= sum(stem(path) not in videos for path in images)
 
 
-def _has_class_folders(files: Inventory) -> bool:
-    """Any but those of splits and of images."""
+def class_folders(files: Inventory) -> set[str]:
+    """The names of the pictures' folders, but for those of splits and of images."""
     folders = {files.root.relative(path).rpartition("/")[0] for path in files.pictures}
     names = {name for folder in folders for name in folder.split("/") if name}
     siblings = list(filter(split_in, names))
-    return not all(split_of(name, siblings) or name.lower() in IMAGE_WORDS for name in names)
+    return {name for name in names if not (split_of(name, siblings) or name.lower() in IMAGE_WORDS)}
 
 
 def _has_table(files: Inventory) -> bool:
@@ -103,7 +103,7 @@ _SIGNATURES: Sequence[tuple[str, str, Sequence[Evidence]]] = (
 # What a folder is taken for if it shows none of those. Only the first that fits is tried.
 _WITHOUT_LABEL_FILES: Sequence[tuple[str, str, Sequence[Evidence]]] = (
     ("video_folder", "video", [".*/.*", _is_mostly_videos]),
-    ("image_folder", "classification", [f".*{_IMAGE}", _has_class_folders]),
+    ("image_folder", "classification", [f".*{_IMAGE}", class_folders]),
     ("photos", "local_features", [f".*{_IMAGE}"]),
 )
 _OTHER_TYPES = {"hpatches": "local_features", "table": "attributes"}

@@ -52,7 +52,7 @@ class Cells:
     def split_index(self) -> int | None:
         """Of the column that says which split each row is in."""
         for index in (index for index, heading in enumerate(self.headings) if heading in _SPLIT_HEADINGS):
-            if "train" in map(split_of, self.columns[index].unique().drop_null().to_pylist()):
+            if any(map(split_of, self.columns[index].unique().drop_null().to_pylist())):
                 return index
         return None
 
@@ -86,9 +86,9 @@ def read_cells(file: StoragePath, image_heading: str | None) -> Cells:
     return cells
 
 
-def _without_hint(text: str) -> str:
-    """Excel's first line, which names the separator."""
-    return re.sub(r"\Asep=.(?=[\r\n])", "", text)
+def _without_preamble(text: str) -> str:
+    """Excel's first line, which names the separator, and comments above the header. The lines keep their numbers."""
+    return re.sub(r"\A(?:(?:sep=.|#[^,;\t\r\n][^\r\n]*)[\r\n]+)+", lambda top: re.sub(r"[^\r\n]", "", top[0]), text)
 
 
 def _text_of(file: StoragePath) -> str:
@@ -98,7 +98,7 @@ def _text_of(file: StoragePath) -> str:
 
 
 def _of_text(file: StoragePath, image_heading: str | None) -> Cells:
-    text = _without_hint(_text_of(file))
+    text = _without_preamble(_text_of(file))
     rows = _rows(file, text, _separator(text, image_heading))
     line, written = next(rows, (1, []))
     headings, first = [" ".join(heading.split()) for heading in written], list(itertools.islice(rows, 1))

@@ -25,7 +25,7 @@ from raytrain.tasks.attributes.kinds import NoLabels, inferred_kind
 from raytrain.tasks.attributes.spec import AttributesSpec
 
 TABLE_FORMATS = ("image_list", "parquet")
-_ATTRIBUTES = Layout("table", "attributes")
+ATTRIBUTES = Layout("table", "attributes")
 
 
 def table_layout(layout: Layout, keys: Mapping[str, Any]) -> tuple[Layout, str]:
@@ -36,12 +36,12 @@ def table_layout(layout: Layout, keys: Mapping[str, Any]) -> tuple[Layout, str]:
         if file.name.lower().endswith(PARQUET_SUFFIXES) and _has_class_label(file):
             return Layout("parquet", layout.type), ""
         if not has_header(file):
-            return layout if are_classes("label", read_list(root, file, "label")["label"]) else _ATTRIBUTES, ""
+            return layout if are_classes("label", read_list(root, file, "label")["label"]) else ATTRIBUTES, ""
         cells = read_cells(file, spec.image_column)
     except (InputError, pa.ArrowException, OSError):
         return layout, ""  # its format says what is wrong
     if not (spec.label_column or holds_classes(cells)):
-        return _ATTRIBUTES, ""
+        return ATTRIBUTES, ""
     index = label_index(cells)
     label = column_name(spec.label_column or ("" if index is None else cells.headings[index]))
     others = [cells.headings[at] for at in cells.label_indices if label and cells.headings[at] != label]

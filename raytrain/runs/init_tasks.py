@@ -15,12 +15,12 @@ from raytrain.formats.base import FolderFormat
 from raytrain.formats.class_folders import why_masks, why_splits
 from raytrain.formats.frames import sample_frames
 from raytrain.formats.inventory import Inventory
-from raytrain.formats.recognising import Layout, recognised, unwrapped, usual_type
+from raytrain.formats.recognising import Layout, class_folders, recognised, unwrapped, usual_type
 from raytrain.recipe.loading import validated
 from raytrain.runs import init_settings
 from raytrain.runs.init_inputs import FoundTask
 from raytrain.runs.init_keys import GivenKeys
-from raytrain.runs.init_tables import TABLE_FORMATS, column_keys, table_layout
+from raytrain.runs.init_tables import ATTRIBUTES, TABLE_FORMATS, column_keys, table_layout
 from raytrain.storage import StoragePath
 
 # The format for a type that the user asks for, in place of one that was recognised.
@@ -97,6 +97,9 @@ class FolderSearch:
             return unwrapped(files)[-1], [Layout(format, kind)]
         files, found = recognised(files, self._without_excluded)
         layouts = list(dict.fromkeys(self._by_content(layout, files) for layout in found))
+        # Beside a table of other things, folders may still be classes, unless they are numbered parts.
+        if layouts == [ATTRIBUTES] and len({re.sub(r"\d+", "", name) for name in class_folders(files)}) > 1:
+            layouts.append(Layout("image_folder", "classification"))
         if kind and kind not in (layout.type for layout in layouts):
             other = {"attributes": "table", "local_features": "photos"}.get(kind, layouts[0].format)
             return files, [Layout(_FORMAT_FOR_TYPE.get((other, kind), other), kind)]

@@ -17,6 +17,8 @@ UNSPLIT = {
     "empty last column": {"train.csv": "\ufeffpath,breed,note,\ntrain/1.jpg,Cat,,\ntrain/2.jpg,big dog,,"},
     "pandas": {"train.csv": ",image,label\n0,train/1.jpg,Cat\n1,train/2.jpg,big dog"},
     "bars": {"train.txt": "label|path\nCat|train/1.jpg\nbig dog|train/2.jpg"},
+    "comments": {"train.csv": "# made in May, by hand\n\nlabel,path\nCat,train/1.jpg\nbig dog,train/2.jpg"},
+    "flags beside a note": {"train.csv": "id,Cat,note,big dog\n1,1,x,0\n2,0,y,1"},
     "ids": {"labels.csv": "id,breed\n1,Cat\n2,big dog", "sample_submission.csv": "id,breed\n1,Cat"},
     "own heading": {"labels.tsv": "breed\tshot\nCat\t1.jpg\nbig dog\t2.jpg"},
     "another machine's paths": {"train.txt": "C:\\pets\\train\\1.jpg Cat\nC:\\pets\\train\\2.jpg big dog"},
@@ -41,6 +43,7 @@ REFUSED = {
     "filename,class,xmin\n1.jpg,Cat,12": "'xmin' is of boxes",
     "id,label\n1,Cat\n1,dog": r"line 3, column 'label': train/1\.jpg has another value in .*line 2",
     "id,label,split\n1,Cat,train\n2,Cat,dev": "line 3: the split 'dev' is none of",
+    "id,label,source\n1,,web": "labels no image",
     "id,label\n7,Cat": "names images that are nowhere",
 }
 

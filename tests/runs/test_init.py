@@ -145,6 +145,18 @@ def test_a_columns_cells_tell_classes_from_numbers_and_tags(tmp_path, header, ce
     assert {key: keys[key] for key in ("type", "columns", "tag_separator") if key in keys} == expected
 
 
+def test_a_table_beside_class_folders_does_not_hide_them(tmp_path):
+    root = lay_out(tmp_path / "data", PETS)
+    (root / "more.csv").write_text(
+        "\n".join(["file,weight", *(f"{path},{at}.5" for at, path in enumerate(PETS.split()))])
+    )
+    assert [keys["type"] for keys in written(root)["tasks"].values()] == ["attributes", "classification"]
+    (root / "more.csv").write_text("file,part\ncat/1.jpg,train\ndog/3.jpg,test")
+    with pytest.raises(InputError, match="train, test, which are names of splits"):
+        written(root)
+    assert written(root, "exclude=more.csv")["tasks"]["data"]["data"]["format"] == "image_folder"
+
+
 @pytest.fixture
 def street(tmp_path):
     root = lay_out(tmp_path / "street", " ".join(f"images/{n}.jpg masks/{n}.png" for n in range(4)))
