@@ -19,7 +19,7 @@ _BINARY_LABELS = (
 _IRRELEVANT = re.compile(
     r"(?i)(?:^|/)(?:(?:readme|licen[cs]e|copying|citation|changelog|terms)[^/]*|(?:sample_?)?submission[^/]*"
     r"|thumbs\.db|ehthumbs\.db|desktop\.ini|icon\r|dataset_infos?\.json"
-    r"|(?:raytrain\.schema|run|checkpoint|sweep)\.json|metrics\.jsonl|mlflow\.db"
+    r"|(?:raytrain\.schema|sweep)\.json|mlflow\.db"
     r"|[^/]*\.(?:md|rst|pdf|docx?|html?|bib|py|pyc|ipynb|sh|bat|m|ya?ml|toml|cfg|log|cache|bak|tmp|url|lnk|aae|xmp"
     r"|md5|sha\d*|dvc|zip|tar|tgz|tar\.gz|rar|7z|pt|pth|onnx|safetensors|weights))$"
 )

@@ -1,4 +1,4 @@
-"""Knows the pictures that raytrain itself wrote, which are no samples even when they lie in a dataset's folder."""
+"""Knows the files that raytrain itself wrote, which are no samples or labels even when they lie in a dataset's folder."""
 
 import posixpath
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from raytrain.storage import StoragePath, stored_json
 
 RECORDS, RECORD_FORMAT = ".raytrain/records", 1
+_RUN_FILES = ("metrics.jsonl", "mlflow.json", "recipe.yaml", "result.json", "run.json", "scores.json", "stages.json")
 
 
 def read_record(record: StoragePath) -> dict[str, list[str]]:
@@ -24,7 +25,8 @@ def without_own_outputs(folder: StoragePath, paths: Sequence[str]) -> Sequence[s
     for path in marks:
         parent, name = posixpath.split(path)
         if name == "run.json" and f"{parent}/recipe.yaml" in marks:
-            folders += [f"{parent}/previews/", f"{parent}/details/"]
+            folders += [f"{parent}/previews/", f"{parent}/details/", f"{parent}/checkpoints/"]
+            files |= {f"{parent}/{name}" for name in _RUN_FILES}
         elif name == "mlflow.db":
             folders.append(f"{parent}/mlflow-artifacts/")
         elif f"/{RECORDS}/" in path:
