@@ -46,6 +46,7 @@ bench-parts: install
 	$(RUN) $(BIN)/python -m benchmarks.mining $(DATA)/market1501
 	$(RUN) $(BIN)/python -m benchmarks.sweeps
 	$(RUN) $(BIN)/python -m benchmarks.scale
+	$(RUN) $(BIN)/python -m benchmarks.init_speed
 	$(RUN) $(BIN)/python -m benchmarks.multinet $(DATA)
 	$(RUN) $(BIN)/python -m benchmarks.shared_inputs $(DATA) speed
 	$(RUN) $(BIN)/python -m benchmarks.predicting $(DATA)/market1501

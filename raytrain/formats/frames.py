@@ -17,18 +17,16 @@ def sample_frames(dataset: Dataset) -> tuple[list[tuple[int, int]], list[str]]:
         is_cheap = dataset.root.is_local and "frames" not in table.column_names
         most = _IMAGES_OPENED if is_cheap and not samples.is_cell(table["image"][0].as_py()) else _COSTLY_OPENED
         columns = [name for name in ("image", "files", "width") if name in table.column_names]
-        for row in (
-            table.select(columns).take(np.linspace(0, len(table) - 1, min(len(table), most), dtype=int)).to_pylist()
-        ):
-            if "files" in row and row.get("width"):  # vectors
+        rows = np.linspace(0, len(table) - 1, min(len(table), most), dtype=int)
+        for row in table.select(columns).take(rows).to_pylist():
+            if row.get("width"):  # vectors
                 continue
             reference = row["files"][0] if row.get("files") else row["image"]
             try:
                 frames.append(_frame(dataset, reference, is_video=row.get("files") == []))
             except UNREADABLE as error:
-                faults.append(
-                    f"{samples.file_of(dataset.root, reference)}: {getattr(error, 'strerror', None) or error}"
-                )
+                cause = getattr(error, "strerror", None) or error
+                faults.append(f"{samples.file_of(dataset.root, reference)}: {cause}")
     return frames, faults
 
 

@@ -21,10 +21,8 @@ class GivenKeys:
         self._keys = dict(_opened(parse_overrides(overrides)))
         self._type = self._keys.pop("type", task_type)
         self._used: set[str] = set()
-        for kind in (
-            self._type,
-            *(value for key, value in self._keys.items() if re.fullmatch(r"tasks\.[^.]+\.type", key)),
-        ):
+        own_types = [value for key, value in self._keys.items() if re.fullmatch(r"tasks\.[^.]+\.type", key)]
+        for kind in (self._type, *own_types):
             if kind is not None and str(kind) not in registry.TASK_TYPES:
                 raise InputError(f"--type: '{kind}' is none of {', '.join(registry.TASK_TYPES)}")
         if key := next((key for key in self._keys if re.fullmatch(r"(tasks\.[^.]+\.)?(data\.)?root", key)), None):
@@ -35,13 +33,15 @@ class GivenKeys:
         return self._keys.get(f"tasks.{task}.type", self._type)
 
     def leaves_out(self, task: str) -> bool:
-        return self._has(f"tasks.{task}") and self._keys[f"tasks.{task}"] is None
+        if self._keys.get(f"tasks.{task}", ...) is not None:
+            return False
+        self._used.add(f"tasks.{task}")
+        return True
 
     def data_key(self, task: str, key: str) -> Any:
-        """For those that any format has."""
-        return next(
-            (self._keys[form] for form in (f"tasks.{task}.data.{key}", f"data.{key}", key) if form in self._keys), None
-        )
+        """For one that is needed before the format is known."""
+        forms = (f"tasks.{task}.data.{key}", f"data.{key}", key)
+        return next((self._keys[form] for form in forms if form in self._keys), None)
 
     def data_keys(self, task: str, format: str) -> dict[str, Any]:
         fields, keys = _fields(registry.format_class(format)), dict[str, Any]()
@@ -79,10 +79,6 @@ class GivenKeys:
             ]
             apply_changes(keys, changes, Path.cwd())
         return keys
-
-    def _has(self, key: str) -> bool:
-        self._used.add(key)
-        return key in self._keys
 
 
 def _opened(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
