@@ -187,8 +187,11 @@ def having(files: Sequence[str], suffixes: tuple[str, ...]) -> list[str]:
 def in_folder(root: StoragePath, files: Sequence[str], *names: str) -> list[str]:
     """The files below a folder of the first of `names` that there is, at any depth and in any letter case."""
     start = len(root.path)
-    by_name = ([path for path in files if f"/{name.lower()}/" in path[start:].lower()] for name in names)
-    return next(filter(None, by_name), [])
+    folders = {path.rpartition("/")[0] for path in files}
+    for name in names:
+        if inside := {folder for folder in folders if f"/{name.lower()}/" in f"{folder[start:].lower()}/"}:
+            return [path for path in files if path.rpartition("/")[0] in inside]
+    return []
 
 
 def child(folder: StoragePath, *names: str) -> StoragePath | None:

@@ -116,13 +116,13 @@ class Coco(CocoLayout, BoxFormat):
             corners[rows] = _corners(chunk) * np.tile(scales[image_indices], 2)
         order = np.argsort(owners, kind="stable")
         order = order[scales[owners[order], 0] > 0]
-        corners = corners[order]
+        corners, areas, owners = corners[order], areas[order], owners[order]
         columns = {
             "labels": pa.array([category.name for category in coco.categories], pa.string()).take(labels[order]),
             "roles": pa.array(np.where(is_crowd[order], np.uint8(Role.REGION), np.uint8(Role.COUNTED))),
             "difficulties": pa.array(np.zeros(len(order), np.uint8)),
         }
-        boxes = Boxes(owners[order], corners, columns, lambda index: coco.where(order[index]), areas[order])
+        boxes = Boxes(owners, corners, columns, lambda index: coco.where(order[index]), areas)
         return self.table_of(root, images, frames, boxes, remarks)
 
 

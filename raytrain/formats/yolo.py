@@ -44,7 +44,7 @@ class Yolo(LabelFiles):
         text_files = [path for path in having(files, (".txt",)) if not path.lower().endswith(NAME_LISTS)]
         label_files, orphans = finder.paired(text_files)
         splits = self._splits(settings, finder, label_files, files, remarks)
-        label_files |= _labels_outside(root, [image for side in splits for image in side])
+        label_files |= _labels_of(root, sorted({*splits[0], *splits[1]} - {*finder.images}))
         _account_for(orphans, splits, label_files, remarks)
         splits = [self.labelled(side, label_files, remarks) for side in splits]
         if not splits[1]:
@@ -194,9 +194,8 @@ def _stated_split(
     return list(dict.fromkeys(images))
 
 
-def _labels_outside(root: StoragePath, images: Sequence[str]) -> dict[str, str]:
-    """Of images that a list or the settings name beyond the root: under `labels` in place of `images`, or beside."""
-    outside = [image for image in images if not image.startswith(f"{root.path}/")]
+def _labels_of(root: StoragePath, outside: Sequence[str]) -> dict[str, str]:
+    """For images that only a list or the settings lead to: under `labels` in place of `images`, or beside them."""
     folders = {posixpath.dirname(image) for image in outside}
     folders |= {"/labels/".join(f"{folder}/".rsplit("/images/", 1)).rstrip("/") for folder in folders}
     files = sorted({path for folder in folders for path in files_in(root.at(folder), (".txt",))})

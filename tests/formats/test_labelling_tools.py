@@ -101,7 +101,7 @@ def test_cvat_shapes_become_boxes_masks_and_tags_by_subset(tmp_path):
     assert np.array_equal(mask(masked), blocks((1, 0, 30, 80, 40), (2, 61, 30, 63, 32), (255, 40, 0, 50, 10)))
     assert tagged.train["label"].to_pylist() == ["day"]
     assert any(note.startswith("Shapes of the kind points, left out: 2") for note in boxed.notes)
-    assert found_by_init(tmp_path) == [("cvat", "boxes"), ("cvat", "masks"), ("cvat", "tags")]
+    assert found_by_init(tmp_path) == [("cvat", "boxes"), ("cvat", "masks")]
 
 
 def test_cvat_tracks_are_read_by_frame(tmp_path):
@@ -144,6 +144,13 @@ def test_label_studio_tasks(tmp_path):
     write(tmp_path, {"project-3.json": [{"image": "d.jpg", "annotation_id": 1, "label": [turned], "choice": "day"}]})
     assert boxes(read("label_studio", tmp_path).train) == [("car", 10, 10, 30, 20)]
     assert read("label_studio", tmp_path, use="tags").train["label"].to_pylist() == ["day"]
+
+
+def test_label_studio_choices_are_classes(tmp_path):
+    tasks = [studio_task(f"https://host/{name}.jpg?token=1", {"choices": [name]}) for name in ("day", "night")]
+    assert found_by_init(write(tmp_path, {"a.json": tasks, "day.jpg": None, "night.jpg": None})) == [
+        ("label_studio", "tags")
+    ]
 
 
 def test_labelme_shapes(tmp_path):

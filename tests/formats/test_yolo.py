@@ -25,6 +25,16 @@ def test_data_yaml_names_the_splits(tmp_path, settings, train, val):
     assert images(read("yolo", tmp_path)) == [[f"set/{name}.jpg" for name in side] for side in (train, val)]
 
 
+def test_data_yaml_may_lie_apart_from_the_images(tmp_path):
+    settings = "path: ../set\ntrain: images/train\nval: images/val\nnames: [car]"
+    write(tmp_path, labelled("set/images/train/a", "set/images/val/a") | {"project/data.yaml": settings})
+    dataset = read("yolo", tmp_path / "project")
+    assert (images(dataset), boxes(dataset.val)) == (
+        [["../set/images/train/a.jpg"], ["../set/images/val/a.jpg"]],
+        [BOX],
+    )
+
+
 def test_darknets_lists_and_names(tmp_path):
     files = {"obj.data": "train = data/train.txt\nvalid = data/test.txt\nnames = data/obj.names", "obj.names": "car"}
     write(tmp_path, files | labelled("obj/a", "obj/b") | {"train.txt": "data/obj/a.jpg", "test.txt": "data/obj/b.jpg"})

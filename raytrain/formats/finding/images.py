@@ -1,6 +1,7 @@
 """Finds the image that a label belongs to: by the name that a label file gives, or by the label file's own."""
 
 import functools
+import os
 import posixpath
 import re
 import unicodedata
@@ -67,8 +68,8 @@ class ImageFinder:
     def _named(self, name: str, file: StoragePath) -> str | None:
         for folder in (posixpath.dirname(file.path), self.root.path):
             path = posixpath.normpath(posixpath.join(folder, name))
-            is_outside = not path.startswith(f"{self.root.path}/") and self.root.is_local and "\0" not in path
-            if path in self._known or (is_outside and self.root.at(path).is_file()):
+            is_outside = not path.startswith(f"{self.root.path}/") and self.root.is_local
+            if path in self._known or (is_outside and os.path.isfile(path)):
                 return path
         *folders, base = _parts(name) or [""]
         candidates = self._by_name.get(base) or self._by_stem.get(base)
@@ -98,12 +99,9 @@ class ImageFinder:
         """The image of a mask or label file: of its name, perhaps without a mark such as `_mask`, wherever it lies."""
         written = stem(posixpath.basename(label))
         name, near = _plain(written), self._folder_of(label)
-        bare = _LABEL_MARK.sub("", name)
-        if bare == name and near.holds_labels:  # there any last word is a mark, as in CamVid's `_L`
-            bare = re.sub(r"[_-][a-z][a-z\d]*$", "", name)
-        for index, key in ((self._by_stem, name), (self._by_name, name), (self._by_stem, bare), (self._by_bare, bare)):
-            candidates = [path for path in index.get(key, ()) if self._may_pair(near, self._folder_of(path))]
-            if candidates:
+        candidates: list[str] = []
+        for namesakes in self._namesakes(name, near):
+            if candidates := [path for path in namesakes if self._may_pair(near, self._folder_of(path))]:
                 break
 
         def rank(path: str) -> tuple[int, ...]:
@@ -141,6 +139,16 @@ class ImageFinder:
         paths: list[str | None] = [folder + name for name in names]
         is_alone = len(self._by_name.get(_plain(posixpath.basename(first or "")), ())) == 1
         return paths if folder.endswith("/") and is_alone and self._known.issuperset(paths) else []
+
+    def _namesakes(self, name: str, folder: _Folder) -> Iterator[Sequence[str]]:
+        """The images that a label file's name may mean, the likeliest first."""
+        yield self._by_stem.get(name, ())
+        yield self._by_name.get(name, ())
+        bare = _LABEL_MARK.sub("", name)
+        if bare == name and folder.holds_labels:  # there any last word is a mark, as in CamVid's `_L`
+            bare = re.sub(r"[_-][a-z][a-z\d]*$", "", name)
+        yield self._by_stem.get(bare, ())
+        yield self._by_bare.get(bare, ())
 
     def _may_pair(self, label: _Folder, image: _Folder) -> bool:
         """Names repeat from one split or sequence to the next, so a label stays within its own if that has images."""

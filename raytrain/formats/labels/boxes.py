@@ -68,11 +68,13 @@ class Boxes:
     def offsets(self, image_count: int) -> np.ndarray:
         return np.searchsorted(self.images, np.arange(image_count + 1)).astype(np.int32)
 
-    def selected(self, is_kept: np.ndarray, corners: np.ndarray) -> "Boxes":
+    def selected(self, is_kept: np.ndarray) -> "Boxes":
+        if is_kept.all():
+            return self
         rows = np.flatnonzero(is_kept)
         columns = {name: values.take(rows) for name, values in self.columns.items()}
         areas = None if self.areas is None else self.areas[rows]
-        return Boxes(self.images[rows], corners[rows], columns, lambda index: self.where(rows[index]), areas)
+        return Boxes(self.images[rows], self.corners[rows], columns, lambda index: self.where(rows[index]), areas)
 
 
 class BoxFormat(FolderFormat):
@@ -116,7 +118,7 @@ class BoxFormat(FolderFormat):
 
         if (is_undefined := ~(np.isfinite(boxes.corners).all(1) & (starts <= ends).all(1))).any():
             raise InputError(f"{shown(is_undefined.argmax())} has a negative or undefined size")
-        overhang = np.maximum(-starts, ends - sides)
+        overhang = np.maximum(-starts, ends - sides, dtype=np.float32)
         is_far_out = (overhang > np.maximum(_SLACK_PIXELS, _SLACK_FRACTION * sides)).any(1)
         if is_far_out.any() and not self.clip_boxes:
             width, height = sides[is_far_out.argmax()]
@@ -125,13 +127,14 @@ class BoxFormat(FolderFormat):
                 "Mend it, or set clip_boxes: true under data"
             )
         is_cut = (overhang > _ROUNDING_PIXELS).any(1)
-        corners = boxes.corners.clip(0, np.tile(sides, 2))
-        has_area = (corners[:, 0] < corners[:, 2]) & (corners[:, 1] < corners[:, 3])
+        for corner in (starts, ends):  # in place, since there may be millions
+            corner.clip(0, sides, out=corner)
+        has_area = (starts[:, 0] < ends[:, 0]) & (starts[:, 1] < ends[:, 1])
         outcomes = {"Boxes cut at their image's edge": is_cut & has_area, "Boxes without area, left out": ~has_area}
         for what, are_such in outcomes.items():
             if are_such.any():
                 remarks.add(what, boxes.where(are_such.argmax()), int(are_such.sum()))
-        return boxes.selected(has_area, corners)
+        return boxes.selected(has_area)
 
 
 def each_file(root: StoragePath, work: Callable[[int], T], files: Sequence[object]) -> list[T]:

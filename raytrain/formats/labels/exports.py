@@ -52,7 +52,7 @@ class ExportFormat(DrawnFormat):
         return self.dataset(root, splits, remarks, [name for export in exports.values() for name in export.labels])
 
     def _places(self, root: StoragePath, exports: dict[str, Export]) -> dict[str, Drawing]:
-        """Each drawing by a path that says its split: the image's own, or else one in a folder of its subset's name."""
+        """Each drawing by a path that says its split: one made up of its subset or its file, or the image's own."""
         split_of_file = {
             path: split for split, paths in by_split(root, list(exports), by_file_name=True).items() for path in paths
         }
@@ -61,8 +61,8 @@ class ExportFormat(DrawnFormat):
             for drawing in export.drawings:
                 subset = export.subsets.get(drawing.image, "")
                 is_named = path in ((root / given).path for given in (self.train, self.val) if given)
-                if subset in (self.train, self.val) or split_in(subset):
-                    place = root / subset / str(len(places))
+                if folder := subset if subset in (self.train, self.val) else split_in(subset):
+                    place = root / folder / str(len(places))
                 elif is_named or split_of_file[path]:
                     place = root.at(path) / (split_of_file[path] or "") / str(len(places))
                 else:

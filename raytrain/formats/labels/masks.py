@@ -31,7 +31,11 @@ from raytrain.storage import StoragePath
 _LARGEST_GAP = 4
 _MOST_UNLISTED_COLOURS, _MOST_SPREAD_LEVELS = 40, 16
 _FEWEST_MASKS, _FEWEST_PIXELS = 3, 20
-_REMOTE_PAIRS_CHECKED = 100
+_REMOTE_PAIRS_CHECKED, _MASKS_SURVEYED = 100, 200
+
+
+class _Doubt(InputError):
+    """Of some masks, which the others may remove."""
 
 
 class MaskFormat(FolderFormat):
@@ -42,6 +46,17 @@ class MaskFormat(FolderFormat):
     """Values or colours left out of training and scores. By default 255, unless masks hold only 0 and 255."""
     stretch_masks: bool | None = None
     """Stretch a mask of other proportions over its image, instead of refusing it."""
+
+    _masks_opened: int | None = None
+
+    def survey(self) -> Dataset:
+        """Opens only some of the masks, unless those leave a doubt."""
+        sampling = self.model_copy()
+        sampling._masks_opened = _MASKS_SURVEYED
+        try:
+            return sampling.read()
+        except _Doubt:
+            return self.read()
 
     def masked(
         self,
@@ -61,15 +76,21 @@ class MaskFormat(FolderFormat):
             pa.table({"image": path_column(root, side), "mask": path_column(root, [mask_of[path] for path in side])})
             for side in splits
         ]
+        step = len(used) // self._masks_opened + 1 if self._masks_opened else 1
         if standard and not self.classes:
             coding = MaskCoding(
                 standard.classes, {**standard.meanings, **(self._ignored(int) if self.ignore is not None else {})}
             )
         else:
-            coding = self._coding(root, [root.at(mask) for mask in used], files, remarks)
+            try:
+                coding = self._coding(root, [root.at(mask) for mask in used[::step]], files)
+            except InputError as error:
+                raise (_Doubt if step > 1 else InputError)(str(error)) from None
+        if len(coding.classes) == 2 and len(coding.meanings) > IGNORE:
+            remarks.add(f"Masks with soft edges, read as two classes that part at {THRESHOLD}", used[0], len(used))
         coding = MaskCoding(coding.classes, coding.meanings, stretches=bool(self.stretch_masks))
         for table in () if self.stretch_masks else tables:
-            _refuse_stretched(root, table)
+            _refuse_stretched(root, table[::step] if table else table)
         return Dataset(root, tables[0], tables[1] or None, coding, **remarks.fields())
 
     def _labelled(self, images: Sequence[str], mask_of: Mapping[str, str], remarks: Remarks) -> list[str]:
@@ -86,9 +107,7 @@ class MaskFormat(FolderFormat):
         values = self.ignore if isinstance(self.ignore, list) else [IGNORE if self.ignore is None else self.ignore]
         return {value: IGNORE for value in values if type(value) is kind}
 
-    def _coding(
-        self, root: StoragePath, masks: list[StoragePath], files: Sequence[str], remarks: Remarks
-    ) -> MaskCoding:
+    def _coding(self, root: StoragePath, masks: list[StoragePath], files: Sequence[str]) -> MaskCoding:
         kind = kind_of(masks)
         if values := self._given_values() or listed_classes(root, files, masks, kind == "colours"):
             could_ignore_a_class = self.ignore is None and set(values.values()) <= {*range(IGNORE)}
@@ -98,8 +117,6 @@ class MaskFormat(FolderFormat):
             counts = count_all(masks, by_colour=kind == "colours")
         seen = totals(counts).keys()
         if self.ignore is None and len(values) in (0, 2) and are_two_soft_classes(counts):
-            soft = [mask for mask, found in counts.items() if not found.keys() <= BLACK_AND_WHITE]
-            remarks.add(f"Masks with soft edges, read as two classes that part at {THRESHOLD}", soft[0], len(soft))
             return _thresholded(self._black_and_white(root, values))
         if self.ignore is None and IGNORE in seen and seen <= BLACK_AND_WHITE and (values or 0 in seen):
             values = self._black_and_white(root, values)
