@@ -1,4 +1,4 @@
-"""Knows the files that raytrain itself wrote, which are no samples or labels even in a dataset's folder."""
+"""Knows the files that raytrain itself wrote, which are no samples or labels even inside a dataset's folder."""
 
 import posixpath
 from collections.abc import Sequence
