@@ -90,10 +90,12 @@ class FolderFormat(Format):
     def all_files(self, root: StoragePath) -> Sequence[str]:
         return self.without_excluded(root, files_in(root, ("",)))
 
-    def named_files(self, root: StoragePath, files: Sequence[str], given: str, by_file_name: bool = False) -> list[str]:
+    def named_files(
+        self, root: StoragePath, files: Sequence[str], given: str, by_file_name: bool = False, what: str = "split"
+    ) -> list[str]:
         """Those that a key such as `val` means."""
         if not (matches := named_split(root, files, given, by_file_name)):
-            raise InputError(f"{root} has no '{given}' among {some([root.relative(path) for path in files])}")
+            raise InputError(f"{root} has no {what} '{given}' among {some([root.relative(path) for path in files])}")
         return matches
 
     def splits(

@@ -19,10 +19,10 @@ class MaskFolder(MaskFormat):
         pictures = having(files, IMAGE_SUFFIXES)
         images, masks = sort_pictures(root, pictures)
         if self.masks:
-            masks = self.named_files(root, pictures, self.masks)
+            masks = self.named_files(root, pictures, self.masks, what="folder")
             images = sort_pictures(root, sorted(set(pictures) - set(masks))).images
         if self.images:
-            images = sorted(set(self.named_files(root, pictures, self.images)) - set(masks))
+            images = sorted(set(self.named_files(root, pictures, self.images, what="folder")) - set(masks))
         if not (images and masks):
             raise self.wrong_layout("images/ and masks/, or masks such as a_mask.png beside a.jpg")
         return self.masked(ImageFinder(root, images), masks, files, having(files, (".txt",)))

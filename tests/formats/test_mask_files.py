@@ -47,6 +47,14 @@ def test_lists_divide_a_single_training_folder(tmp_path):
     assert images(dataset) == [[f"train_data/images/{name}.jpg" for name in side] for side in ("ca", "b")]
 
 
+def test_two_folders_of_masks_are_both_named_until_one_is_chosen(tmp_path):
+    with_masks(tmp_path, blocks((1, *OBJECT)))
+    write(tmp_path, {f"gt/{name}.png": blocks((2, *OBJECT)) for name in "abc"})
+    with pytest.raises(InputError, match=r"gt/a\.png and .*masks/a\.png could each be"):
+        read("mask_folder", tmp_path)
+    assert read("mask_folder", tmp_path, images="images", masks="gt").masks.classes == ("0", "2")
+
+
 def test_a_validation_folder_without_masks_is_refused(tmp_path):
     write(tmp_path, {"train/images/a.jpg": None, "train/masks/a.png": blocks((1, *OBJECT)), "val/b.jpg": None})
     with pytest.raises(InputError, match=r"validation files .* val/b\.jpg"):
