@@ -54,7 +54,7 @@ def ray_session(address: str | None, local_cpus: int, log: TextIO) -> Iterator[N
 
         if not ray.is_initialized():
             folder = stack.enter_context(scratch()) if private else None
-            stack.callback(ray.shutdown)
+            stack.callback(_shut_down, folder)
             with descriptors_diverted(log), compat.sigterm_handler_kept():
                 if folder:
                     _start_private(local_cpus, folder)
@@ -95,6 +95,22 @@ def _start_private(cpus: int, folder: Path) -> None:
             ray.init(address="local", num_cpus=cpus, include_dashboard=False, _temp_dir=str(folder), **options)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+
+
+def _shut_down(private_folder: Path | None) -> None:
+    """Ray signals its own services, and leaves their workers to notice, which a busy one can take long to do."""
+    import psutil
+    import ray
+
+    workers = []
+    for service in psutil.Process().children() if private_folder else ():
+        with contextlib.suppress(psutil.Error):
+            if str(private_folder) in " ".join(service.cmdline()):
+                workers += service.children(recursive=True)
+    ray.shutdown()
+    for worker in workers:
+        with contextlib.suppress(psutil.Error):
+            worker.kill()
 
 
 def _join(address: str) -> None:
