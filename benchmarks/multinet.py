@@ -32,8 +32,8 @@ def inference(run: Path, apart: bool) -> float:
     models = (
         [raytrain.load(run, tasks=[name]) for name in ("road", "cars", "street")] if apart else [raytrain.load(run)]
     )
-    (size,) = models[0].sizes
-    frames = {size: np.random.default_rng(0).integers(0, 256, (1, *size, 3), np.uint8)}
+    (canvas,) = models[0].canvases
+    frames = {canvas: np.random.default_rng(0).integers(0, 256, (1, *canvas.size, 3), np.uint8)}
     return median_ms(lambda: [model.outputs(frames) for model in models], 60)
 
 

@@ -4,7 +4,6 @@ encoder: {model: resnet18.a1_in1k, pretrained: true}
 inputs:
   camera: {size: [192, 624], batch: 12}  # a third for each task
 tasks:
-  road: {type: segmentation, input: camera, data: kitti_road, weight: 4}
+  road: {type: segmentation, input: camera, data: kitti_road}
   cars: {type: detection, input: camera, data: kitti_object}
-  lanes: {type: lanes, input: camera, data: culane, width: 64, weight: 10}
-optimizer: {clip: 5}
+  lanes: {type: lanes, input: camera, data: culane}

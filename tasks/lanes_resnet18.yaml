@@ -2,6 +2,6 @@
 epochs: 12
 encoder: {model: resnet18.a1_in1k, pretrained: true}
 tasks:
-  lanes: {type: lanes, data: culane, size: [288, 800], batch: 16}
+  lanes: {type: lanes, data: culane, size: [288, 800], batch: 16, width: 128}
 optimizer: {lr: 1.0e-3, clip: 1}
 schedule: {decay: polynomial, warmup: 500}

@@ -5,7 +5,10 @@ tasks:
   features:
     type: local_features
     data: photos
+    size: [128, 128]
     batch: 128
+    descriptor: lift
+    loss: triplet
     weight: 128  # the original sums the loss over the batch
     stored_angle: upright
 optimizer: {type: adam, lr: 1.0e-3}

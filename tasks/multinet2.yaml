@@ -10,6 +10,7 @@ tasks:
     head: fcn8s
     tap: fc7
     class_weights: [1, 1]
+    dice: 0
     divide_by: all
     augment: {scale: [1, 1], shift: 0, brightness: 0, contrast: 0, saturation: 0, hue: 0, trim: 32, trim_chance: 0.8}
     train_eval: 1

@@ -4,7 +4,7 @@ encoder: {model: resnet18.a1_in1k, pretrained: true}
 inputs:
   camera: {size: [192, 624], batch: 8}  # half road frames, half object frames
 tasks:
-  road: {type: segmentation, input: camera, data: kitti_road, weight: 6}
+  road: {type: segmentation, input: camera, data: kitti_road}
   cars: {type: detection, input: camera, data: kitti_object}
 optimizer: {lr: 6.0e-3}
 every: {validate: 475}

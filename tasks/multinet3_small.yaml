@@ -4,11 +4,10 @@ encoder: {model: resnet18.a1_in1k, pretrained: true}
 inputs:
   camera: {size: [192, 624], batch: 12}  # a third for each task
 tasks:
-  # The road's loss is far smaller than that of the cars.
-  road: {type: segmentation, input: camera, data: kitti_road, weight: 16}
+  road: {type: segmentation, input: camera, data: kitti_road}
   cars: {type: detection, input: camera, data: kitti_object}
   # Labelled by the files' prefixes: um, umm and uu.
-  street: {type: classification, input: camera, data: kitti_road, balanced: true, weight: 0.2}
+  street: {type: classification, input: camera, data: kitti_road, balanced: true}
 optimizer: {lr: 6.0e-3}
 ema: 0.99
 every: {validate: 850}

@@ -9,6 +9,7 @@ tasks:
     batch: 32
     micro_batch: 8
     neck: dilated
+    width: 128
     upsample: bilinear
     points: 18
     augment: false

@@ -9,6 +9,7 @@ tasks:
     batch: 32
     micro_batch: 8
     neck: dilated
+    width: 128
     upsample: bilinear
     augment: false
 optimizer: {type: sgd, lr: 0.01, weight_decay: 0}

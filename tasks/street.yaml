@@ -7,7 +7,6 @@ tasks:
     data: kitti_road
     size: [144, 480]
     batch: 4
-    weight: 8
   people:
     type: embedding
     data: market1501

@@ -25,6 +25,7 @@ from raytrain.engine import preflight
 from raytrain.engine.streams import SampleStream
 from raytrain.engine.trainer import Trainer
 from raytrain.recipe.loading import load_recipe
+from raytrain.runs.defaults import with_defaults
 from raytrain.splits import datasets
 
 ENCODER = {"model": "resnet10t", "options": {"channels": [8, 8, 16, 16], "stem_width": 8}}
@@ -50,6 +51,8 @@ SMALL = {
     "local_features": {"size": 64, "descriptor": "l2net", "width": 4, "loss": "hardest"},
     "embedding": {"per_identity": 4},
 }
+# For comparisons with torch's own cross-entropy.
+PLAIN_LOSS = {"segmentation": {"class_weights": None, "dice": 0, "loss_stride": 1}}
 
 
 def task(kind, /, **keys):
@@ -86,6 +89,7 @@ def train(out, keys, overrides=(), workers=0):
 
 def job_of(keys, overrides=()):
     loaded = load_recipe(keys, overrides)
+    loaded = with_defaults(loaded, datasets.read_all(loaded, {}))
     return preflight.prepare_job(loaded, datasets.prepare_data(loaded, print), print)[0]
 
 

@@ -54,6 +54,17 @@ class Probe(Classification):
             time.sleep(0.4)
 
 
+class ScaledSpec(ClassificationSpec):
+    factor: float = 1.0
+
+
+class Scaled(Classification):
+    Spec = ScaledSpec
+
+    def losses(self, outputs, batch):
+        return {"cross_entropy": self.spec.factor * super().losses(outputs, batch)["cross_entropy"]}
+
+
 def _is_last_worker():
     return (
         not torch.distributed.is_initialized() or torch.distributed.get_rank() == torch.distributed.get_world_size() - 1

@@ -21,6 +21,12 @@ def alike(figures):
     return pytest.approx(figures, rel=2e-3, abs=2e-3)
 
 
+def scored(model, names, overrides=()):
+    """Without the metrics that were added since."""
+    scores = raytrain.evaluate(model, overrides, quiet=True)
+    return {name: scores[name] for name in names}
+
+
 @pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name.partition(".")[0])
 def stored(request, tmp_path, monkeypatch):
     with tarfile.open(request.param) as archive:
@@ -31,15 +37,14 @@ def stored(request, tmp_path, monkeypatch):
 
 def test_runs_stages_trials_and_exports_open_and_score_the_same(stored):
     for run, scores in stored["scores"].items():
-        now = raytrain.evaluate(f"runs/{run}", quiet=True)
-        assert {name: now[name] for name in scores} == alike(scores), run  # metrics may have been added
+        assert scored(f"runs/{run}", scores) == alike(scores), run
     assert raytrain.inspect("runs/finished", quiet=True).finished
     found = raytrain.load("model.safetensors")("pets/0/0.png")
     assert found["pets"]["probabilities"].tolist() == alike(stored["probabilities"])
     roots = {
         f"tasks.{name}.data.root": task["data"]["root"] for name, task in stored["recipes"]["held_out"]["tasks"].items()
     }
-    assert raytrain.evaluate("model.safetensors", roots, quiet=True) == alike(stored["scores"]["finished"])
+    assert scored("model.safetensors", stored["scores"]["finished"], roots) == alike(stored["scores"]["finished"])
 
 
 @pytest.mark.parametrize(
@@ -60,7 +65,7 @@ def test_a_run_that_was_stopped_half_way_ends_as_it_would_have(stored, name, com
 def test_a_run_knows_its_held_out_samples_after_others_were_added(stored):
     for number in range(20):
         save_image(Path(f"pets/{number % 5}/new-{number}.png"), number)
-    assert raytrain.evaluate("runs/finished", quiet=True) == alike(stored["scores"]["finished"])
+    assert scored("runs/finished", stored["scores"]["finished"]) == alike(stored["scores"]["finished"])
     Path("pets/0/0.png").unlink()
     with pytest.raises(InputError, match="samples that training held out cannot be found"):
         raytrain.evaluate("runs/finished", quiet=True)

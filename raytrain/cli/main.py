@@ -180,6 +180,9 @@ def predict(
     task: Tasks = None,
     overlays: Annotated[bool, typer.Option("--overlays", help="Also draw the predictions on each input.")] = False,
     also: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Further files: probabilities, mat.")] = None,
+    tile: Annotated[
+        int | None, typer.Option(metavar="PIXELS", help="Find boxes and masks in overlapping tiles of this size.")
+    ] = None,
     overrides: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a recipe key.")
     ] = None,
@@ -191,7 +194,8 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Write a trained model's predictions for images and videos."""
-    options: dict[str, Any] = {"overlays": overlays, "also": also or (), "overwrite": overwrite, "workers": workers}
+    options: dict[str, Any] = {"overlays": overlays, "also": also or (), "tile": tile}
+    options |= {"overwrite": overwrite, "workers": workers}
     predictions = raytrain.predict(
         run, inputs, overrides or (), out=out, tasks=task or (), address=address, trust_code=trust_code, **options
     )

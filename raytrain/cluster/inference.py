@@ -102,11 +102,13 @@ def eval_workers(data: EvalData, request: resources.Request) -> Iterator[Callabl
 
 
 class _PredictWorker:
-    def __init__(self, python_path: list[str], stored: list[Any], to: Destination, request: resources.Request) -> None:
+    def __init__(
+        self, python_path: list[str], stored: list[Any], tile: int | None, to: Destination, request: resources.Request
+    ) -> None:
         import ray
 
         extend_import_path(python_path)
-        self.writer = Writer(Predictor(ray.get(stored[0]), local_device(request.gpus)), to, request.threads)
+        self.writer = Writer(Predictor(ray.get(stored[0]), local_device(request.gpus), tile), to, request.threads)
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         yield from self.writer.tables(
@@ -115,7 +117,7 @@ class _PredictWorker:
 
 
 def predicted_tables(
-    trained: Trained, inputs: Sequence[Input], to: Destination, request: resources.Request
+    trained: Trained, tile: int | None, inputs: Sequence[Input], to: Destination, request: resources.Request
 ) -> Iterator[pa.Table]:
     import ray.data
 
@@ -133,7 +135,7 @@ def predicted_tables(
     dataset.context.target_max_block_size = 64 << 20  # a long video leaves in pieces
     predicted = dataset.map_batches(
         _PredictWorker,
-        fn_constructor_args=(trained.recipe.python_path, [ray.put(trained)], to, request),
+        fn_constructor_args=(trained.recipe.python_path, [ray.put(trained)], tile, to, request),
         compute=ray.data.ActorPoolStrategy(size=min(request.most, len(blocks))),
         batch_size=None,
         batch_format="pyarrow",

@@ -10,10 +10,12 @@ import pillow_heif
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageChops, ImageFile, ImageOps
 
+from raytrain.data.canvas import PADDING, Canvas
 from raytrain.data.columns import sibling
 from raytrain.data.labels import outlines
 from raytrain.data.media.rendering import DEFAULT, Rendering
 from raytrain.errors import InputError, some
+from raytrain.recipe.input_spec import Fit
 
 IGNORE = 255
 MAX_PIXELS = 80_000_000
@@ -78,18 +80,25 @@ class InColour(NoSuchClass):
 class ImageDecoder:
     size: tuple[int, int]
     rendering: Rendering = DEFAULT
+    fit: Fit = "stretch"
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.size, 3)
 
     def __call__(self, content: bytes, *context: Any) -> Pixels:
-        return self.resized(open_rgb(content, self.size, self.rendering))
+        if self.fit == "stretch":
+            return self._placed(open_rgb(content, self.size, self.rendering), self.size)
+        inner_size = Canvas(self.size, self.fit).inner_size(upright_size(io.BytesIO(content)))
+        return self._placed(open_rgb(content, inner_size, self.rendering), inner_size)
 
     def resized(self, image: Image.Image) -> Pixels:
-        if image.size != self.size[::-1]:
-            image = image.resize(self.size[::-1], Image.Resampling.BILINEAR)
-        return np.asarray(image)
+        return self._placed(image, Canvas(self.size, self.fit).inner_size(image.size[::-1]))
+
+    def _placed(self, image: Image.Image, inner_size: tuple[int, int]) -> Pixels:
+        if image.size != inner_size[::-1]:
+            image = image.resize(inner_size[::-1], Image.Resampling.BILINEAR)
+        return Canvas(self.size).padded(np.asarray(image), PADDING)
 
 
 @dataclass(frozen=True)
@@ -119,6 +128,7 @@ class MaskCoding:
 class MaskDecoder:
     size: tuple[int, int]
     coding: MaskCoding
+    fit: Fit = "stretch"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -129,11 +139,19 @@ class MaskDecoder:
         return None if self.coding.stretches else "image"
 
     def __call__(self, content: bytes, *context: Any) -> Pixels:
+        mask, canvas = open_mask(content, self.coding.by_colour), Canvas(self.size, self.fit)
+        return canvas.padded(self._classes(mask, canvas.inner_size(mask.size[::-1])), IGNORE)
+
+    def whole(self, content: bytes, *context: Any) -> Pixels:
+        """At the file's own size."""
         mask = open_mask(content, self.coding.by_colour)
+        return self._classes(mask, mask.size[::-1])
+
+    def _classes(self, mask: Image.Image, size: tuple[int, int]) -> Pixels:
         found = mask_values(mask)
         self.coding.refuse_unknown(found)
-        small = np.asarray(mask.resize(self.size[::-1], Image.Resampling.NEAREST))
-        classes = np.full(self.size, IGNORE, np.uint8)
+        small = np.asarray(mask.resize(size[::-1], Image.Resampling.NEAREST))
+        classes = np.full(size, IGNORE, np.uint8)
         for value in found & self.coding.meanings.keys():
             same = small == value
             classes[same.all(axis=-1) if self.coding.by_colour else same] = self.coding.meanings[value]

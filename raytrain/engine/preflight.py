@@ -2,6 +2,7 @@
 
 import copy
 import math
+import statistics
 from collections.abc import Mapping
 from fractions import Fraction
 
@@ -91,7 +92,7 @@ def harmless_counts(job: Job, model: MultiTaskModel) -> list[int]:
 
 def blank_batch(data: InputData, count: int) -> Batch:
     """The first training samples, with black pixels, so that no file is read."""
-    sampler = data.input.sampler(data.train.table, 0)
+    sampler = data.sampler(0)
     return Uploader(CPU)(data.train.blank(described(sampler, np.arange(count)))) | {"draws": torch.zeros(count, DRAWS)}
 
 
@@ -146,7 +147,9 @@ def _with_defaults(recipe: Recipe, steps: int, model: MultiTaskModel, first_inpu
     shared, every = recipe.optimizer, recipe.every
     has_batch_norm = any(isinstance(layer, torch.nn.BatchNorm2d) for layer in model.encoder.modules())
     lr_divisor = 10 if model.trainable_parameters(["encoder"]) and not has_batch_norm else 1
-    shared.lr = RATES[shared.type] / lr_divisor if shared.lr is None else shared.lr
+    if shared.lr is None:
+        of_types = statistics.geometric_mean(task.defaults.lr for task in recipe.tasks.values())
+        shared.lr = (float(f"{of_types:.2g}") if shared.type in ("adamw", "adam") else RATES[shared.type]) / lr_divisor
     for optimizer in (task.optimizer for task in recipe.tasks.values()):
         if optimizer and optimizer.type and optimizer.type != shared.type:  # one type's defaults do not suit another
             optimizer.lr = RATES[optimizer.type] / lr_divisor if optimizer.lr is None else optimizer.lr

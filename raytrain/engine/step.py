@@ -14,7 +14,7 @@ from raytrain.distributed.reducer import BucketedAllReduce, GradientReducer
 from raytrain.engine.backward import ForwardBackward
 from raytrain.engine.cuda_graphs import Batches, CudaGraphRunner, StepRNG
 from raytrain.engine.job import Job
-from raytrain.engine.losses import is_graph_safe
+from raytrain.engine.losses import GlobalLoss, is_graph_safe
 from raytrain.engine.meters import Meters
 from raytrain.engine.mining import Miner
 from raytrain.engine.profiler import PhaseTimer
@@ -96,7 +96,7 @@ class TrainStep:
 
         with self.timer("update"):
             losses = {name: loss for encoder_pass in passes for name, loss in encoder_pass.losses.items()}
-            totals = {name: self.task_weights[name] * loss.total() for name, loss in losses.items()}
+            totals = self._totals(losses)
             has_labels = {name: loss.has_labels for name, loss in losses.items() if loss.has_labels is not None}
             balance_metrics = self.balancer.combine(step, totals, has_labels, self.optimizer.loss_scale)
             is_finite, optimizer_metrics = self.optimizer.step(self.reducer.gradients(parts), sums, has_labels)
@@ -115,7 +115,7 @@ class TrainStep:
         for name in tasks:
             joint_weight = recipe.selection.joint_weights.get(name, 1.0) if objective == JOINT else 1.0
             self.task_weights[name].fill_(joint_weight * value_at(recipe.tasks[name].weight, step))
-        return weight_decay, *((name, value_at(recipe.tasks[name].resolution, step)) for name in tasks)
+        return weight_decay, *tasks, *(self.transforms[name].settings_at(step) for name in self._by_input(tasks))
 
     def _by_input(self, tasks: list[str]) -> dict[str, list[str]]:
         selected = {name: [head for head in self.transforms[name].tasks if head in tasks] for name in self.transforms}
@@ -128,9 +128,15 @@ class TrainStep:
     def _loss_weight(self, task: str) -> Tensor:
         return self.task_weights[task].float() * self.balancer.loss_weight(task) * self.optimizer.loss_scale
 
+    def _totals(self, losses: Mapping[str, GlobalLoss]) -> dict[str, Tensor]:
+        """As the balancer takes them."""
+        if self.balancer.method.sees_weighted_losses:
+            return {name: self.task_weights[name] * loss.total() for name, loss in losses.items()}
+        return {name: loss.total().abs() for name, loss in losses.items()}
+
     def _recompute_losses(self, passes: Sequence[ForwardBackward]) -> dict[str, Tensor]:
         losses = {name: loss for encoder_pass in passes for name, loss in encoder_pass.run_forward().items()}
-        totals = {name: self.task_weights[name] * loss.total() for name, loss in losses.items()}
+        totals = self._totals(losses)
         self.dist.all_reduce(list(totals.values()))
         return totals
 

@@ -41,7 +41,7 @@ class SampleStream:
 
 def describer(name: str, data: InputData, seed: int) -> tuple[Sampler, Callable[[Indices], Block]]:
     """An input's sampler, and the function from positions to their rows and the random draws that augment them."""
-    sampler = data.input.sampler(data.train.table, key_of(seed, name, "order"))
+    sampler = data.sampler(key_of(seed, name, "order"))
     augment_key = key_of(seed, name, "augment")
 
     def describe(positions: Indices) -> Block:

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from raytrain.data.batch import Batch
 from raytrain.data.columns import column_of, task_view
+from raytrain.data.mixing import Mix
 from raytrain.engine.job import Job
 from raytrain.models.multitask import CACHED_FEATURES, MultiTaskModel
 from raytrain.plan.samplers import TABLE_ROWS
@@ -14,8 +15,9 @@ class TrainTransform:
     def __init__(self, job: Job, name: str, model: MultiTaskModel) -> None:
         data = job.inputs[name]
         self.input, self.tasks = data.input, {task: job.tasks[task] for task in job.recipe.tasks_by_input()[name]}
-        fields = data.train.fields(self.input.geometry)
-        self._augment = self.input.train_transform(model.backbone, fields, model.device)
+        self._fields = data.train.fields(self.input.geometry)
+        self._augment = self.input.train_transform(model.backbone, self._fields, model.device)
+        self._last_mixed_step = self.input.spec.augment.mix_until * job.steps
         self.cached_features: Tensor | None = None
         """A frozen encoder's pooled vectors of every training row, which then take the place of pixels."""
         self.cached_columns: Batch = {}
@@ -26,7 +28,9 @@ class TrainTransform:
         if self.cached_features is None:
             for name, column in self.cached_columns.items():
                 batch = batch | {name: column.index_select(0, rows.flatten()).unflatten(0, rows.shape)}
-            batch = self._augment(batch, value_at(self.input.spec.resolution, step))
+            if self.input.spec.augment.mixes:
+                batch = self._mixed(batch, step)
+            batch = self._augment(batch, self.settings_at(step)[0])
         else:
             features = self.cached_features[rows.reshape(len(rows), -1)]  # samples x rows x image columns x channels
             batch = batch | {CACHED_FEATURES: features.transpose(1, 2).flatten(0, 2)}
@@ -35,4 +39,21 @@ class TrainTransform:
                 return task.augmented(batch)
             mended = task.augmented(task_view(batch, name))
             batch = batch | {column_of(name, key): mended[key] for key in mended if mended[key] is not batch.get(key)}
+        return batch
+
+    def settings_at(self, step: int) -> tuple[float, bool]:
+        """All that depends on the step: the resolution, and whether images are mixed."""
+        spec = self.input.spec
+        return value_at(spec.resolution, step), spec.augment.mixes and step < self._last_mixed_step
+
+    def _mixed(self, by_image: Batch, step: int) -> Batch:
+        batch = by_image | {name: by_image[name][:, 0] for name in self._fields if name != "row"}
+        if not self.settings_at(step)[1]:
+            return batch
+        mix = Mix(by_image, may_blend=self.input.spec.augment.mixup > 0)
+        batch["image"] = mix.images(by_image["image"])
+        batch |= {name: mix.masks(by_image[name]) for name, field in self._fields.items() if field.geometry == "mask"}
+        for name, task in self.tasks.items():
+            targets = task.mixed(task_view(by_image, name), mix)
+            batch |= {key if task.input is self.input else column_of(name, key): targets[key] for key in targets}
         return batch

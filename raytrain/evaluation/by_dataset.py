@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from raytrain.data.batch import Batch, select
 from raytrain.data.parts import PART
+from raytrain.data.split import Split
 from raytrain.tasks.base import Outputs, Tally, Task
 
 
-def part_tallies(task: Task, outputs: Outputs, batch: Batch) -> Iterator[tuple[int, Tally]]:
+def part_tallies(task: Task, outputs: Outputs, batch: Batch, split: Split) -> Iterator[tuple[int, Tally]]:
     """For each stretch of a batch that is from one dataset, its index and its tally. A single dataset has index 0."""
     parts = batch[PART].tolist() if PART in batch else [0] * len(batch["row"])
     stop = 0
@@ -18,6 +19,6 @@ def part_tallies(task: Task, outputs: Outputs, batch: Batch) -> Iterator[tuple[i
         part_outputs, part_batch = (
             given if is_whole else select(given, slice(start, stop)) for given in (outputs, batch)
         )
-        tally = task.tally(part_outputs, part_batch)
+        tally = task.tally_with_files(part_outputs, part_batch, split)
         tally.rows = {**tally.rows, "row": part_batch["row"]}
         yield part, tally

@@ -118,7 +118,8 @@ class Evaluator:
         for start in range(0, count, size):
             block, started = prefetcher.take(min(size, count - start)), time.perf_counter()
             batch = self.transforms[name](self.upload(block))
-            for part, tally in part_tallies(self.model.tasks[name], self.model(batch, [name])[name], batch):
+            outputs = self.model(batch, [name])[name]
+            for part, tally in part_tallies(self.model.tasks[name], outputs, batch, self.splits[name]):
                 # Copies: a view would keep its whole block of images alive. They also wait for the device.
                 tally.rows = {key: values.to(CPU, copy=True) for key, values in tally.rows.items()}
                 if tallies := by_part.setdefault(part, []):

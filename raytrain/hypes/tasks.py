@@ -25,6 +25,7 @@ def segmentation(hypes: Hypes, data: StoragePath, decoder: str) -> Keys:
         "size": _size(hypes, "jitter.image"),
         "batch": hypes("solver.batch_size"),
         "head": "fcn8s",
+        "dice": 0,
         "loss": hypes.choice("loss", _LOSSES, "xentropy"),
         "class_weights": hypes("arch.weight", [1, 1]),
         "divide_by": "all",

@@ -47,6 +47,7 @@ def load(
     *,
     tasks: Collection[str] = (),
     device: str | torch.device | None = None,
+    tile: int | None = None,
     trust_code: bool = False,
 ) -> Predictor:
     """A predictor from a run's best checkpoint, one checkpoint, an exported safetensors file or `runs:/<MLflow id>`.
@@ -55,7 +56,7 @@ def load(
     """
     trained = open_trained(run, overrides, tasks, trust_code)
     refuse_ignored(overrides, trained.recipe, tasks, "predict")
-    return Predictor(trained, torch.device(device) if device else local_device(None))
+    return Predictor(trained, torch.device(device) if device else local_device(None), tile)
 
 
 @refusing_undecodable_names()
@@ -68,6 +69,7 @@ def predict(
     tasks: Collection[str] = (),
     overlays: bool = False,
     also: Collection[str] = (),
+    tile: int | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     address: str | None = None,
@@ -75,7 +77,7 @@ def predict(
     quiet: bool = False,
 ) -> Predicted:
     """Predict files, folders, globs, lists and videos into `out`. `workers` is 0 for this process; by default it suits
-    the number of inputs."""
+    the number of inputs. With `tile`, boxes and masks are found in tiles of that many pixels."""
     display, outputs, started = Display(quiet), OutputFolder(StoragePath.parse(out), "predict"), time.monotonic()
     with Signals().caught(), contextlib.ExitStack() as stack:
         trained = open_trained(run, overrides, tasks, trust_code)
@@ -97,14 +99,14 @@ def predict(
         uses_ray = _uses_ray(found.inputs, workers, address)
         refuse_ignored(overrides, trained.recipe, tasks, "predict", has_workers=uses_ray)
         to, threads = Destination(outputs, overlays, also), min(core_count(), torch.get_num_threads())
-        writer = Writer(Predictor(trained, local_device(0 if uses_ray else None)), to, threads)
+        writer = Writer(Predictor(trained, local_device(0 if uses_ray else None), tile), to, threads)
         if earlier:
             _refuse_unusable(found, writer.predictor, outputs.root)
         marker = outputs.begin()
         if uses_ray:
             request = stack.enter_context(inference.connected(trained.recipe, workers, address))
             refuse_unseen([marker, found.inputs[0].file])
-            tables = inference.predicted_tables(trained, found.inputs, to, request)
+            tables = inference.predicted_tables(trained, tile, found.inputs, to, request)
         else:
             tables = writer.tables(found.inputs)
         outputs.remove(earlier)

@@ -27,8 +27,8 @@ def box_encoder(run: Location, *, task: str | None = None, trust_code: bool = Fa
         raise InputError(f"{run} has {len(names)} embedding tasks among {', '.join(blank)}; one is needed (--task)")
     if len(predictor.classes) > 1:
         return box_encoder(run, task=names[0], trust_code=trust_code)
-    (size,) = predictor.sizes
-    return BoxEncoder(lambda crops: predictor.outputs({size: crops})[names[0]]["features"], size)
+    (canvas,) = predictor.canvases
+    return BoxEncoder(lambda crops: predictor.outputs({canvas: crops})[names[0]]["features"], canvas.size)
 
 
 def _from_onnx(file: StoragePath) -> BoxEncoder:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from raytrain.data.augment import Augmenter, Normalizer
 from raytrain.data.batch import Batch
+from raytrain.data.canvas import Canvas
 from raytrain.data.fields import Field, Geometry
 from raytrain.data.media.rendering import DEFAULT
 from raytrain.encoders.base import Encoder
@@ -39,6 +40,10 @@ class Input:
     def shape(self) -> tuple[int, ...]:
         """Of one uint8 sample."""
         return (*self.spec.size, 3)
+
+    @property
+    def canvas(self) -> Canvas:
+        return Canvas(self.spec.size, self.spec.fit)
 
     def keep_class_names_true(self, classes: Collection[str]) -> None:
         """Leave out the default flip if it would turn one class into another."""

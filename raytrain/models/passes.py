@@ -6,7 +6,7 @@ from raytrain.tasks.base import Task
 
 
 def tasks_by_encoder_pass(tasks: Mapping[str, Task], tensor_names: Iterable[str]) -> list[list[str]]:
-    """In prediction. Tasks share a pass if their inputs are alike in size, crop and batch-norm statistics."""
+    """In prediction. Tasks share a pass if their inputs are alike in size, fit, crop and batch-norm statistics."""
     has_norm_sets = any(name.startswith("statistics.") and "running" in name for name in tensor_names)
     groups: dict[object, list[str]] = {}
     for name, task in tasks.items():
@@ -14,7 +14,7 @@ def tasks_by_encoder_pass(tasks: Mapping[str, Task], tensor_names: Iterable[str]
         key = (
             name
             if input.kind == "clips"
-            else (input.spec.size, input.kind, input.centre_crop, input.uses_encoder, norm_set)
+            else (input.canvas, input.kind, input.centre_crop, input.uses_encoder, norm_set)
         )
         groups.setdefault(key, []).append(name)
     return list(groups.values())

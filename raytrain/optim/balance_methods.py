@@ -35,6 +35,8 @@ class Equal:
     """Whether it learns from the losses of the same batches after the update."""
     is_graph_safe: ClassVar[bool] = True
     """Whether every step launches the same kernels, and so can be a CUDA graph."""
+    sees_weighted_losses: ClassVar[bool] = True
+    """Otherwise it is given each loss's magnitude without the task's `weight`, which so keeps its effect."""
     state_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, spec: Balance, ones: Tensor, key: int) -> None:
@@ -51,6 +53,25 @@ class Equal:
     def learned(self, evidence: Evidence, later_losses: Tensor) -> State:
         """The state after this step."""
         return {}
+
+
+class Relative(Equal):
+    """Each loss is divided by its own running mean, so its scale does not matter. A task's first step only measures."""
+
+    sees_weighted_losses = False
+    state_names = ("mean", "highest", "steps")
+    _MEMORY = 20  # steps
+    _FLOOR = 0.05  # of the highest mean: a task that is solved would otherwise magnify its noise without end
+
+    def weights(self) -> Tensor:
+        scales = self.state["mean"].maximum(self._FLOOR * self.state["highest"])
+        return torch.where(self.state["steps"] > 0, 1 / scales, 0)
+
+    def learned(self, evidence: Evidence, later_losses: Tensor) -> State:
+        is_measured = evidence.selected & (evidence.losses > TINY)  # a batch may have nothing to learn from
+        steps = self.state["steps"] + is_measured
+        mean = self.state["mean"].lerp(evidence.losses, is_measured / steps.clamp(1, self._MEMORY))
+        return {"mean": mean, "highest": self.state["highest"].maximum(mean), "steps": steps}
 
 
 class _Learning(Equal):
@@ -187,6 +208,7 @@ class CaGrad(Equal):
 
 
 METHODS: dict[str, type[Equal]] = {
+    "relative": Relative,
     "equal": Equal,
     "uncertainty": Uncertainty,
     "dwa": Dwa,

@@ -162,7 +162,8 @@ class FeatureMapBalancer(Balancer):
 
     def begin(self, step: int) -> None:
         factors = self.method.factors(Evidence(step, self._seen, self._seen, self._losses, self._products))
-        self._in_encoder, self._in_heads = (torch.where(self._seen, factor, 1) for factor in factors)
+        self._in_encoder, in_heads = (torch.where(self._seen, factor, self.method.weights()) for factor in factors)
+        self._in_heads = in_heads.clamp(min=TINY)  # the gradients at the maps are divided by these
         self._by_input = [torch.zeros_like(self._products)]
         """This step's dot products. The last is of the backward pass that is under way."""
 

@@ -40,7 +40,8 @@ def _is_compatible(key: str, old: Any, new: Any) -> bool:
 
 def continuing(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
     """The recipe with the defaults that a run began with. `stored` are that run's dotted keys."""
-    kept = defaults_to_keep(with_parts_flattened(stored), with_parts_flattened(flatten(recipe.as_dict())))
+    given = with_parts_flattened(flatten(recipe.as_dict()))
+    kept = defaults_to_keep(with_parts_flattened(stored), given, recipe.open_keys)
     return load_recipe(recipe, kept) if kept else recipe
 
 

@@ -19,6 +19,7 @@ def _chance_or_auto(given: Any, as_chance: Callable[[Any], float]) -> float:
     return AUTO_FLIP if given == "auto" or isinstance(given, AutoFlip) else as_chance(given)
 
 
+Fit = Literal["stretch", "letterbox"]
 Flip = Annotated[
     Fraction,
     WrapValidator(_chance_or_auto, json_schema_input_type=Fraction | Literal["auto"]),
@@ -57,6 +58,24 @@ class Augment(Section):
     """The maximum hue shift, as a fraction of the colour circle."""
     erase: Fraction = 0.0
     """The probability of random erasing, which blanks a rectangle."""
+    mosaic: Fraction = 0.0
+    """The probability of a mosaic of four images. For detection the default is chosen from the data."""
+    mixup: Fraction = 0.0
+    """The probability of mixup, which blends another image in."""
+    cutmix: Fraction = 0.0
+    """The probability of CutMix, which pastes a rectangle of another image."""
+    mix_until: Fraction = 0.8
+    """The fraction of the run after which those three are turned off."""
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mosaic or self.mixup or self.cutmix)
+
+    @model_validator(mode="after")
+    def _one_mix_per_sample(self) -> Self:
+        if round(self.mosaic + self.mixup + self.cutmix, 9) > 1:
+            raise ValueError("a sample gets one of mosaic, mixup and cutmix, so they may add up to 1 at most")
+        return self
 
 
 class Mining(Section):
@@ -90,14 +109,17 @@ class InputSpec(Section):
     default_augment: ClassVar[Augment] = Augment()
 
     size: Size = (224, 224)
-    """Height and width that images are resized to."""
+    """Height and width that images are resized to. By default [chosen from the data](defaults.md)."""
+    fit: Fit = "stretch"
+    """`letterbox` keeps an image's proportions, and pads it to `size`. It is the default for masks and boxes where the
+    images' shapes differ."""
     crop: Size | None = None
     """Train on random crops of this size. Tasks with masks, boxes or points then validate on whole images, and
     others on a centre crop."""
     resolution: Schedule = 1.0
     """Train at this fraction of `size`. A schedule such as `{0: 0.5, 400: 1}` gives progressive resizing."""
     batch: Annotated[Count, Field(le=1_000_000)] = 32
-    """The global batch size: samples per step, over all workers."""
+    """The global batch size: samples per step, over all workers. By default chosen from the data."""
     micro_batch: Count | None = None
     """Samples per forward pass (gradient accumulation). It saves memory, and gives equal weights at any world size."""
     augment: Augment = Field(default_factory=dict, validate_default=True)

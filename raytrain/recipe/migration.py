@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +12,30 @@ from raytrain.recipe.fields import without_part_index
 from raytrain.recipe.updating import WEIGHT_DECAYS
 
 _PHOTOS_NOT_READ = ["*.heic", "*.heif", "*.hif", "*.mpo"]
-# By key suffix: the current default, and that of format 1.
-_CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
-    ".data.hold_out": ("by_name", "shuffled"),
-    ".data.stretch_masks": (None, True),
-    ".data.keep_group_category": (None, True),
-    ".data.class_names": (True, False),
-    ".data.exclude": ([], _PHOTOS_NOT_READ),
-    ".max_boxes": (None, 100),
-    ".shown_score": (None, 0.4),
-    ".headline": ("ap", "ap50"),
-    ".augment.flip": ("auto", 0.5),
-}
+# A key's suffix, its current default, and that of format 1.
+_CHANGED_DEFAULTS: tuple[tuple[str, Any, Any], ...] = (
+    (".data.hold_out", "by_name", "shuffled"),
+    (".data.stretch_masks", None, True),
+    (".data.keep_group_category", None, True),
+    (".data.class_names", True, False),
+    (".data.exclude", [], _PHOTOS_NOT_READ),
+    (".max_boxes", None, 100),
+    (".shown_score", None, 0.4),
+    (".headline", "ap", "ap50"),
+    (".augment.flip", "auto", 0.5),
+    (".head", "aligned", "pyramid"),
+    (".finest_stride", 4, 8),
+    (".loss_stride", 2, 1),
+    (".class_weights", "balanced", None),
+    (".dice", 1, 0),
+    (".score_at", "labels", "input"),
+    (".clip", 4, 8),
+    (".stride", 8, 4),
+    (".width", 64, 128),
+    (".width", 16, 32),
+    (".descriptor", "l2net", "lift"),
+    (".loss", "hardest", "triplet"),
+)
 _OF_FORMAT_1: dict[str, dict[str, Any]] = {
     "coco": {"keep_group_category": True},
     "image_folder": {"exclude": _PHOTOS_NOT_READ},
@@ -32,7 +44,20 @@ _OF_FORMAT_1: dict[str, dict[str, Any]] = {
     "photos": {"exclude": _PHOTOS_NOT_READ},
     "yolo": {"exclude": _PHOTOS_NOT_READ},
 }
-_FILLED_IN_LATER = ("validation.mode", ".optimizer.weight_decay")
+# By a key that every such task has, whatever its type is called. A sweep's ledger is compared without defaults.
+_BESIDE: dict[str, dict[str, Any]] = {
+    "augment.flip": {
+        "fit": "stretch",
+        "augment.mosaic": 0,
+        "augment.mixup": 0,
+        "augment.cutmix": 0,
+        "augment.mix_until": 0.8,
+    },
+    "shown_score": {"headline": "ap50", "balance": 0.5},
+    "divide_by": {"loss_stride": 1, "dice": 0, "tversky": 0, "tversky_miss": 0.7, "score_at": "input"},
+    "longest_side": {"keypoint_networks": "lift", "equal_counts": False},
+}
+_FILLED_IN_LATER = ("validation.mode", "optimizer.lr", ".optimizer.weight_decay")
 _FOLDERS_ABOVE_A_CHECKPOINT = 7
 
 
@@ -44,11 +69,9 @@ def added_since_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
             added[key.replace(".data.format", ".data.hold_out")] = "shuffled"
             prefix = key.removesuffix("format")
             added |= {prefix + name: kept for name, kept in _OF_FORMAT_1.get(value, {}).items()}
-        if key.endswith(".shown_score"):  # every detector has it, whatever its type is called
-            added[key.removesuffix("shown_score") + "headline"] = "ap50"
-        if key.endswith(".longest_side"):  # of local features; a sweep's ledger is compared without defaults
-            task = key.removesuffix("longest_side")
-            added |= {f"{task}keypoint_networks": "lift", f"{task}equal_counts": False}
+        for marker, kept in _BESIDE.items():
+            if key.endswith(f".{marker}"):
+                added |= {key.removesuffix(marker) + name: old for name, old in kept.items()}
         if key.startswith("tasks.") and key.endswith(".optimizer.type"):
             shared_type, shared_decay = stored["optimizer.type"], stored["optimizer.weight_decay"]
             inherited = WEIGHT_DECAYS[shared_type] if shared_decay is None else shared_decay
@@ -56,12 +79,12 @@ def added_since_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in added.items() if key not in stored}
 
 
-def defaults_to_keep(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """The dotted keys that `given` leaves at their defaults, where the resumed run had other values."""
+def defaults_to_keep(stored: Mapping[str, Any], given: Mapping[str, Any], open_keys: Set[str]) -> dict[str, Any]:
+    """The dotted keys that `given` leaves open or at their defaults, where the resumed run had other values."""
 
     def is_kept(key: str) -> bool:
-        values = (given[key], stored[key])
-        changed = any(key.endswith(suffix) and values == defaults for suffix, defaults in _CHANGED_DEFAULTS.items())
+        values = [given[key], stored[key]]
+        changed = any(key.endswith(suffix) and values == defaults for suffix, *defaults in _CHANGED_DEFAULTS)
         # A dataset's name comes from its folder's, and its scores go on under that name when it has moved.
         is_part_name = re.search(r"\.data\.\d+\.name$", key) is not None
         has_moved = is_part_name and is_gone(stored.get(f"{key.removesuffix('name')}root"))
@@ -69,7 +92,10 @@ def defaults_to_keep(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dic
             changed or has_moved or (key.endswith(_FILLED_IN_LATER) and given[key] is None and stored[key] is not None)
         )
 
-    return {key: stored[key] for key in given if key in stored and is_kept(key)}
+    chosen = {
+        key: value for key, value in stored.items() if f"{key}.".startswith(tuple(f"{name}." for name in open_keys))
+    }
+    return chosen | {key: stored[key] for key in given if key in stored and is_kept(key)}
 
 
 def is_gone(path: Any) -> bool:

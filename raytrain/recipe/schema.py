@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, SerializeAsAny, model_validator
 
 from raytrain import registry
 from raytrain.errors import suggest
@@ -22,6 +22,7 @@ from raytrain.recipe.fields import (
     values_of,
 )
 from raytrain.recipe.input_spec import InputSpec, Mining
+from raytrain.recipe.open_keys import KeyPath, with_open_keys, without_open_keys
 from raytrain.recipe.sharing import INPUT_KEYS, settle_sharing, with_input_keys
 from raytrain.recipe.task_spec import TaskSpec
 from raytrain.recipe.updating import Balance, OptimizerSpec, RateSpec
@@ -179,7 +180,7 @@ class Recipe(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Seeds weight initialisation, task selection, the sampler, augmentation and dropout."""
     steps: Count | None = None
-    """The length of the run, in optimiser steps."""
+    """The length of the run, in optimiser steps. By default [chosen from the data](defaults.md)."""
     epochs: Positive | None = None
     """The length of the run, in epochs of the first task's data. Give this or `steps`."""
     encoder: EncoderSpec = Field(default_factory=EncoderSpec)
@@ -194,7 +195,8 @@ class Recipe(Section):
     balance: Balance = Field(default_factory=Balance)
     """A bare name stands for `{method: name}`."""
     freeze: Modules = Field(default_factory=list)
-    """Modules to freeze, batch-norm statistics included, such as `[encoder.conv1, encoder.layer1]`."""
+    """Modules to freeze, batch-norm statistics included, such as `[encoder.conv1, encoder.layer1]`. By default
+    none, except a pretrained encoder that would overfit few videos or captions."""
     reuse_features: bool = True
     """With `freeze: encoder` and `augment: false`, compute the training data's features once and cache them."""
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -219,16 +221,28 @@ class Recipe(Section):
     python_path: Annotated[list[Location], OneOrMore] = Field(default_factory=list)
     """Folders with your own classes. The recipe's folder and the current one are always searched."""
 
-    @model_validator(mode="before")
+    _open_keys: frozenset[KeyPath] = frozenset()
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _hand_out_input_keys(cls, given: Any) -> Any:
-        return with_input_keys(given) if isinstance(given, dict) else given
+    def _hand_out_input_keys(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(given, dict):
+            return validate(given)
+        keys, open_keys = without_open_keys(given)
+        recipe = validate(with_input_keys(keys))
+        recipe._open_keys = open_keys
+        return recipe
+
+    @property
+    def open_keys(self) -> set[str]:
+        """The dotted keys that are still to be chosen from the data."""
+        return {".".join(map(str, path)) for path in self._open_keys}
 
     @model_validator(mode="after")
     def _keys_agree(self) -> Self:
         if self.extends:
             raise ValueError("extends stands at the top of a recipe, and cannot be an override")
-        if (self.steps is None) == (self.epochs is None):
+        if self.steps is not None and self.epochs is not None:
             raise ValueError("give the length as either steps or epochs")
         for name in self.tasks:
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
@@ -301,6 +315,10 @@ class Recipe(Section):
 
     def as_dict(self) -> dict[str, Any]:
         """Plain values that load as this recipe again."""
+        return with_open_keys(self.provisional_keys(), self._open_keys)
+
+    def provisional_keys(self) -> dict[str, Any]:
+        """The same, with the values that the open keys have for now."""
         keys = self.model_dump(by_alias=True, exclude=set() if self.inputs else {"inputs"})
         for name, task in keys["tasks"].items():
             keys["tasks"][name] = {key: task[key] for key in task if not (task["input"] and key in INPUT_KEYS)}

@@ -1,7 +1,7 @@
 """The recipe keys that every task has. A task type adds its own in a subclass of `TaskSpec`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -10,6 +10,7 @@ from pydantic import (
     SerializeAsAny,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from raytrain import registry
@@ -73,16 +74,27 @@ def _as_one_format(given: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Starter:
-    """What `init` writes for a task type: settings that train well on a laptop."""
+class Defaults:
+    """What a task type trains well with. `runs/defaults.py` fits these to the data, for the keys that are left open."""
 
-    pixels: int | None
-    batch: int
-    epochs: int
+    pixels: int | None = None
+    """Of an image, unless the files have fewer. None leaves `size` at its field's default."""
+    keeps_shapes: bool = False
+    """Whether images of different shapes are letterboxed."""
+    batch: int = 32
+    max_batch: int | None = None
+    epochs: float = 10
+    fewest_steps: int = 300
     lr: float = 3e-3
+    """For AdamW."""
+    encoder_rate: float = 1
+    """What multiplies that in a pretrained encoder."""
     weight: float = 1
-    """Beside other tasks."""
-    keys: dict[str, Any] = field(default_factory=dict)
+    """Beside other tasks, once each loss is relative to its own size."""
+    mosaic: float | None = None
+    """Its probability. With None, no input of this task has mosaics by default."""
+    frozen_below: int = 0
+    """With fewer samples, a pretrained encoder is frozen, and its features are computed once."""
 
 
 class TaskSpec(InputSpec):
@@ -92,7 +104,11 @@ class TaskSpec(InputSpec):
     """Whether its sampler draws the whole batch of an input that it shares."""
     why_one_dataset: ClassVar[str | None] = "merging is not built for this type"
     """Why `data` cannot be a list, or None if it can."""
-    starter: ClassVar[Starter]
+    can_letterbox: ClassVar[bool] = False
+    """Whether its targets and predictions follow `fit: letterbox`."""
+    can_mix: ClassVar[bool] = False
+    """Whether its targets follow mosaic, mixup and CutMix."""
+    defaults: ClassVar[Defaults] = Defaults()
 
     type: str
     """A task type, or `package.module:Class` for your own."""
@@ -104,7 +120,7 @@ class TaskSpec(InputSpec):
     tap: str | None = None
     """The deepest encoder feature map that the head takes, such as `layer3` or `pool5`. By default the last."""
     weight: Schedule = 1.0
-    """The task's loss weight."""
+    """The task's loss weight. Giving one makes `equal` the default `balance`."""
     optimizer: OwnOptimizer | None = None
     """A separate optimiser for the steps that train only this task. `{}` gives it just a separate state."""
     train_eval: Fraction = 0.0
@@ -123,6 +139,18 @@ class TaskSpec(InputSpec):
     @classmethod
     def _choose_labels(cls, data: DataSpec, info: ValidationInfo) -> DataSpec:
         return data.for_task(info.data.get("type", ""))
+
+    @model_validator(mode="after")
+    def _type_takes_input_keys(self) -> Self:
+        if self.fit == "letterbox" and not self.can_letterbox:
+            raise ValueError(f"the type {self.type} cannot be letterboxed; set fit: stretch")
+        if self.augment.mixes and not self.can_mix:
+            raise ValueError(f"the labels of {self.type} cannot be mixed; set augment.mosaic, mixup and cutmix to 0")
+        return self
+
+    def defaults_for(self, dataset: Any, is_frozen: bool) -> Defaults:
+        """Given the task's `Dataset`, and whether the encoder is frozen by default."""
+        return self.defaults
 
     @property
     def uses_encoder(self) -> bool:

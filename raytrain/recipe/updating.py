@@ -15,7 +15,8 @@ class OptimizerSpec(Section):
     type: OptimizerName = "adamw"
     """The optimiser."""
     lr: Schedule | None = None
-    """The peak learning rate: by default 3e-3 (`sgd` 0.05, `rmsprop` 5e-4), or a tenth of that without batch norm."""
+    """The peak learning rate: by default [the task types'](defaults.md) (`sgd` 0.05, `rmsprop` 5e-4), or a tenth of
+    that without batch norm."""
     weight_decay: Schedule | None = None
     """On convolution kernels and weight matrices only. By default 0.05 for `adamw`, 1e-4 for `sgd`, and otherwise 0."""
     momentum: BelowOne = 0.9
@@ -27,7 +28,7 @@ class OptimizerSpec(Section):
     eps: Positive = 1e-8
     """Added to the denominator, except in `sgd`."""
     clip: Positive | None = None
-    """Gradient clipping: the maximum global norm."""
+    """Gradient clipping: the maximum global norm. By default 5 beside the default `lr` of `adamw` or `adam`."""
     clip_each: bool = False
     """Apply `clip` to each tensor's gradient separately."""
     multipliers: dict[str, Amount] = Field(default_factory=dict)
@@ -87,8 +88,9 @@ class OwnOptimizer(Section):
 
 
 class Balance(Section):
-    method: Literal["equal", "uncertainty", "dwa", "gradnorm", "pcgrad", "cagrad", "famo"] = "equal"
-    """The multi-task balancing method, which combines the tasks' gradients."""
+    method: Literal["relative", "equal", "uncertainty", "dwa", "gradnorm", "pcgrad", "cagrad", "famo"] = "equal"
+    """The multi-task balancing method, which combines the tasks' gradients. By default `relative`, unless a task has a
+    `weight`, or the optimiser is `sgd` or has `penalties`."""
     lr: Positive = 0.025
     """Adam's learning rate for the weights that `uncertainty`, `gradnorm` and `famo` learn."""
     temperature: Positive = 2.0

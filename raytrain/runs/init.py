@@ -12,9 +12,8 @@ from raytrain.errors import InputError
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.recipe import yaml_text
 from raytrain.recipe.json_schema import recipe_schema
-from raytrain.recipe.loading import Overrides, load_recipe
-from raytrain.recipe.sharing import INPUT_KEYS
-from raytrain.runs import init_settings
+from raytrain.recipe.loading import Overrides, load_recipe, set_key
+from raytrain.runs.defaults import chosen_keys
 from raytrain.runs.init_inputs import FoundTask, inputs_of
 from raytrain.runs.init_keys import GivenKeys
 from raytrain.runs.init_tasks import FolderSearch
@@ -22,12 +21,13 @@ from raytrain.storage import Location, StoragePath
 from raytrain.tracking.display import Display, command
 
 SCHEMA_FILE = "raytrain.schema.json"
+_ENCODER = "resnet18.a1_in1k"
 _REMARKS = {
     "steps": "a quick first model; more will score higher",
     "encoder": "any timm name; its ImageNet weights are downloaded once",
     "size": "of a patch",
     "batch": "over all workers",
-    "weight": "its loss is small beside others",
+    "fit": "the images' shapes differ, so they are padded and not stretched",
 }
 
 
@@ -62,7 +62,7 @@ def init(
             display.say(line)
     if not tasks:
         raise InputError("the keys leave out every task")
-    text = _text(given.applied(_recipe_keys(tasks)), tasks)
+    text = _text(_with_choices(given.applied(_recipe_keys(tasks)), tasks), tasks)
     load_recipe(yaml_text.parse_keys(text, str(file), file.parent.path), origin="the given keys")
     try:
         file.write(text.encode())
@@ -84,19 +84,26 @@ def _with_remedy(message: str) -> str:
 
 
 def _recipe_keys(tasks: Mapping[str, FoundTask]) -> dict[str, Any]:
-    input_keys, task_keys, inputs = {}, {}, inputs_of(tasks)
+    input_keys, task_keys = dict[str, Any](), dict[str, Any]()
     input_names = (
         name for name in ("camera", *(f"camera_{n + 2}" for n in range(2 * len(tasks)))) if name not in tasks
     )
-    for found in inputs:
-        joining = {"input": next(input_names)} if len(found.tasks) > 1 else {}
-        if joining:
-            input_keys[joining["input"]] = init_settings.shared_input_settings(tasks, found)
-        for name in found.tasks:
-            keys = {key: value for key, value in tasks[name].keys.items() if not (joining and key in INPUT_KEYS)}
-            beside_others = init_settings.settings_beside_others(keys["type"]) if len(tasks) > 1 else {}
-            task_keys[name] = keys | joining | beside_others
-    return init_settings.run_settings(tasks, inputs) | {"inputs": input_keys, "tasks": task_keys}
+    for names in inputs_of(tasks):
+        joining = {"input": next(input_names)} if len(names) > 1 else {}
+        input_keys |= {name: {} for name in joining.values()}
+        task_keys |= {name: tasks[name].keys | joining for name in names}
+    return {"steps": None, "encoder": _ENCODER, "inputs": input_keys, "tasks": task_keys}
+
+
+def _with_choices(keys: dict[str, Any], tasks: Mapping[str, FoundTask]) -> dict[str, Any]:
+    """The defaults that people most often change are written out, for them to see."""
+    recipe = load_recipe(keys, origin="the given keys")
+    # A task that the keys added has not been read, and photos have not been searched for keypoints.
+    if all(name in tasks and spec.type != "local_features" for name, spec in recipe.tasks.items()):
+        for key, value in chosen_keys(recipe, {name: tasks[name].dataset for name in recipe.tasks}).items():
+            if key.rpartition(".")[2] in ("steps", "size", "batch") or value == "letterbox":
+                set_key(keys, key, value)
+    return keys
 
 
 def _text(keys: dict[str, Any], tasks: Mapping[str, FoundTask]) -> str:

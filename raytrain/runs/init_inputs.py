@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from raytrain import registry
 from raytrain.data.copies import content_ids
 from raytrain.data.samples import Dataset
 
@@ -22,16 +23,8 @@ class FoundTask:
     remark: str
 
 
-@dataclass(frozen=True)
-class FoundInput:
-    tasks: list[str]
-    """The first gives the size and the default augmentation."""
-    image_sets: int
-    """Tasks with the same images count as one."""
-
-
-def inputs_of(tasks: Mapping[str, FoundTask]) -> list[FoundInput]:
-    """Every task is in one, perhaps alone."""
+def inputs_of(tasks: Mapping[str, FoundTask]) -> list[list[str]]:
+    """Every task is in one, perhaps alone. The first of each gives the default augmentation."""
     shareable = {name: task for name, task in tasks.items() if task.keys["type"] in (*_ON_WHOLE_IMAGES, "embedding")}
     columns = [(task.dataset.root, task.dataset.train["image"]) for task in shareable.values()]
     ids = content_ids(columns) if len(columns) > 1 else []
@@ -49,15 +42,11 @@ def inputs_of(tasks: Mapping[str, FoundTask]) -> list[FoundInput]:
     by_lead: dict[str, list[str]] = {}
     for name in sorted(tasks, key=lambda name: _precedence(tasks[name]), reverse=True):
         by_lead.setdefault(next((lead for lead in by_lead if can_join(name, lead)), name), []).append(name)
-    groups = sorted(by_lead.values(), key=lambda names: min(map(list(tasks).index, names)))
-    return [
-        FoundInput(names, 1 if tasks[names[0]].keys["type"] == "embedding" else len(set(map(images.get, names))))
-        for names in groups
-    ]
+    return sorted(by_lead.values(), key=lambda names: min(map(list(tasks).index, names)))
 
 
 def _precedence(task: FoundTask) -> tuple[bool, int]:
-    return task.keys["type"] == "embedding", math.prod(task.keys.get("size", ()))
+    return task.keys["type"] == "embedding", registry.task_spec_class(task.keys["type"]).defaults.pixels or 0
 
 
 def _are_alike(frame: list[int], other: list[int]) -> bool:

@@ -17,7 +17,6 @@ from raytrain.formats.frames import sample_frames
 from raytrain.formats.inventory import Inventory
 from raytrain.formats.recognising import Layout, class_folders, recognised, unwrapped, usual_type
 from raytrain.recipe.loading import validated
-from raytrain.runs import init_settings
 from raytrain.runs.init_inputs import FoundTask
 from raytrain.runs.init_keys import GivenKeys
 from raytrain.runs.init_tables import ATTRIBUTES, TABLE_FORMATS, column_keys, table_layout
@@ -139,7 +138,6 @@ class FolderSearch:
             remarks.append(_classes(reading))
         elif layout.format == "photos":
             remarks.append("No labels were found, so it learns to match points between views of each photo.")
-        keys |= init_settings.task_settings(kind, dataset, frame)
         return FoundTask(keys, dataset, frame, " ".join(filter(None, remarks))), reading
 
     def _refuse_doubts(self, reading: Reading) -> None:

@@ -12,6 +12,7 @@ from raytrain.recipe.changes import continuing, differences, fixed_keys
 from raytrain.recipe.fields import flatten
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.schema import Recipe, WarmStart
+from raytrain.runs.defaults import with_defaults
 from raytrain.runs.driver import Driver
 from raytrain.splits import datasets
 from raytrain.tracking.display import Display
@@ -40,7 +41,9 @@ def train_stages(
     starts = {name: recipes[name] if is_named else _after_earlier(folder, recipes, name, wanted) for name in wanted}
     known: dict[str, Dataset] = {}
     for name in wanted[1:]:  # so that a later stage's mistake does not wait for the earlier ones
-        datasets.prepare_data(starts[name], lambda _: None, known)
+        datasets.prepare_data(
+            with_defaults(starts[name], datasets.read_all(starts[name], known)), lambda _: None, known
+        )
     with locked(folder.root):
         folder.store({**recipes, **starts})
         whole.result_file.remove()

@@ -16,7 +16,7 @@ from torch import Tensor
 from raytrain.devices import CPU
 from raytrain.errors import InputError, TrainingError, refuse_without_onnx
 from raytrain.models.multitask import MultiTaskModel
-from raytrain.serving.network import ExportedModel
+from raytrain.serving.network import ExportedModel, form_of
 from raytrain.serving.outputs import refusing_unwritable
 from raytrain.serving.trained import Trained
 from raytrain.storage import StoragePath
@@ -56,6 +56,7 @@ def describe(trained: Trained, network: ExportedModel) -> dict[str, str]:
         outputs = network(*network.examples(1))
     described = {
         "inputs": {name: ["batch", *shape] for name, shape in network.inputs.items()},
+        "fit": {name: fit for name, (_, fit) in network.forms.items()},
         "channels": "BGR" if network.bgr else "RGB",
         "outputs": {name: ["batch", *output.shape[1:]] for name, output in outputs.items()},
         "classes": {name: list(task.classes) for name, task in trained.tasks.items()},
@@ -67,9 +68,9 @@ def describe(trained: Trained, network: ExportedModel) -> dict[str, str]:
 
 @torch.no_grad()
 def _live_outputs(model: MultiTaskModel, network: ExportedModel, images: Sequence[Tensor]) -> Outputs:
-    by_shape, served = network.rgb_by_shape(images), dict[str, Outputs]()
+    by_form, served = network.rgb_by_form(images), dict[str, Outputs]()
     for name, task in model.tasks.items():
-        normalized = task.input.normalizer(model.backbone)(by_shape[task.input.shape])
+        normalized = task.input.normalizer(model.backbone)(by_form[form_of(task.input)])
         served |= model.eval().use_norm_stats([name]).serve(normalized, [name])
     return network.named(served)
 

@@ -5,11 +5,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from raytrain.inputs.base import Input
 from raytrain.models.passes import tasks_by_encoder_pass
+from raytrain.recipe.input_spec import Fit
 from raytrain.serving.trained import Trained
 from raytrain.tasks.base import Outputs
 
-Shape = tuple[int, ...]
+Form = tuple[tuple[int, ...], Fit]
+"""The shape of a sample, and how an image is fitted to it."""
+
+
+def form_of(input: Input) -> Form:
+    return input.shape, input.spec.fit
+
+
+def _input_name(kind: str, form: Form, forms: Sequence[Form]) -> str:
+    shape, fit = form
+    needs_fit = fit != "stretch" and (shape, "stretch") in forms
+    return "_".join([kind, "x".join(map(str, shape[:-1])), *[fit] * needs_fit]) if len(forms) > 1 else kind
 
 
 class EncoderPass(nn.Module):
@@ -30,27 +43,25 @@ def encoder_passes(trained: Trained) -> list[EncoderPass]:
 
 
 class ExportedModel(nn.Module):
-    """An input per image size, and named outputs."""
+    """An input per image size and fit, and named outputs."""
 
     def __init__(self, trained: Trained, bgr: bool = False) -> None:
         super().__init__()
-        kinds = {task.input.shape: task.input.kind for task in trained.tasks.values()}
-        self.inputs: dict[str, Shape] = {
-            f"{kind}_{'x'.join(map(str, shape[:-1]))}" if len(kinds) > 1 else kind: shape
-            for shape, kind in kinds.items()
-        }
+        kinds = {form_of(task.input): task.input.kind for task in trained.tasks.values()}
+        self.forms = {_input_name(kind, form, list(kinds)): form for form, kind in kinds.items()}
+        self.inputs = {name: shape for name, (shape, _) in self.forms.items()}
         self.passes, self.bgr, self.tasks = nn.ModuleList(encoder_passes(trained)), bgr, list(trained.tasks)
         self.eval()
 
     def forward(self, *images: Tensor) -> Outputs:
-        by_shape, served = self.rgb_by_shape(images), dict[str, Outputs]()
+        by_form, served = self.rgb_by_form(images), dict[str, Outputs]()
         for encoder_pass in self.passes:
-            served |= encoder_pass(by_shape[encoder_pass.input.shape])  # type: ignore[index]
+            served |= encoder_pass(by_form[form_of(encoder_pass.input)])  # type: ignore[arg-type]
         return self.named(served)
 
-    def rgb_by_shape(self, images: Sequence[Tensor]) -> dict[Shape, Tensor]:
-        batches = zip(self.inputs.values(), images, strict=True)
-        return {shape: batch.flip(-1) if self.bgr else batch for shape, batch in batches}
+    def rgb_by_form(self, images: Sequence[Tensor]) -> dict[Form, Tensor]:
+        batches = zip(self.forms.values(), images, strict=True)
+        return {form: batch.flip(-1) if self.bgr else batch for form, batch in batches}
 
     def named(self, served: dict[str, Outputs]) -> Outputs:
         prefixes = {name: f"{name}_" if len(self.tasks) > 1 else "" for name in self.tasks}

@@ -21,11 +21,11 @@ _TRAINING_KEYS = {
     "attributes": "columns mirror_negates balance dropout",
     "captioning": "clips gap dropout label_smoothing rare longest missing_vectors word_vectors word_width",
     "classification": "balanced dropout",
-    "detection": "crop",
+    "detection": "crop balance",
     "embedding": "per_identity false_alarms softmax triplet magnet scale label_smoothing",
     "lanes": "crop dropout",
     "local_features": "finetune loss margin anchor_swap",
-    "segmentation": "crop scale_down loss divide_by",
+    "segmentation": "crop scale_down loss divide_by loss_stride dice tversky tversky_miss",
     "video": "clips dropout",
 }
 _SCORING_KEYS = {
@@ -39,7 +39,7 @@ _SCORING_KEYS = {
     "embedding": "galleries rerank",
     "lanes": "background_weight existence_weight iou",
     "local_features": "rotation longest_side equal_counts",
-    "segmentation": "class_weights",
+    "segmentation": "class_weights score_at",
     "video": "label_smoothing short",
 }
 _AROUND_THE_NETWORK_KEYS = {

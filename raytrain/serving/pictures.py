@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from raytrain.data.canvas import Canvas
 from raytrain.data.decoders import UNREADABLE, ImageDecoder, Pixels, as_rgb, open_rgb, upright_size
 from raytrain.data.media import video
 from raytrain.data.media.rendering import Rendering
@@ -26,21 +27,24 @@ class Picture:
     source: bytes | Image.Image
     frame: tuple[int, int]
     """Its height and width."""
-    pixels: dict[tuple[int, int], Pixels]
-    """At each size that the model takes, decoded as in training."""
+    pixels: dict[Canvas, Pixels]
+    """On each canvas that the model takes, decoded as in training."""
     rendering: Rendering
 
     @classmethod
-    def of(cls, given: Given | StoragePath, sizes: list[tuple[int, int]], rendering: Rendering) -> "Picture":
+    def of(cls, given: Given | StoragePath, canvases: Sequence[Canvas], rendering: Rendering) -> "Picture":
+        decoders = {canvas: ImageDecoder(canvas.size, rendering, canvas.fit) for canvas in canvases}
         if isinstance(given, np.ndarray):
             given = _from_array(given)
         if isinstance(given, Image.Image):
             image = as_rgb(given, rendering)
-            return cls(image, image.size[::-1], {size: ImageDecoder(size).resized(image) for size in sizes}, rendering)
+            return cls(
+                image, image.size[::-1], {canvas: decoders[canvas].resized(image) for canvas in canvases}, rendering
+            )
         file = given if isinstance(given, StoragePath) else StoragePath.parse(given)
         try:
             content = file.read_within()
-            pixels = {size: ImageDecoder(size, rendering)(content) for size in sizes}
+            pixels = {canvas: decoders[canvas](content) for canvas in canvases}
             return cls(content, upright_size(io.BytesIO(content)), pixels, rendering)
         except UNREADABLE as error:
             raise InputError(f"{file}: {getattr(error, 'strerror', None) or error}") from None
@@ -68,7 +72,8 @@ class Frames:
         if self._file:
             frames = self._from_file(lambda opened: dict(opened.frames(wanted, size)))
         else:
-            frames = {number: Picture.of(self._images[number], [size], rendering).pixels[size] for number in wanted}
+            canvas = Canvas(size)
+            frames = {number: Picture.of(self._images[number], [canvas], rendering).pixels[canvas] for number in wanted}
         return [np.stack([frames[number] for number in clip]) for clip in numbers.tolist()]
 
     def _from_file(self, read: Callable[[video.Video], Any]) -> Any:

@@ -11,7 +11,9 @@ import torch
 from PIL import Image
 from torch import nn
 
+from raytrain.data.canvas import Canvas
 from raytrain.data.media.video import VIDEO_SUFFIXES
+from raytrain.data.tiles import Tile, tiles_of
 from raytrain.devices import chosen_precision, inference_batch
 from raytrain.encoders.folding import cast_convolutions, fold_batch_norms
 from raytrain.errors import InputError
@@ -21,6 +23,7 @@ from raytrain.serving.pictures import Frames, Given, Picture
 from raytrain.serving.trained import Trained
 from raytrain.tasks.reporting import Prediction
 
+_SMALLEST_TILE = 32
 T = TypeVar("T")
 Predictions = dict[str, Prediction]
 """Of one image or video, by task."""
@@ -30,8 +33,9 @@ Served = dict[str, dict[str, np.ndarray]]
 class Predictor:
     """Call it with a path, a PIL image or a uint8 RGB array, or with a list of them. Tasks on clips have `video`."""
 
-    def __init__(self, trained: Trained, device: torch.device) -> None:
-        self.device, self.step, self.metrics = device, trained.step, trained.metrics
+    def __init__(self, trained: Trained, device: torch.device, tile: int | None = None) -> None:
+        """With `tile`, boxes and masks are predicted in tiles whose longer side is that many pixels."""
+        self.device, self.step, self.metrics, self.tile = device, trained.step, trained.metrics, tile
         self.classes = {name: list(task.classes) for name, task in trained.tasks.items()}
         self.rendering = next(iter(trained.tasks.values())).input.rendering
         self.reporters = {name: task.Reporter(task) for name, task in trained.tasks.items()}
@@ -40,6 +44,10 @@ class Predictor:
                 raise InputError(
                     f"{name} has several streams, and a file is only one. Use eval --out for its logits, or export"
                 )
+        if tile is not None and not any(reporter.tiling for reporter in self.reporters.values()):
+            raise InputError("--tile is for detection and segmentation, and this model has neither; leave it out")
+        if tile is not None and tile < _SMALLEST_TILE:
+            raise InputError(f"--tile is the longer side of a tile in pixels: at least {_SMALLEST_TILE}, not {tile}")
         self._whole_image_heads: dict[str, nn.Module] = {}
         self._passes: dict[EncoderPass, tuple[int, ...]] = {}
         """With the shapes of their inputs."""
@@ -55,8 +63,8 @@ class Predictor:
         self.clip_tasks = [name for name, task in trained.tasks.items() if task.input.kind == "clips"]
         self.image_tasks = [name for name in trained.tasks if name not in self.clip_tasks]
         self._image_passes = [encoder_pass for encoder_pass in self._passes if encoder_pass.input.kind != "clips"]
-        self.sizes = list(dict.fromkeys(encoder_pass.input.spec.size for encoder_pass in self._image_passes))
-        self.batch = inference_batch(max(map(math.prod, self.sizes)), device) if self.sizes else 1
+        self.canvases = list(dict.fromkeys(encoder_pass.input.canvas for encoder_pass in self._image_passes))
+        self.batch = min((inference_batch(math.prod(canvas.size), device) for canvas in self.canvases), default=1)
 
     def __call__(self, images: Given | Iterable[Given]) -> Any:
         """`Predictions` for one image, and a list of them for several."""
@@ -67,7 +75,7 @@ class Predictor:
             return self([images])[0]  # type: ignore[list-item]
         if not self.image_tasks:
             raise InputError("this model takes clips: call its method video with a video's path or its frames")
-        pictures = (Picture.of(image, self.sizes, self.rendering) for image in images)  # type: ignore[union-attr]
+        pictures = (Picture.of(image, self.canvases, self.rendering) for image in images)  # type: ignore[union-attr]
         return [result for batch in batched(pictures, self.batch) for result in self.predictions(batch)]
 
     def video(self, video: str | os.PathLike[str] | Sequence[Given] | np.ndarray) -> Predictions:
@@ -95,21 +103,34 @@ class Predictor:
         return image
 
     def predictions(self, pictures: Sequence[Picture]) -> Iterator[Predictions]:
-        served = self.outputs({size: np.stack([picture.pixels[size] for picture in pictures]) for size in self.sizes})
+        served = self.outputs({canvas: _stacked(pictures, canvas) for canvas in self.canvases})
         for index, picture in enumerate(pictures):
             predictions = {}
             for name in self.image_tasks:
                 if name in self._whole_image_heads:
                     predictions[name] = self.reporters[name].of_whole(self._whole_image_heads[name], picture.whole())
+                elif self.tile and self.reporters[name].tiling:
+                    predictions[name] = self.reporters[name].of_tiles(
+                        self._tiles(name, picture, self.tile), picture.frame
+                    )
                 else:
                     predictions[name] = self.reporters[name].prediction(_row(served[name], index), picture.frame)
             yield predictions
 
-    def outputs(self, images: dict[tuple[int, int], np.ndarray]) -> Served:
-        """Each image task's outputs, as an exported model gives them, for a uint8 batch at each of `sizes`."""
+    def _tiles(self, task: str, picture: Picture, side: int) -> Iterator[tuple[Tile, dict[str, np.ndarray]]]:
+        encoder_pass = next(encoder_pass for encoder_pass in self._image_passes if task in encoder_pass.tasks)
+        canvas, pixels = encoder_pass.input.canvas, np.asarray(picture.whole())
+        tiles = tiles_of(picture.frame, canvas.size, side, self.reporters[task].tiling == "pyramid")
+        for batch in batched(tiles, self.batch):
+            crops = [Picture.of(pixels[tile.window], [canvas], self.rendering) for tile in batch]
+            outputs = self._serve(encoder_pass, _stacked(crops, canvas))[task]
+            yield from ((tile, _row(outputs, index)) for index, tile in enumerate(batch))
+
+    def outputs(self, images: dict[Canvas, np.ndarray]) -> Served:
+        """Each image task's outputs, as an exported model gives them, for a uint8 batch on each of `canvases`."""
         served: Served = {}
         for encoder_pass in self._image_passes:
-            served |= self._serve(encoder_pass, images[encoder_pass.input.spec.size])
+            served |= self._serve(encoder_pass, images[encoder_pass.input.canvas])
         return served
 
     def example(self) -> Served:
@@ -129,6 +150,10 @@ class Predictor:
 def _speed_up(encoder_pass: EncoderPass, device: torch.device, precision: str) -> None:
     model = encoder_pass.to(device).model.place(device, precision)
     cast_convolutions(model.encoder, model.autocast_dtype)
+
+
+def _stacked(pictures: Sequence[Picture], canvas: Canvas) -> np.ndarray:
+    return np.stack([picture.pixels[canvas] for picture in pictures])
 
 
 def _row(outputs: dict[str, np.ndarray], index: int) -> dict[str, np.ndarray]:

@@ -49,7 +49,7 @@ def save(trained: Trained, network: ExportedModel, folder: Path, about: Any) -> 
             mlflow_model=about,
             signature=ModelSignature(schema(inputs), schema(network(*examples))),
             pip_requirements=[f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in _NEEDED],
-            metadata={key: json.loads(metadata[key]) for key in ("classes", "step")},
+            metadata={key: json.loads(metadata[key]) for key in ("classes", "fit", "step")},
         )
 
 

@@ -135,7 +135,7 @@ class Writer:
         for frame in frames:
             try:
                 given = frame.image or frame.of.file
-                read.append((frame, Picture.of(given, self.predictor.sizes, self.predictor.rendering)))
+                read.append((frame, Picture.of(given, self.predictor.canvases, self.predictor.rendering)))
             except InputError as error:
                 rows.append({"error": str(error)})
         results = self.predictor.predictions([picture for _, picture in read]) if read else ()

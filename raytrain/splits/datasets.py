@@ -110,6 +110,15 @@ def prepare_data(
     return prepared
 
 
+def read_all(recipe: Recipe, known: dict[str, Dataset]) -> dict[str, Dataset]:
+    """By task, as their formats give them."""
+    datasets = {}
+    for name, task in build_tasks(recipe).items():
+        with naming(name):
+            datasets[name] = read_once(task, known)
+    return datasets
+
+
 def read_once(task: Task, known: dict[str, Dataset]) -> Dataset:
     if (key := task.spec.data.model_dump_json()) not in known:
         known[key] = accounting.with_files_read(task.spec.data.read)

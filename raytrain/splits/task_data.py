@@ -3,10 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from raytrain.data.samples import array_of
 from raytrain.data.split import Split
 from raytrain.inputs.base import Input
+from raytrain.plan.partners import PartnerSampler
+from raytrain.plan.samplers import Sampler
+from raytrain.plan.seeds import Indices, key_of
 from raytrain.splits.leaks import Leaks
-from raytrain.tasks.base import Task
+from raytrain.tasks.base import LABELLED, Task
+from raytrain.tasks.partial_labels import LABELLED_CLASSES
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,17 @@ class InputData:
     @property
     def epoch_length(self) -> int:
         return self.input.epoch_length(self.train.table)
+
+    def sampler(self, key: int) -> Sampler:
+        sampler, augment = self.input.sampler(self.train.table, key), self.input.spec.augment
+        return PartnerSampler(sampler, augment, self._label_groups(), key_of(key, "mix")) if augment.mixes else sampler
+
+    def _label_groups(self) -> Indices:
+        """Rows that are labelled for the same tasks and classes. A mix of those is labelled all over, or nowhere."""
+        table = self.train.table
+        flags = [table[name].to_numpy()[:, None] for name in table.column_names if name.endswith(LABELLED)]
+        flags += [array_of(table, name) for name in table.column_names if name.endswith(LABELLED_CLASSES)]
+        return np.unique(np.hstack(flags), axis=0, return_inverse=True)[1] if flags else np.zeros(len(table), np.int64)
 
 
 @dataclass(frozen=True)

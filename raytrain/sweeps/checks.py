@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from raytrain.data.samples import Dataset
 from raytrain.engine import preflight
 from raytrain.engine.job import Job
 from raytrain.errors import InputError, suggest
@@ -12,6 +13,7 @@ from raytrain.plan.sharding import refuse_unshared
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.sweep import Sweep
+from raytrain.runs.defaults import with_defaults
 from raytrain.splits import datasets
 from raytrain.sweeps.objective import Scorer, scorer_of
 
@@ -47,7 +49,9 @@ def first_job(sweep: Sweep, recipe: Recipe, say: Callable[[str], None]) -> tuple
     if recipe.stages:
         raise InputError("a sweep trains one stage: set stages={} and give that stage's keys and a warm_start")
     first = load_recipe(recipe, search.random_config(sweep.space, recipe.seed, 0))
-    job, model = preflight.prepare_job(first, datasets.prepare_data(first, say), say)
+    known: dict[str, Dataset] = {}
+    first = with_defaults(first, datasets.read_all(first, known))
+    job, model = preflight.prepare_job(first, datasets.prepare_data(first, say, known), say)
     preflight.refuse_unfit(job, model, sweep.workers)
     return job, scorer_of(sweep, directions(job.tasks), headlines(job.tasks))
 

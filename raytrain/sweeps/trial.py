@@ -26,6 +26,7 @@ from raytrain.folders.run import RunFolder
 from raytrain.folders.sweep import SweepFolder
 from raytrain.recipe.loading import load_recipe
 from raytrain.runs import records
+from raytrain.runs.defaults import with_defaults
 from raytrain.splits import datasets
 from raytrain.sweeps.objective import Scorer
 from raytrain.sweeps.population import Segment
@@ -94,6 +95,7 @@ class TrialActor(tune.Trainable):
 
     def _prepared(self, segment: Segment, run: RunFolder) -> Job:
         recipe = load_recipe(self.context.recipe, segment.overrides)
+        recipe = with_defaults(recipe, datasets.read_all(recipe, self.datasets))
         checkpoint = run.to_resume()
         data = datasets.prepare_data(recipe, print, self.datasets, checkpoint)
         job, model = preflight.prepare_job(recipe, data, print, resuming=checkpoint is not None)

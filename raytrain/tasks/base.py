@@ -13,6 +13,7 @@ from raytrain.data.batch import Batch
 from raytrain.data.decoders import Decoder, ImageDecoder
 from raytrain.data.fields import Geometry
 from raytrain.data.media.rendering import Rendering
+from raytrain.data.mixing import Mix
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
@@ -178,7 +179,12 @@ class Task:
 
     def decoders(self, dataset: Dataset) -> Mapping[str, Decoder]:
         """How each file column is decoded, and so its shape and dtype."""
-        return {"image": ImageDecoder(self.spec.size, self.input.rendering)}
+        return {"image": ImageDecoder(self.spec.size, self.input.rendering, self.spec.fit)}
+
+    def mixed(self, by_image: Batch, mix: Mix) -> Batch:
+        """The targets of samples that are made of several images, given each image's. Masks are mixed already, and a
+        column that is left out stays that of the first image."""
+        return {}
 
     def augmented(self, batch: Batch) -> Batch:
         """Mend the targets after augmentation."""
@@ -227,6 +233,10 @@ class Task:
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         raise NotImplementedError
+
+    def tally_with_files(self, outputs: Outputs, batch: Batch, split: Split) -> Tally:
+        """What the evaluator calls, for scores that need more of the samples' files than a batch holds."""
+        return self.tally(outputs, batch)
 
     def metrics(self, tally: Tally) -> Mapping[str, float]:
         raise NotImplementedError

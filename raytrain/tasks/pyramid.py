@@ -23,3 +23,19 @@ class Pyramid(nn.Module):
             merged = projected + functional.interpolate(outputs[-1], projected.shape[2:]) if outputs else projected
             outputs.append(blend(merged))
         return outputs
+
+
+class TwoWayPyramid(Pyramid):
+    """Then back up, so that the coarser maps learn where the finer ones saw edges (Liu et al., 2018)."""
+
+    def __init__(self, features: Features, finest: int, width: int) -> None:
+        super().__init__(features, finest, width)
+        self.upward_blends = nn.ModuleList(conv_norm_relu(width, width) for _ in self.levels[1:])
+
+    def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        *coarser, finest = super().forward(maps)
+        outputs = [finest]
+        for level, blend in zip(reversed(coarser), self.upward_blends, strict=True):
+            finer = functional.interpolate(outputs[0], level.shape[2:], mode="bilinear")
+            outputs.insert(0, blend(level + finer))
+        return outputs

@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
+from raytrain.data.tiles import Tile
 from raytrain.storage import StoragePath
 
 Prediction = dict[str, Any]
@@ -46,6 +47,8 @@ class Reporter:
     """Further files that `predict --also NAME` writes, each with a description."""
     sees_whole_images: ClassVar[bool] = False
     """Then `of_whole` makes the predictions, in place of the served outputs and `prediction`."""
+    tiling: ClassVar[Literal["finest", "pyramid"] | None] = None
+    """The tiles that `of_tiles` takes: those of the given side, or also ever larger ones up to the whole image."""
 
     def __init__(self, task: Any) -> None:
         self.task, self.spec, self.classes = task, task.spec, task.classes
@@ -56,6 +59,9 @@ class Reporter:
     def prediction(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Prediction:
         """Of one image, whose own height and width are `frame`."""
         return dict(outputs)
+
+    def of_tiles(self, tiles: Iterable[tuple[Tile, Mapping[str, np.ndarray]]], frame: tuple[int, int]) -> Prediction:
+        raise NotImplementedError
 
     def of_clips(self, outputs: Mapping[str, np.ndarray]) -> Prediction:
         """Of one video, from the outputs of the clips that its input's `frames_to_predict` names."""

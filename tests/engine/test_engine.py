@@ -8,6 +8,7 @@ import timm
 import torch
 from helpers import (
     ENCODER,
+    PLAIN_LOSS,
     backpropagated,
     batches,
     checkpoint,
@@ -79,7 +80,8 @@ def test_steps_match_a_plain_pytorch_loop(name, rule, options):
 
 @pytest.mark.parametrize("kind", ["segmentation", "embedding"])
 def test_micro_batches_give_the_gradient_of_the_global_loss(kind):
-    keys = recipe({"a": task(kind, batch=16, micro_batch=4, augment={"scale": [0.4, 1]})}, optimizer="sgd")
+    settings = task(kind, batch=16, micro_batch=4, augment={"scale": [0.4, 1]}, **PLAIN_LOSS.get(kind, {}))
+    keys = recipe({"a": settings}, optimizer="sgd")
     with trainer_of(keys) as trainer:
         plain, batch = plain_copy(trainer, "a"), next(batches(trainer, "a"))
         trainer.step(0)
@@ -120,7 +122,8 @@ def test_an_idle_head_and_a_frozen_part_are_untouched(optimizer):
             assert not [name for name in changed if ".layer1." in name]
             uses_encoder = trainer.job.tasks[trained].input.uses_encoder
             assert (f"statistics.{trained}.layer2.0.bn1.running_mean" in changed) == uses_encoder
-            assert ("encoder.layer2.0.downsample.1.weight" in changed) == uses_encoder
+            if step >= len(ALL_TASKS):  # by default a task's first step only measures its loss
+                assert ("encoder.layer2.0.downsample.1.weight" in changed) == uses_encoder
 
 
 def test_tasks_can_share_their_statistics(tmp_path):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    PLAIN_LOSS,
     backpropagated,
     batches,
     differing,
@@ -104,7 +105,7 @@ def plain_losses(trainer, kind, count):
 @pytest.mark.parametrize("kind", ["classification", "segmentation", "embedding"])
 def test_the_hardest_are_kept_as_they_were_scored_and_statistics_stay(kind):
     unit = 4 if kind == "embedding" else 1
-    with trainer_of(recipe({"a": task(kind, mining=constant(3.5))})) as trainer:
+    with trainer_of(recipe({"a": task(kind, mining=constant(3.5), **PLAIN_LOSS.get(kind, {}))})) as trainer:
         before = {name: value.clone() for name, value in trainer.model.state_dict().items()}
         candidates, losses = plain_losses(trainer, kind, 28)
         kept = np.sort(losses.reshape(-1, unit).mean(1).argsort()[-8 // unit :])

@@ -49,6 +49,7 @@ CASES["several datasets"] = recipe(
 PARTLY = {"segmentation": 30, "detection": 12, "attributes": 20}
 CASES |= {
     "shared": shared_recipe(PARTLY, {"micro_batch": 2}, selection={"weights": {"detection": 0.05}}, ema=0.9),
+    "shared and mixed": shared_recipe(PARTLY, {"augment": {"mosaic": 0.4, "mixup": 0.3, "cutmix": 0.3}}),
     "shared and mined": shared_recipe(PARTLY, {"mining": MINING}, balance="cagrad"),
 }
 REPLAYED = [case for case in CASES if case != "balance pcgrad"]

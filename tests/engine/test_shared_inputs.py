@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import (
     ENCODER,
+    PLAIN_LOSS,
     batches,
     differing,
     job_of,
@@ -31,6 +32,7 @@ from torch.nn import functional
 
 import raytrain
 from raytrain import InputError
+from raytrain.data.batch import select
 from raytrain.data.columns import task_view
 from raytrain.data.prefetcher import read_here
 from raytrain.devices import CPU, tuned
@@ -75,7 +77,7 @@ def frames(tmp_path_factory):
 
 def frames_recipe(root, camera=(), **keys):
     tasks = {
-        "masks": task("segmentation", data={"format": "mask_folder", "root": str(root)}),
+        "masks": task("segmentation", data={"format": "mask_folder", "root": str(root)}, **PLAIN_LOSS["segmentation"]),
         "labels": task("detection", data={"format": "yolo", "root": str(root)}),
         "tags": task("classification", data={"format": "image_list", "root": str(root / "lists")}, label_smoothing=0),
     }
@@ -134,14 +136,12 @@ def test_a_list_of_datasets_joins_an_input_too(frames, tmp_path):
 
 def test_init_joins_partly_labelled_frames_without_a_further_key(frames, tmp_path):
     file = raytrain.init(frames, out=tmp_path / "recipe.yaml", quiet=True)
-    assert sorted(len(data.train) for data in job_of(file, {"encoder": ENCODER}).data.values()) == [20, 20]
+    assert sorted(len(data.train) for data in job_of(file, {"encoder": ENCODER}).data.values()) == [20, 20, 24]
 
 
-def test_a_task_alone_still_refuses_images_without_its_label(frames, tmp_path):
-    with pytest.raises(InputError, match="not labelled, set skip_unlabelled: true"):
-        raytrain.init(frames, out=tmp_path / "recipe.yaml", type="detection")
-    with pytest.raises(InputError, match="not labelled, set skip_unlabelled: true"):
-        job_of(recipe({"a": task("detection", data={"format": "yolo", "root": str(frames)})}))
+def test_a_task_alone_still_refuses_images_without_its_label(frames):
+    with pytest.raises(InputError, match=r"(?s)there is no mask for .*skip_unlabelled: true"):
+        job_of(recipe({"a": task("segmentation", data={"format": "mask_folder", "root": str(frames)})}))
 
 
 def lopsided(root):
@@ -164,7 +164,9 @@ def masked_loss(trainer, heads, maps_by_half, batch, labelled):
     """Each task's loss on its labelled samples alone."""
     order, loss = torch.tensor([0, 2, 1, 3]), 0
     for name, head in heads.items():
-        halves, kept = [head(maps) for maps in maps_by_half], labelled[name][order]
+        views = [select(task_view(batch, name), slice(half, None, 2)) for half in (0, 1)]
+        halves = [trainer.job.tasks[name].outputs(head, *given) for given in zip(maps_by_half, views, strict=True)]
+        kept = labelled[name][order]
         outputs = {key: torch.cat([half[key] for half in halves])[kept] for key in halves[0]}
         targets = {key: values[order][kept] for key, values in task_view(batch, name).items()}
         if name == "labels" and kept.any():
@@ -284,6 +286,7 @@ def test_balancers_weigh_the_heads_gradients_at_the_maps_in_one_backward_pass(me
     keys = shared_recipe(
         {"segmentation": 30, "classification": 30}, optimizer=SGD | {"lr": 0, "weight_decay": 0}, balance=balance
     )
+    keys["tasks"]["segmentation"] |= PLAIN_LOSS["segmentation"]
     with trainer_of(keys) as trainer:
         encoder, backward_passes = plain_copy(trainer, "segmentation")[0], []
         heads = nn.ModuleDict({name: plain_copy(trainer, name)[1] for name in trainer.job.tasks})
@@ -325,11 +328,10 @@ def test_balancers_weigh_the_heads_gradients_at_the_maps_in_one_backward_pass(me
 def test_an_embedding_brings_its_identity_batches_and_must_label_every_image():
     keys = shared_recipe({"attributes": 30, "embedding": 40})
     keys["tasks"]["attributes"]["data"] = keys["tasks"]["embedding"]["data"] | {"samples": 30}
-    del keys["inputs"]["camera"]["size"]
+    del keys["inputs"]["camera"]["batch"]
     with trainer_of(keys) as trainer:
         batch = next(batches(trainer, "camera"))
-        assert batch["image"].shape[2:] == (128, 64)
-        assert batch["embedding::label"].bincount().tolist().count(4) == 2
+        assert batch["embedding::label"].bincount().tolist().count(4) == 8
     with pytest.raises(InputError, match=r"tasks\.embedding must label every training image .* It lacks 10"):
         job_of(keys, {"tasks.attributes.data.samples": 50})
 

@@ -71,7 +71,7 @@ def test_each_format_reads_the_same_boxes_however_it_was_saved(tmp_path, kind):
 def test_boxes_reach_the_model_in_its_own_pixels(tmp_path):
     write(tmp_path, "yolo")
     data = {"format": "yolo", "root": str(tmp_path), "train": "images", "val": "images"}
-    val = job_of(recipe({"a": task("detection", data=data, size=[80, 40], batch=2)})).data["a"].val
+    val = job_of(recipe({"a": task("detection", data=data, size=[80, 40], fit="stretch", batch=2)})).data["a"].val
     block = val.targets(val.table["image"].to_numpy().argsort())
     assert block["boxes"][0].tolist() == [[4, 8, 20, 40], [0, 0, 40, 80]]
     assert block["classes"].tolist() == [[1, 3], [0, 0], [1, 0]]

@@ -84,6 +84,10 @@ class Plain:
         factors = getattr(self, self.method)(gradients, losses).detach()
         return factors @ gradients, factors
 
+    def relative(self, gradients, losses):
+        plain = torch.stack(self.history) / torch.tensor(list(LOSS_WEIGHTS.values()))
+        return 1 / plain[:-1].mean(0) if len(plain) > 1 else torch.zeros(3)
+
     def uncertainty(self, gradients, losses):
         factors = (-self.logits).exp()
         self.descend((factors * losses + self.logits).sum())
@@ -209,6 +213,16 @@ def test_a_balancer_acts_and_resumes_exactly_under_random_selection(tmp_path, me
     assert untimed_rows(tmp_path) == history
     assert history[-1]["train/skipped"] == 0
     assert largest_difference(unbroken, unbalanced) > 1e-4
+
+
+@pytest.mark.parametrize("factor", [2**10, 2**-10])
+def test_by_default_the_scale_of_a_loss_does_not_matter(tmp_path, factor):
+    def trained(name, factor, **more):
+        tasks = {"a": task("segmentation"), "b": task("probes:Scaled", factor=factor)}
+        return weights(train(tmp_path / name, recipe(tasks, **more)))
+
+    assert not differing(trained("scaled", factor), trained("usual", 1))
+    assert differing(trained("scaled sum", factor, balance="equal"), trained("usual sum", 1, balance="equal"))
 
 
 @EVERY_METHOD

@@ -103,7 +103,6 @@ def test_only_named_weights_are_downloaded():
         ),
         ("selection={policy: cycle, weights: {shape: 0.5}}", "whole numbers"),
         ("selection.weights.shape=2", "weights need policy"),
-        ("steps=null", "either steps or epochs"),
         ("steps", "write key=value"),
     ],
 )

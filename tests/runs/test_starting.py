@@ -44,8 +44,8 @@ LAYOUTS = {
 }
 REAL = {
     "market1501": ("embedding", [128, 64]),
-    "kitti_road": ("segmentation", [192, 624]),
-    "kitti_object": ("detection", [192, 624]),
+    "kitti_road": ("segmentation", [224, 720]),
+    "kitti_object": ("detection", [224, 720]),
     "culane": ("lanes", [192, 528]),
     "tusimple": ("lanes", [240, 432]),
     "ucf101": ("video", [128, 160]),
@@ -64,13 +64,13 @@ def test_init_knows_the_real_datasets(real_data, tmp_path):
     written = load_recipe(raytrain.init([real_data / name for name in REAL], out=tmp_path / "all.yaml", quiet=True))
     assert {name: (spec.type, list(spec.size)) for name, spec in written.tasks.items()} == REAL
     assert all(spec.data.root == str(real_data / name) for name, spec in written.tasks.items())
-    assert (written.sharing_tasks(), written.inputs["camera"].batch) == (["kitti_object", "kitti_road"], 8)
+    assert (written.sharing_tasks(), written.inputs["camera"].batch) == (["kitti_object", "kitti_road"], 16)
 
 
 @pytest.mark.parametrize(
     ("folders", "types", "batch"),
     [
-        (["camvid"], ["detection", "segmentation", "attributes"], 4),
+        (["camvid"], ["detection", "segmentation", "attributes"], 8),
         (["market1501_attributes", "market1501"], ["embedding", "attributes"], 64),
     ],
 )

@@ -57,7 +57,10 @@ def test_masks_are_predicted_in_the_values_that_they_were_labelled_in(tmp_path):
     for model in (run, without_class_values(tmp_path / "model.safetensors")):
         raytrain.predict(model, image, out=tmp_path / "out", overlays=True, overwrite=True, quiet=True)
         predictor = raytrain.load(model)
-        outputs, found = predictor.outputs({(32, 32): np.asarray(Image.open(image))[None]}), predictor(image)
+        outputs, found = (
+            predictor.outputs({predictor.canvases[0]: np.asarray(Image.open(image))[None]}),
+            predictor(image),
+        )
         for name, table in tables.items():
             indices = outputs[name]["probabilities"][0].argmax(0)
             assert len(np.unique(indices)) == len(table)

@@ -161,7 +161,7 @@ def test_onnx_runtime_matches_the_model_for_every_task_type(run, predictor, tmp_
         found = session.run(list(expected), {name: images[shape] for name, shape in shapes.items()})
         for (name, value), ours in zip(expected.items(), found, strict=True):
             assert np.abs(value - ours).max() < 1e-4, name
-    folded = predictor.outputs({size: images[(*size, 3)] for size in predictor.sizes})
+    folded = predictor.outputs({canvas: images[(*canvas.size, 3)] for canvas in predictor.canvases})
     np.testing.assert_allclose(folded["fcn"]["probabilities"], expected["fcn_probabilities"], atol=1e-4)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])["detection"] == [
         "disc",

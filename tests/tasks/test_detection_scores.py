@@ -140,7 +140,7 @@ def test_images_without_results_are_named(tmp_path, capsys):
         ([RESULT, RESULT | {"image_id": "a.jpg"}], "box 2: no image has the id 'a.jpg'"),
         ([RESULT | {"category_id": 0}], "no category has the id 0; those of truth.json are 5"),
         ([RESULT | {"bbox": [5, 5, -1, 2]}], r"\[0\]\['bbox'\]\[2\]: input should be greater"),
-        ([RESULT | {"score": float("nan")}], r"\['score'\]: input should be a finite number"),
+        ([RESULT | {"score": float("nan")}], r"\['score'\]: input should be a valid number"),
         (LABELS["annotations"], r"\['score'\]: field required"),
         (LABELS, "at its top level"),
         ([], "holds no results"),

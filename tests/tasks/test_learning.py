@@ -29,7 +29,7 @@ CASES = {
     "attributes": Case("score", chance=0.5, required=0.7, steps=120, data=SHAPES, batch=32, augment={}),
     "captioning": Case("cider", chance=2.4, required=4.5, steps=180, data=VIDEOS, tap="layer3", hidden=32, dropout=0),
     "classification": Case("accuracy", chance=0.42, required=0.7, steps=100, data=SHAPES, batch=32, augment={}),
-    "detection": Case("ap50", chance=0.2, required=0.45, steps=150, data=SHAPES),
+    "detection": Case("ap", chance=0.1, required=0.3, steps=150, data=SHAPES),
     "embedding": Case("rank1", chance=0.25, required=0.5, steps=120, data=IDENTITIES, batch=32, tap="layer2"),
     "lanes": Case("f1", chance=0.15, required=0.4, steps=200, lr=0.03, data=ROADS, **LANES),
     "local_features": Case("error", chance=0.12, required=0.06, steps=80, data=TEXTURES, batch=32),
@@ -55,6 +55,6 @@ def test_every_task_type_beats_chance_and_draws_a_preview(tmp_path, kind):
 
     metric_names = job_of(keys).tasks["a"].metric_names
     assert metric_names[0] == case.metric
-    declared = {f"val/a/{name}" for name in metric_names if "/" not in name}
+    declared = {f"val/a/{name}" for name in metric_names if "/" not in name} - {"val/a/ap_large"}  # no shape is
     assert {name for name in result.metrics if name.count("/") < 3} == declared | {"val/a/samples", "val/score"}
     assert (tmp_path / f"previews/a-{case.steps:08d}.png").stat().st_size > 1000

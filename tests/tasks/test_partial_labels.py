@@ -43,7 +43,9 @@ CELLS = geometry.cells_of(torch.zeros(2, 1, 6, 6), 8)
 
 def test_the_anchor_free_loss_is_a_sum_over_the_labelled_classes():
     logits, boxes = random(2, 36, 3), geometry.corners(CELLS[..., :2], torch.full((2, 36, 2), 16.0))
-    found = task_with("detection", OBJECTS).losses({"logits": logits, "boxes": boxes, "cells": CELLS}, BOXES)["score"]
+    found = task_with("detection", OBJECTS, head="pyramid").losses(
+        {"logits": logits, "boxes": boxes, "cells": CELLS}, BOXES
+    )["score"]
 
     _, positive, _ = anchor_free.targets(CELLS[0], BOXES)
     ious = geometry.paired_ious(boxes, BOXES["boxes"].expand(-1, 36, -1))[0]
@@ -72,7 +74,7 @@ def test_fastbox_takes_an_unlabelled_class_for_background(term, weight):
 
 
 def test_finding_an_unlabelled_object_is_no_false_positive():
-    detection = task_with("detection", OBJECTS, max_boxes=1)
+    detection = task_with("detection", OBJECTS, head="pyramid", max_boxes=1)
     # Each image has its own object at 0.6 and, at 0.9, one of a class that only the other's dataset labels.
     boxes = torch.stack([BOXES["boxes"][:, 0], BOXES["boxes"].flip(0)[:, 0]], 1)
     scores = torch.tensor([[[0.6, 0, 0], [0, 0, 0.9]], [[0, 0, 0.6], [0.9, 0, 0]]])

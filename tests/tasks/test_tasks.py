@@ -109,18 +109,21 @@ def test_narrow_convolution_has_the_right_values_and_gradients_on_every_small_ma
             assert (ours - plain).norm() / plain.norm() < (0.01 if bfloat16 else 1e-5), (height, width)
 
 
+HEADS = ("aligned", "pyramid", "fastbox")
+
+
 @pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_efficientnet", "swin_tiny_patch4_window7_224"])
 def test_every_head_fits_other_kinds_of_encoder(name):
     tasks = {kind: task(kind, size=[64, 96]) for kind in ("classification", "segmentation", "embedding")}
-    tasks |= {head: task("detection", size=[64, 96], head=head) for head in ("pyramid", "fastbox")}
+    tasks |= {head: task("detection", size=[64, 96], head=head) for head in HEADS}
     tasks["fcn"] = task("segmentation", size=[64, 96], head="fcn8s")
     job = job_of(recipe(tasks, encoder=name))
-    model, images = MultiTaskModel(job.recipe, job.tasks), {"image": torch.randn(2, 3, 64, 96)}
-    outputs = model(images, list(tasks))
-    assert outputs["classification"]["logits"].shape == (2, 3)
-    assert outputs["segmentation"]["logits"].shape == outputs["fcn"]["logits"].shape == (2, 4, 64, 96)
+    model, images = MultiTaskModel(job.recipe, job.tasks), torch.randn(2, 3, 64, 96)
+    outputs = model.eval().serve(images, list(tasks))
+    assert outputs["classification"]["probabilities"].shape == (2, 3)
+    assert outputs["segmentation"]["probabilities"].shape == outputs["fcn"]["probabilities"].shape == (2, 4, 64, 96)
     assert outputs["embedding"]["features"].norm(dim=1).tolist() == pytest.approx([1, 1])
-    assert [outputs[head]["scores"].shape[::2] for head in ("pyramid", "fastbox")] == [(2, 3)] * 2
+    assert [outputs[head]["scores"].shape[::2] for head in HEADS] == [(2, 3)] * 3
 
 
 def test_deepsort_has_its_published_size():

@@ -40,13 +40,15 @@ def test_soft_losses_are_those_of_the_labelled_samples_alone(loss):
     logits = torch.randn(5, 4, 6, 6, generator=generator, requires_grad=True)
     masks, labelled = torch.randint(4, (5, 6, 6), generator=generator), torch.tensor([1, 0, 1, 1, 0]).bool()
 
-    together = segmentation.batch_losses({"overlaps": overlaps(logits, masks), LABELLED: labelled})[loss][labelled]
-    alone = segmentation.batch_losses({"overlaps": overlaps(logits[labelled], masks[labelled])})[loss]
+    sums, sums_alone = (overlaps(logits[kept].log_softmax(1), masks[kept, None]) for kept in (slice(None), labelled))
+    together = segmentation.batch_losses({"overlaps": sums, LABELLED: labelled})[loss][labelled]
+    alone = segmentation.batch_losses({"overlaps": sums_alone})[loss]
     torch.testing.assert_close(together, alone)
     gradient, expected = (torch.autograd.grad(values.mean(), logits)[0] for values in (together, alone))
     torch.testing.assert_close(gradient, expected)
     assert not gradient[~labelled].any()
 
-    of_none = segmentation.batch_losses({"overlaps": overlaps(logits, masks), LABELLED: labelled & False})[loss]
+    sums = overlaps(logits.log_softmax(1), masks[:, None])
+    of_none = segmentation.batch_losses({"overlaps": sums, LABELLED: labelled & False})[loss]
     assert of_none.isfinite().all()
     assert not torch.autograd.grad(of_none.sum(), logits)[0].any()

@@ -4,14 +4,15 @@ from pydantic import Field
 
 from raytrain.recipe.fields import BelowOne, Fraction, OneOrMore
 from raytrain.recipe.input_spec import AUTO_FLIP, Augment
-from raytrain.recipe.task_spec import Starter, TaskSpec
+from raytrain.recipe.task_spec import Defaults, TaskSpec
 
 Kind = Literal["flag", "category", "number", "tags"]
 
 
 class AttributesSpec(TaskSpec):
     why_one_dataset = None
-    starter = Starter(160 * 160, batch=32, epochs=10)
+    can_letterbox = can_mix = True
+    defaults = Defaults(160 * 160, weight=0.2)
     # No zoom or shift, which would make a number such as a size or a position untrue.
     default_augment = Augment(flip=AUTO_FLIP, brightness=0.1, contrast=0.2)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.data.batch import Batch
+from raytrain.data.mixing import Mix, by_share, of_each_image
 from raytrain.data.parts import PART
 from raytrain.data.samples import Dataset, array_column
 from raytrain.encoders.base import Features, Maps
@@ -90,10 +91,17 @@ class Attributes(Task):
         by_cell = weights[targets, 0] if column.kind == "category" else np.where(targets, weights[1], weights[0])
         return targets, by_cell * is_known
 
+    def mixed(self, by_image: Batch, mix: Mix) -> Batch:
+        names = [key for group in self.layout.groups for key in (group, f"{group}_weights")]
+        return mix.labels(by_image, by_image.keys() & {*names, "mirrored_numbers", "known_cells"})
+
     def augmented(self, batch: Batch) -> Batch:
         if "mirrored_numbers" not in batch or "mirrored" not in batch:
             return batch
-        return batch | {"numbers": torch.where(batch["mirrored"][:, None], batch["mirrored_numbers"], batch["numbers"])}
+        for name in batch.keys() & {"numbers", of_each_image("numbers")}:
+            is_mirrored = batch["mirrored"].view(-1, *[1] * (batch[name].ndim - 1))
+            batch = batch | {name: torch.where(is_mirrored, batch[f"mirrored_{name}"], batch[name])}
+        return batch
 
     def head(self, features: Features) -> nn.Module:
         return AttributeHead(self.spec, features.channels[-1], len(self.classes), self.layout)
@@ -107,6 +115,9 @@ class Attributes(Task):
         return dict(head.calibrated(head(maps)["raw"]))
 
     def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
+        return by_share(lambda labelled: self._terms(outputs, labelled), batch)
+
+    def _terms(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         sums = [
             (_cell_losses(group, outputs[group], batch[group]) * batch[f"{group}_weights"]).sum(1)
             for group in self.layout.groups
@@ -114,7 +125,7 @@ class Attributes(Task):
         return {"loss": sum(sums[1:], sums[0])}
 
     def counts(self, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": batch["known_cells"]}
+        return by_share(lambda labelled: {"loss": labelled["known_cells"]}, batch)
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         targets = {key: batch[key] for group in self.layout.groups for key in (group, f"{group}_weights")}

@@ -1,15 +1,16 @@
-from typing import Annotated, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from raytrain.inputs.clips.spec import ClipSpec
 from raytrain.recipe.fields import BelowOne, Count, Fraction, Location
 from raytrain.recipe.input_spec import Augment
-from raytrain.recipe.task_spec import Starter
+from raytrain.recipe.task_spec import Defaults
 
 
 class CaptioningSpec(ClipSpec):
-    starter = Starter(160 * 160, batch=32, epochs=4, lr=1e-3, keys={"longest": 24})
+    defaults = Defaults(224 * 224, epochs=4, encoder_rate=0.3, frozen_below=10_000)
     default_augment = Augment(scale=(1.0, 1.2), shift=0.05)  # no mirror, since captions say left and right
 
     clip: Annotated[Count, Field(le=4096)] = 1
@@ -40,6 +41,13 @@ class CaptioningSpec(ClipSpec):
     """Dropout on the LSTM's inputs and outputs."""
     label_smoothing: Fraction = 0.0
     """The fraction of the target that is spread over all words."""
+
+    def defaults_for(self, dataset: Any, is_frozen: bool) -> Defaults:
+        defaults = replace(self.defaults, epochs=10, batch=64) if is_frozen else self.defaults
+        if "captions" not in dataset.train.column_names:
+            return defaults
+        per_sample = dataset.train["captions"].combine_chunks().value_lengths().to_numpy().mean()
+        return replace(defaults, epochs=defaults.epochs * float(per_sample))  # an epoch takes every caption
 
     @property
     def frozen_modules(self) -> dict[str, bool]:

@@ -2,12 +2,13 @@ from typing import Annotated, Literal
 
 from raytrain.recipe.fields import Amount, BelowOne, Count, Fraction, OneOrMore
 from raytrain.recipe.input_spec import AUTO_FLIP, Augment
-from raytrain.recipe.task_spec import Starter, TaskSpec
+from raytrain.recipe.task_spec import Defaults, TaskSpec
 
 
 class ClassificationSpec(TaskSpec):
     why_one_dataset = None
-    starter = Starter(160 * 160, batch=32, epochs=10)
+    can_letterbox = can_mix = True
+    defaults = Defaults(160 * 160, weight=0.2)
     default_augment = Augment(flip=AUTO_FLIP, scale=(0.9, 1.3), shift=0.08, brightness=0.1, contrast=0.2)
 
     head: Literal["pooled", "low_res", "high_res", "multiclass2"] = "pooled"

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from raytrain.data.batch import Batch
+from raytrain.data.mixing import Mix, by_share
 from raytrain.data.samples import Dataset
 from raytrain.data.split import Split
 from raytrain.encoders.base import Features, Maps
@@ -75,6 +76,9 @@ class Classification(Task):
         is_positive = pc.is_in(samples["label"], pa.array(self.spec.positive))
         return pa.table({"image": samples["image"], "label": pc.if_else(is_positive, "positive", "negative")})
 
+    def mixed(self, by_image: Batch, mix: Mix) -> Batch:
+        return mix.labels(by_image, ["label"])
+
     def head(self, features: Features) -> nn.Module:
         kind = Pooled if self.reads_only_pooled else Flattened
         return kind(self.spec, features, len(self.classes))
@@ -83,7 +87,9 @@ class Classification(Task):
         return {"probabilities": head(maps)["logits"].float().softmax(1)}
 
     def losses(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
-        logits, labels = outputs["logits"], batch["label"]
+        return by_share(lambda labelled: self._terms(outputs["logits"], labelled["label"]), batch)
+
+    def _terms(self, logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
         loss = functional.cross_entropy(logits, labels, reduction="none", label_smoothing=self.spec.label_smoothing)
         return {"cross_entropy": loss, "accuracy": (logits.argmax(1) == labels).float()}
 

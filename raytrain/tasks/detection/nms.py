@@ -1,8 +1,12 @@
 """Non-maximum suppression (NMS), or MultiNet's stitching: from a box at every cell to one per object."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
+from raytrain.data.canvas import Canvas
+from raytrain.data.tiles import Tile
 from raytrain.tasks.detection.matching import Detections, overlaps
 from raytrain.tasks.detection.spec import DetectionSpec
 
@@ -13,6 +17,7 @@ _PASSES = (
 _CANDIDATES_PER_BOX = 10
 _USUAL_BOXES, _BOXES_PER_OBJECT = 100, 2
 _CONFIDENT_SCORE = 0.25
+_EDGE = 0.02  # of a tile
 
 
 def box_limit(spec: DetectionSpec, most_objects: int) -> int:
@@ -22,12 +27,8 @@ def box_limit(spec: DetectionSpec, most_objects: int) -> int:
 def merged(
     spec: DetectionSpec, boxes: np.ndarray, scores: np.ndarray, frame: tuple[int, int], most_objects: int = 0
 ) -> Detections:
-    """`boxes` is cells x 4, as fractions of the image, and `scores` cells x classes. The result is in pixels.
-
-    `most_objects` are those of the fullest image in the data.
-    """
-    from torchvision.ops import batched_nms
-
+    """`boxes` is cells x 4, as fractions of the model's input, and `scores` cells x classes. The result is in the
+    pixels of the original image. `most_objects` are those of the fullest image in the data."""
     stitches = (spec.merge or ("stitch" if spec.head == "fastbox" else "nms")) == "stitch"
     input_size = np.tile(spec.size[::-1], 2)
     boxes = (np.trunc(boxes * input_size) if stitches else boxes * input_size).astype(np.float32)
@@ -38,16 +39,41 @@ def merged(
     if stitches:
         kept, reported = stitch(boxes, scores, classes, 0.35 if spec.merge_iou is None else spec.merge_iou)
     else:
-        iou = 0.5 if spec.merge_iou is None else spec.merge_iou
-        kept = batched_nms(torch.from_numpy(boxes), torch.from_numpy(scores), torch.from_numpy(classes), iou).numpy()
+        kept = _unsuppressed(spec, boxes, scores, classes)
         reported = scores[kept]
-    order = _highest(spec, reported, max_boxes)
-    return Detections(in_frame(spec, boxes[kept[order]], frame), reported[order], classes[kept[order]] + 1)
+    in_frame = Canvas(spec.size, spec.fit).boxes_to(frame, boxes[kept])
+    return _best(spec, Detections(in_frame, reported, classes[kept] + 1), max_boxes)
 
 
-def in_frame(spec: DetectionSpec, boxes: np.ndarray, frame: tuple[int, int]) -> np.ndarray:
-    """From the model's pixels to those of the original image, in which boxes are scored and reported."""
-    return np.asarray(boxes * np.tile(np.divide(frame, spec.size)[::-1], 2), np.float32)
+def merged_tiles(
+    spec: DetectionSpec, by_tile: Iterable[tuple[Tile, Detections]], frame: tuple[int, int], most_objects: int
+) -> Detections:
+    """A box that reaches an inner edge of its tile is cut off there, and is left to a tile that shows it whole."""
+    whole = []
+    for tile, found in by_tile:
+        rows, columns = tile.window
+        edges = np.array([columns.start, rows.start, columns.stop, rows.stop])
+        moved = found.boxes + np.tile(edges[:2], 2).astype(np.float32)
+        is_inner = edges != (0, 0, frame[1], frame[0])
+        is_whole = ~((np.abs(moved - edges) < _EDGE * max(tile.frame)) & is_inner).any(1)
+        whole.append((moved[is_whole], found.scores[is_whole], found.classes[is_whole]))
+    boxes, scores, classes = map(np.concatenate, zip(*whole, strict=True))
+    kept = _unsuppressed(spec, boxes, scores, classes)
+    return _best(spec, Detections(boxes[kept], scores[kept], classes[kept]), box_limit(spec, most_objects))
+
+
+def _unsuppressed(spec: DetectionSpec, boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    from torchvision.ops import batched_nms
+
+    iou = (0.6 if spec.head == "aligned" else 0.5) if spec.merge_iou is None else spec.merge_iou
+    return np.asarray(batched_nms(*map(torch.from_numpy, (boxes, scores, classes)), iou).numpy())
+
+
+def _best(spec: DetectionSpec, found: Detections, count: int) -> Detections:
+    """Without those that lay wholly on a letterbox's padding."""
+    shown = np.flatnonzero((found.boxes[:, 2:] > found.boxes[:, :2]).all(1))
+    order = shown[_highest(spec, found.scores[shown], count)]
+    return Detections(found.boxes[order], found.scores[order], found.classes[order])
 
 
 def _highest(spec: DetectionSpec, scores: np.ndarray, count: int) -> np.ndarray:

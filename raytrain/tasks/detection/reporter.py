@@ -5,9 +5,11 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from raytrain.data.tiles import Tile
 from raytrain.storage import StoragePath
 from raytrain.tasks import drawing
-from raytrain.tasks.detection.nms import merged
+from raytrain.tasks.detection.matching import Detections
+from raytrain.tasks.detection.nms import merged, merged_tiles
 from raytrain.tasks.reporting import Collected, Prediction, Reporter, nested, write_json_list
 
 THRESHOLD = "threshold/{}"
@@ -18,8 +20,19 @@ _THRESHOLD_WITHOUT_VALIDATION = 0.4
 class BoxReporter(Reporter):
     """Writes the predictions of the format that was trained on: KITTI's, COCO's, or otherwise YOLO's."""
 
+    tiling = "pyramid"
+
     def prediction(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Prediction:
-        detections = merged(self.spec, outputs["boxes"], outputs["scores"], frame, self.task.most_objects)
+        return self._described(self._detections(outputs, frame), frame)
+
+    def of_tiles(self, tiles: Iterable[tuple[Tile, Mapping[str, np.ndarray]]], frame: tuple[int, int]) -> Prediction:
+        by_tile = ((tile, self._detections(outputs, tile.frame)) for tile, outputs in tiles)
+        return self._described(merged_tiles(self.spec, by_tile, frame, self.task.most_objects), frame)
+
+    def _detections(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Detections:
+        return merged(self.spec, outputs["boxes"], outputs["scores"], frame, self.task.most_objects)
+
+    def _described(self, detections: Detections, frame: tuple[int, int]) -> Prediction:
         labels = [self.classes[label - 1] for label in detections.classes]
         return {"boxes": detections.boxes, "scores": detections.scores, "labels": labels, "frame": frame}
 

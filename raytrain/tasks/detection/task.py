@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from raytrain.data.batch import Batch
 from raytrain.data.labels.objects import Objects, Role
+from raytrain.data.mixing import Mix
 from raytrain.data.parts import MergedDataset
-from raytrain.data.samples import Dataset, array_of, with_incidental_column
+from raytrain.data.samples import Dataset, array_column, array_of, with_incidental_column
 from raytrain.encoders.base import Features, Maps
 from raytrain.errors import InputError
 from raytrain.tasks import drawing, tables
 from raytrain.tasks.base import Look, Outputs, Tally, Task, declared
-from raytrain.tasks.detection import anchor_free, fastbox, geometry, precision
+from raytrain.tasks.detection import aligned, anchor_free, fastbox, geometry, precision
 from raytrain.tasks.detection.diagnostics import BoxDiagnostics
 from raytrain.tasks.detection.kitti_ap import KITTI_METRICS, kitti_scores
 from raytrain.tasks.detection.matching import Detections
@@ -25,8 +26,9 @@ from raytrain.tasks.detection.reporter import THRESHOLD, BoxReporter
 from raytrain.tasks.detection.spec import DetectionSpec
 from raytrain.tasks.partial_labels import LABELLED_CLASSES, labelled_classes
 
-_HEADS = {"pyramid": anchor_free, "fastbox": fastbox}
+_HEADS = {"aligned": aligned, "pyramid": anchor_free, "fastbox": fastbox}
 _MIN_SHARE_IN_VIEW = 0.3
+_MAX_IMBALANCE = 50  # beyond this, one object would outweigh its batch
 _TRUTH = ("true_boxes", "classes", "roles", "difficulties", "areas")
 
 
@@ -67,9 +69,8 @@ class Detection(Task):
         names = ["", *self.classes]
         tables.refuse_unknown(pc.unique(labels.flatten()).to_pylist(), names)
         self.most_objects = max(self.most_objects, int(np.max(boxes.value_lengths(), initial=0)))
-        frames = array_of(samples, "frame")
-        scales = np.tile((self.spec.size / frames)[:, ::-1], 2).repeat(boxes.value_lengths(), 0)
-        scaled = pa.FixedSizeListArray.from_arrays(boxes.flatten().flatten().to_numpy() * scales.ravel(), 4)
+        frames = array_of(samples, "frame").repeat(boxes.value_lengths(), 0)
+        scaled = array_column(self.input.canvas.boxes_from(frames, boxes.flatten().flatten().to_numpy().reshape(-1, 4)))
         ends = np.append(0, np.cumsum(boxes.value_lengths())).astype(np.int32)
         columns = {
             "boxes": pa.ListArray.from_arrays(ends, scaled),
@@ -82,23 +83,34 @@ class Detection(Task):
                 found = pc.list_flatten(dataset.rows_of(index, samples)["labels"])
                 tables.refuse_unknown(found.unique().to_pylist(), ["", *classes])
             columns |= labelled_classes(samples, self.classes, by_part)
+        if training and self.spec.head == "aligned":
+            columns["rarities"] = pa.ListArray.from_arrays(
+                ends, _rarities(columns["classes"], columns["roles"], self.spec.balance)
+            )
         if training:
             return pa.table(columns)
         scored = {"true_boxes": boxes, "frame": samples["frame"], "difficulties": samples["difficulties"]}
         areas = pa.ListArray.from_arrays(ends, _stated_areas(samples))
         return with_incidental_column(pa.table(columns | scored), "areas", areas)
 
+    def mixed(self, by_image: Batch, mix: Mix) -> Batch:
+        boxes, shares_in_view = mix.boxes(by_image["boxes"])
+        objects = {name: by_image[name].flatten(1) for name in by_image.keys() & {"classes", "roles", "rarities"}}
+        return objects | {"boxes": boxes, "roles": _roles_in_view(objects["roles"], shares_in_view)}
+
     def augmented(self, batch: Batch) -> Batch:
-        """Cut the boxes to the image. One that is mostly gone becomes a region to ignore."""
+        """Cut the boxes to the image."""
         whole, (height, width) = batch["boxes"], batch["image"].shape[2:]
         boxes = torch.stack([whole[..., 0::2].clamp(0, width), whole[..., 1::2].clamp(0, height)], -1).flatten(-2)
         in_view, before = (geometry.area(box[..., 2:] - box[..., :2]) for box in (boxes, whole))
-        roles = torch.where(in_view < _MIN_SHARE_IN_VIEW * before, Role.REGION, batch["roles"])
-        return batch | {"boxes": boxes, "roles": roles * (in_view > 0)}
+        return batch | {"boxes": boxes, "roles": _roles_in_view(batch["roles"], in_view / before.clamp(min=1e-9))}
 
     def head(self, features: Features) -> nn.Module:
         head: nn.Module = _HEADS[self.spec.head].Head(self.spec, features, len(self.classes))
         return head
+
+    def outputs(self, head: nn.Module, maps: Maps, batch: Batch) -> Outputs:
+        return dict(head(maps, batch) if self.spec.head == "aligned" else head(maps))
 
     def served(self, head: nn.Module, maps: Maps) -> Outputs:
         return self._as_served(head(maps))
@@ -152,6 +164,20 @@ class Detection(Task):
             drawn = reporter.draw_with(Image.fromarray(pixels), found, best)
             tiles.append(drawing.tile(np.asarray(drawn), "prediction"))
         return drawing.sheet(tiles, 4)
+
+
+def _roles_in_view(roles: Tensor, shares: Tensor) -> Tensor:
+    """An object that is mostly gone becomes a region to ignore."""
+    is_there = (shares > 0) & (roles != Role.NONE)
+    return torch.where(shares < _MIN_SHARE_IN_VIEW, Role.REGION, roles) * is_there
+
+
+def _rarities(classes: pa.ListArray, roles: pa.ChunkedArray, power: float) -> np.ndarray:
+    """Each object's loss weight, which is 1 on average and larger in a class with fewer objects."""
+    numbers, is_object = classes.flatten().to_numpy(), pc.list_flatten(roles).to_numpy() != Role.REGION
+    counts = np.bincount(numbers, is_object)
+    weights = (counts.max() / counts.clip(min=1)).clip(max=_MAX_IMBALANCE)[numbers] ** power
+    return np.asarray(weights / weights[is_object].mean())
 
 
 def _stated_areas(samples: pa.Table) -> np.ndarray:

@@ -1,16 +1,17 @@
-from typing import Annotated, Literal, Self
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from raytrain.recipe.fields import Amount, Count, Fraction, Positive, Size
 from raytrain.recipe.input_spec import AUTO_FLIP, Augment
-from raytrain.recipe.task_spec import Starter, TaskSpec
+from raytrain.recipe.task_spec import Defaults, TaskSpec
 
 
 class EmbeddingSpec(TaskSpec):
     leads_input = True
     why_one_dataset = "the identities, cameras and galleries of different datasets must not be mixed"
-    starter = Starter(128 * 64, batch=64, epochs=3, lr=1.2e-2)
+    defaults = Defaults(128 * 64, batch=64, epochs=3, lr=1.2e-2)
     default_augment = Augment(flip=AUTO_FLIP, shift=0.05)
 
     size: Size = (128, 64)
@@ -39,6 +40,12 @@ class EmbeddingSpec(TaskSpec):
     """How many random galleries of one image per identity the `cmc` metrics are averaged over."""
     rerank: bool = False
     """Also score with k-reciprocal re-ranking, as `rerank_rank1` and `rerank_map`."""
+
+    def defaults_for(self, dataset: Any, is_frozen: bool) -> Defaults:
+        if self.false_alarms or "label" not in dataset.train.column_names:
+            return replace(self.defaults, max_batch=self.batch)
+        trained_on = int(0.8 * len(dataset.train["label"].unique()))  # some identities are held out
+        return replace(self.defaults, max_batch=self.per_identity * max(2, trained_on))
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:

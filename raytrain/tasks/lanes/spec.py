@@ -4,18 +4,18 @@ from pydantic import model_validator
 
 from raytrain.recipe.fields import Amount, BelowOne, Count, Fraction, Size
 from raytrain.recipe.input_spec import Augment
-from raytrain.recipe.task_spec import Starter, TaskSpec
+from raytrain.recipe.task_spec import Defaults, TaskSpec
 
 
 class LanesSpec(TaskSpec):
-    starter = Starter(192 * 528, batch=4, epochs=12, weight=10, keys={"width": 64})
+    defaults = Defaults(192 * 528, batch=8, epochs=12)
     default_augment = Augment(flip=0.5, scale=(0.95, 1.1), shift=0.02, rotate=2, brightness=0.1, contrast=0.25)
 
     size: Size = (288, 800)
     batch: Count = 8
     neck: Literal["pyramid", "dilated"] = "pyramid"
     """The layers before message passing: a feature pyramid down to stride 8, or SCNN's two on the last feature map."""
-    width: Count = 128
+    width: Count = 64
     """The number of channels in message passing."""
     messages: bool = True
     """Pass messages down, up, right and left."""

@@ -4,7 +4,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from raytrain.recipe.fields import Amount, Count, Size
 from raytrain.recipe.input_spec import Augment
-from raytrain.recipe.task_spec import Starter, TaskSpec
+from raytrain.recipe.task_spec import Defaults, TaskSpec
 
 Module = Literal["kp", "ori", "desc"]
 _USED = {"desc": ("desc",), "ori": ("ori", "desc"), "kp": ("kp",), "joint": ("kp", "ori", "desc")}
@@ -12,11 +12,9 @@ _JITTER = {"scale", "shift", "rotate"}
 
 
 class LocalFeaturesSpec(TaskSpec):
-    starter = Starter(
-        None, 128, 4, 1e-2, keys={"size": [64, 64], "descriptor": "l2net", "width": 16, "loss": "hardest"}
-    )
+    defaults = Defaults(batch=128, epochs=4, lr=1e-2)
 
-    size: Size = (128, 128)
+    size: Size = (64, 64)
     """The size of a stored patch, 24 keypoint scales wide. The orientation and the descriptor see its central half."""
     batch: Count = 128
     subtask: Literal["desc", "ori", "kp", "joint"] = "desc"
@@ -27,9 +25,9 @@ class LocalFeaturesSpec(TaskSpec):
     """The networks that `joint` trains."""
     keypoint_networks: Literal["lift", "keynet"] = "lift"
     """The detector and the orientation estimator. `keynet` has small ones, which are quicker and more repeatable."""
-    descriptor: Literal["lift", "l2net"] = "lift"
+    descriptor: Literal["lift", "l2net"] = "l2net"
     """`l2net` is a deeper network on 32 x 32 pixels, with L2-normalised descriptors."""
-    width: Count = 32
+    width: Count = 16
     """For `l2net`: the channels of its first layers."""
     activation: Literal["relu", "tanh"] = "relu"
     """The activation function in LIFT's descriptor."""
@@ -41,7 +39,7 @@ class LocalFeaturesSpec(TaskSpec):
     """Normalise pixels by 128, by the training patches, by each patch, by batch norm, or as LIFT did in 2016."""
     softargmax: float = 10.0
     """The sharpness of LIFT's soft-argmax, for position and score. Below 0, the score is the plain maximum."""
-    loss: Literal["triplet", "pair", "hardest"] = "triplet"
+    loss: Literal["triplet", "pair", "hardest"] = "hardest"
     """The descriptor loss. `hardest` is a triplet loss with the hardest negative in the global batch."""
     margin: Amount | None = None
     """The margin of that loss: by default 5 for `triplet`, 4 for `pair` and 1 for `hardest`."""

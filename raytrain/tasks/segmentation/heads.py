@@ -54,11 +54,13 @@ class Fcn8s(nn.Module):
 
 
 class PyramidDecoder(nn.Module):
-    def __init__(self, features: Features, classes: int, finest: int, width: int) -> None:
+    def __init__(self, features: Features, classes: int, finest: int, width: int, loss_stride: int) -> None:
         super().__init__()
+        self.loss_stride = loss_stride
         self.pyramid = Pyramid(features, finest, width)
         self.score = nn.Conv2d(width, classes, 1)
 
     def forward(self, maps: Maps) -> dict[str, Tensor]:
         scores = self.score(self.pyramid(maps)[-1]).float().contiguous()
-        return {"logits": functional.interpolate(scores, maps.size, mode="bilinear")}
+        size = [math.ceil(side / self.loss_stride) for side in maps.size] if self.training else maps.size
+        return {"logits": functional.interpolate(scores, size, mode="bilinear")}

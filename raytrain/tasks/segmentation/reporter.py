@@ -1,19 +1,23 @@
 import posixpath
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 from PIL import Image
 
+from raytrain.data.tiles import Tile
 from raytrain.tasks import drawing
-from raytrain.tasks.reporting import Prediction, Reporter, png, resized
+from raytrain.tasks.reporting import Prediction, Reporter, png
+from raytrain.tasks.segmentation.resampling import strips
 
 
 class MaskReporter(Reporter):
     """A PNG in the training masks' values or colours or, for KITTI road, the benchmark's grey picture of the road's
     probability. A prediction's `mask` has those values, and its `indices` are indices into `classes`."""
 
+    tiling = "finest"
     extras = {"probabilities": "a grey PNG of the probability of anything but the first class"}  # noqa: RUF012
 
     def __init__(self, task: Any) -> None:
@@ -25,15 +29,26 @@ class MaskReporter(Reporter):
         self._colours = stored if is_by_colour else np.vstack([[0, 0, 0], drawing.class_colours(count)[1:]])
 
     def prediction(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> Prediction:
-        first, *others = outputs["probabilities"]
-        best = background = resized(first[None], frame)[0]
-        indices = np.zeros(frame, np.uint8)
-        for index, probabilities in enumerate(others, 1):  # class by class, since a photo can be large
-            probabilities = resized(probabilities[None], frame)[0]
-            indices[probabilities > best] = index
-            best = np.maximum(best, probabilities)
+        return self._described(*self._classified(outputs, frame))
+
+    def of_tiles(self, tiles: Iterable[tuple[Tile, Mapping[str, np.ndarray]]], frame: tuple[int, int]) -> Prediction:
+        """Each pixel is taken from the tile in which it is furthest from the edge."""
+        indices, foreground = np.zeros(frame, np.uint8), np.zeros(frame, np.float32)
+        for tile, outputs in tiles:
+            cores = (values[tile.core] for values in self._classified(outputs, tile.frame))
+            indices[tile.window][tile.core], foreground[tile.window][tile.core] = cores
+        return self._described(indices, foreground)
+
+    def _classified(self, outputs: Mapping[str, np.ndarray], frame: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+        """Each pixel's class, and its probability of any but the first."""
+        indices, foreground = np.zeros(frame, np.uint8), np.zeros(frame, np.float32)
+        for rows, probabilities in strips(torch.from_numpy(outputs["probabilities"]), self.task.input.canvas, frame):
+            indices[rows], foreground[rows] = probabilities.max(0).indices.numpy(), 1 - probabilities[0].numpy()
+        return indices, foreground
+
+    def _described(self, indices: np.ndarray, foreground: np.ndarray) -> Prediction:
         pixels = np.array(Image.fromarray(indices).histogram()[: len(self.classes)])
-        return {"mask": self._values[indices], "indices": indices, "foreground": 1 - background, "pixels": pixels}
+        return {"mask": self._values[indices], "indices": indices, "foreground": foreground, "pixels": pixels}
 
     def columns(self, outputs: Mapping[str, np.ndarray]) -> dict[str, pa.DataType]:
         return {"pixels": pa.list_(pa.int64())}

@@ -1,11 +1,12 @@
-from typing import Annotated, Literal, Self
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from raytrain.inputs.clips.spec import ClipSpec
 from raytrain.recipe.fields import BelowOne, Count, Fraction, Section, Size
 from raytrain.recipe.input_spec import AUTO_FLIP, Augment
-from raytrain.recipe.task_spec import Data, Starter
+from raytrain.recipe.task_spec import Data, Defaults
 
 Fusion = Literal["avg", "last"]
 
@@ -31,11 +32,13 @@ class LstmSpec(Section):
 
 
 class VideoSpec(ClipSpec):
-    starter = Starter(120 * 160, batch=12, epochs=4, lr=1e-3, keys={"clip": 4, "stride": 8})
+    defaults = Defaults(120 * 160, batch=16, epochs=4, lr=1e-3, frozen_below=2000)
     default_augment = Augment(flip=AUTO_FLIP, scale=(1.0, 1.4), shift=0.08, brightness=0.1, contrast=0.2)
 
     size: Size = (120, 160)
     batch: Count = 8
+    clip: Annotated[Count, Field(le=4096)] = 4
+    stride: Count = 8
     streams: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]+$")], Stream] = Field(default_factory=dict)
     """Further streams by name, each with `data`, `kind`, `project` and `early_fusion`."""
     normalize: bool = True
@@ -61,6 +64,9 @@ class VideoSpec(ClipSpec):
     """Test-time crops: the centre; plus its flip; plus the four corners of `crop`; or those five and their flips."""
     clip_fusion: Literal["avg", "last", "probabilities"] = "avg"
     """How the clips' logits become the video's."""
+
+    def defaults_for(self, dataset: Any, is_frozen: bool) -> Defaults:
+        return replace(self.defaults, epochs=20) if is_frozen else self.defaults
 
     @property
     def other_streams(self) -> dict[str, Stream]:
