@@ -161,6 +161,9 @@ class FolderFormat(Format):
                 f"or images: {some([root.relative(path) for path in unused], 3)}. Add those, or set val: none under "
                 "data to hold out some training samples instead"
             )
+        for parent in filter(None, (root, child(root, "images"))) if self.val is None else ():
+            if parent.is_folder() and (folder := split_entry(parent, "val")) and not files_in(folder, ("",)):
+                raise InputError(f"{folder} is empty. Fill it, or set val: none under data")
 
     def wrong_layout(self, expected: str) -> InputError:
         root = StoragePath.parse(self.root)

@@ -89,8 +89,10 @@ class Yolo(LabelFiles):
             val = val or named_val
         elif not val:
             val = split_images(self.model_copy(update={"train": "."}), finder, label_files, lists)[1]
-        if not (self.train or self.val) and set(val) < set(train):  # `train: images` above `val: images/val`
-            train = sorted(set(train) - set(val))
+        validated = set(val)
+        if val and not (self.train or self.val) and validated < set(train):  # as `images/val` lies in `images`
+            remarks.add("Training images that are validation images too, and so only validate", val[0], len(val))
+            train = [image for image in train if image not in validated]
         return [train, val]
 
 

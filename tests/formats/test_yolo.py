@@ -35,6 +35,14 @@ def test_data_yaml_may_lie_apart_from_the_images(tmp_path):
     )
 
 
+def test_a_list_keeps_its_order_and_an_empty_validation_folder_is_refused(tmp_path):
+    write(tmp_path, labelled("images/a", "images/b") | {"train.txt": "images/b.jpg\nimages/a.jpg"})
+    assert images(read("yolo", tmp_path)) == [["images/b.jpg", "images/a.jpg"], []]
+    (tmp_path / "valid/images").mkdir(parents=True)
+    with pytest.raises(InputError, match="valid is empty"):
+        read("yolo", tmp_path)
+
+
 def test_darknets_lists_and_names(tmp_path):
     files = {"obj.data": "train = data/train.txt\nvalid = data/test.txt\nnames = data/obj.names", "obj.names": "car"}
     write(tmp_path, files | labelled("obj/a", "obj/b") | {"train.txt": "data/obj/a.jpg", "test.txt": "data/obj/b.jpg"})
