@@ -15,6 +15,7 @@ import numpy as np
 
 from benchmarks.harness import compare, verdict
 from benchmarks.multinet import median_ms
+from benchmarks.workloads import FIXED
 
 BATCH = 128
 SEQUENCES = ("oxford_affine/*/H1to6p", "hpatches/hpatches-sequences-release/*/H_1_6")
@@ -81,7 +82,8 @@ def plain_step(tuned: bool) -> float:
 
 
 def joint_keys(photos: Path, run: Path, precision: str) -> dict:
-    task = {"type": "local_features", "data": {"format": "photos", "root": str(photos), "points": 40}, "batch": BATCH}
+    task = {"type": "local_features", "data": {"format": "photos", "root": str(photos), "points": 40}}
+    task |= FIXED["local_features"] | {"batch": BATCH}
     keys = {"steps": 20, "tasks": {"a": task | {"subtask": "joint"}}, "precision": precision, "warm_start": str(run)}
     return keys | {"optimizer": "adam", "tracking": {"mlflow": False}}
 

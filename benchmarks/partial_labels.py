@@ -72,7 +72,16 @@ def recipe_of(data: Any) -> dict[str, Any]:
         "encoder": "resnet18.a1_in1k",
         "every": {"validate": "1000 epochs"},  # only the last weights are scored, so the scored images choose nothing
         "tracking": {"mlflow": False},
-        "tasks": {"cells": {"type": "detection", "data": data, "size": [144, 192], "batch": 8, "finest_stride": 4}},
+        "tasks": {
+            "cells": {
+                "type": "detection",
+                "data": data,
+                "size": [144, 192],
+                "batch": 8,
+                "head": "pyramid",
+                "finest_stride": 4,
+            }
+        },
     }
 
 

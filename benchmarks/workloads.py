@@ -5,11 +5,21 @@ from pathlib import Path
 from benchmarks import generated
 
 WARM_UP = 2
+# Speed is compared on fixed work, which the peers can follow and which does not move with the data or the defaults.
+FIXED = {
+    "classification": {"size": 224, "batch": 32},
+    "segmentation": {"finest_stride": 8, "loss_stride": 1, "class_weights": None, "dice": 0, "fit": "stretch"},
+    "detection": {"head": "pyramid", "fit": "stretch"},
+    "embedding": {"size": [128, 64], "batch": 64},
+    "lanes": {"width": 128},
+    "local_features": {"size": 128, "batch": 128, "descriptor": "lift", "loss": "triplet"},
+    "video": {"clip": 8, "stride": 4},
+}
 
 
 def recipe(task: dict, steps: int, encoder: object = "resnet18", **keys) -> dict:
-    common = {"precision": "float32", "every": {"log": 1, "validate": 10**6}}
-    return common | {"steps": steps, "encoder": encoder, "tasks": {"a": task}} | keys
+    common = {"precision": "float32", "every": {"log": 1, "validate": 10**6}, "optimizer": {"lr": 3e-3}}
+    return common | {"steps": steps, "encoder": encoder, "tasks": {"a": FIXED.get(task["type"], {}) | task}} | keys
 
 
 def bound_by_compute() -> dict[str, dict]:
@@ -57,5 +67,9 @@ def bound_by_input(data: Path, folder: Path) -> dict[str, dict]:
 def for_two_workers(data: Path) -> dict[str, dict]:
     people = {"format": "market1501", "root": f"{data}/market1501", "val_fraction": 0.01, "val": "none"}
     task = {"type": "embedding", "data": people, "batch": 128}
-    several = {"tasks": {name: task | {"dim": 2048} for name in "abcdef"}, "selection": "round_robin"}
+    several = {
+        "tasks": {name: task | {"dim": 2048} for name in "abcdef"},
+        "selection": "round_robin",
+        "balance": "equal",
+    }
     return {"one task": recipe(task, 15), "six tasks, of which five are idle": recipe(task, 15) | several}

@@ -1,12 +1,10 @@
 """raytrain with a bare recipe: only the length is given."""
 
-import itertools
-import json
-import statistics
 import tempfile
 from pathlib import Path
 
 import raytrain
+from benchmarks.defaults import seconds_per_step
 
 
 def train(folder: Path, steps: int) -> tuple[list, float]:
@@ -25,6 +23,4 @@ def train(folder: Path, steps: int) -> tuple[list, float]:
             objects["labels"], objects["boxes"].tolist(), objects["scores"].tolist(), strict=True
         )
     ]
-    rows = [row for row in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "train/lr" in row]
-    paces = [(b["seconds"] - a["seconds"]) / (b["step"] - a["step"]) for a, b in itertools.pairwise(rows)]
-    return found, statistics.median(paces)
+    return found, seconds_per_step(run)

@@ -88,7 +88,7 @@ def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_lat
     from raytrain.splits import datasets
     from raytrain.tasks.sketching import sketch
 
-    recipe = with_defaults(recipe, datasets.read_all(recipe, known))
+    recipe = with_defaults(recipe, datasets.read_all(recipe, known), display.say)
     data = datasets.prepare_data(recipe, display.say, known)
     job, model = preflight.prepare_job(recipe, data, display.say, resuming=is_later_stage)
     workers = usable_counts(recipe, *recipe.cluster.worker_range())[-1]

@@ -5,7 +5,7 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from raytrain import registry
 from raytrain.data.copies import content_ids
 from raytrain.data.samples import Dataset
 from raytrain.formats.frames import sample_frames
+from raytrain.recipe import yaml_text
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.schema import Recipe
 from raytrain.recipe.task_spec import Defaults, TaskSpec
@@ -40,9 +41,17 @@ class _Member:
         return self.defaults.epochs * len(self.dataset.train)
 
 
-def with_defaults(recipe: Recipe, datasets: Mapping[str, Dataset]) -> Recipe:
+def with_defaults(recipe: Recipe, datasets: Mapping[str, Dataset], say: Callable[[str], None] | None = None) -> Recipe:
     """With no key left open."""
-    return load_recipe(recipe.provisional_keys(), chosen_keys(recipe, datasets)) if recipe.open_keys else recipe
+    if not recipe.open_keys:
+        return recipe
+    chosen = chosen_keys(recipe, datasets)
+    # What only leaves a feature off is no news.
+    if say and (
+        told := {key: value for key, value in chosen.items() if value is False or value not in (0, 1, {}, "stretch")}
+    ):
+        say(f"Chosen from the data: {yaml_text.dump(told, on_one_line=True).strip()[1:-1]}")
+    return load_recipe(recipe.provisional_keys(), chosen)
 
 
 def chosen_keys(recipe: Recipe, datasets: Mapping[str, Dataset]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Driver:
             checkpoint = run.to_resume(say) if claimed else None
             if run.has_progress():
                 self.recipe = continuing(self.recipe, flatten(run.recipe_keys()))
-            self.recipe = with_defaults(self.recipe, datasets.read_all(self.recipe, self.known))
+            self.recipe = with_defaults(self.recipe, datasets.read_all(self.recipe, self.known), say)
             data = datasets.prepare_data(self.recipe, say, self.known, checkpoint)
             job, model = preflight.prepare_job(self.recipe, data, say, resuming=checkpoint is not None)
             defaults = preflight.harmless_counts(job, model)
