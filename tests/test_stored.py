@@ -62,6 +62,12 @@ def test_a_run_that_was_stopped_half_way_ends_as_it_would_have(stored, name, com
     assert raytrain.evaluate(f"runs/{name}", quiet=True)["val/score"] == alike(last["val/score"])
 
 
+def test_a_run_keeps_its_split_beside_a_list_that_its_release_passed_over(stored):
+    Path("outlines/val.txt").write_text("0\n1\n")
+    result = raytrain.resume("runs/held_out", workers=0, quiet=True)
+    assert result.metrics["val/outlines/loss"] == alike(stored["ends"]["held_out"]["val/outlines/loss"])
+
+
 def test_a_run_knows_its_held_out_samples_after_others_were_added(stored):
     for number in range(20):
         save_image(Path(f"pets/{number % 5}/new-{number}.png"), number)

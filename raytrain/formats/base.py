@@ -37,6 +37,7 @@ UNOPENED_SUFFIXES = (
 """Pictures and videos that are not read, and so must be reported."""
 ANY_IMAGE_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 HELD_OUT = "none"
+_LEGACY_SPLITS = (("train", "training"), ("val", "valid", "validation"))
 _EMPTY_FIELD = re.compile(r"(?:^|[,;]\s*)[,;]\s*[^\s,;]")
 T = TypeVar("T")
 
@@ -109,6 +110,7 @@ class FolderFormat(Format):
 
         `usual` is for a layout with names of its own: those of each split, the preferred one first.
         """
+        usual = usual or (_LEGACY_SPLITS if self.legacy_layout else None)
 
         def find(given: str | None, split: SplitName, names: Sequence[str]) -> StoragePath | None:
             if given == HELD_OUT:
@@ -128,7 +130,7 @@ class FolderFormat(Format):
 
     def splits_by_word(self, root: StoragePath, files: Sequence[str]) -> tuple[list[str], list[str]]:
         """Of files that each hold many samples, by a word in their paths. A file without any such word trains."""
-        groups = by_split(root, files, by_file_name=True)
+        groups = _by_legacy_word(root, files) if self.legacy_layout else by_split(root, files, by_file_name=True)
 
         def named(given: str) -> list[str]:
             return [(root / given).path] if (root / given).is_file() else self.named_files(root, files, given, True)
@@ -155,19 +157,30 @@ class FolderFormat(Format):
 
     def refuse_unused_validation(self, root: StoragePath, files: Sequence[str], trained: Collection[str]) -> None:
         """For a dataset in which no validation split was found. `files` are all its images and labels."""
-        if self.val is None and (unused := sorted(set(by_split(root, files).get("val", ())) - set(trained))):
+        if self.val is not None or self.legacy_layout:
+            return
+        if unused := sorted(set(by_split(root, files).get("val", ())) - set(trained)):
             raise InputError(
                 f"{root} has validation files that the format {self.format} cannot use, since they lack their labels "
                 f"or images: {some([root.relative(path) for path in unused], 3)}. Add those, or set val: none under "
                 "data to hold out some training samples instead"
             )
-        for parent in filter(None, (root, child(root, "images"))) if self.val is None else ():
+        for parent in filter(None, (root, child(root, "images"))):
             if parent.is_folder() and (folder := split_entry(parent, "val")) and not files_in(folder, ("",)):
                 raise InputError(f"{folder} is empty. Fill it, or set val: none under data")
 
     def wrong_layout(self, expected: str) -> InputError:
         root = StoragePath.parse(self.root)
         return InputError(f"{root} is not in the {self.format} layout: expected {expected}, found {_listing(root)}")
+
+
+def _by_legacy_word(root: StoragePath, files: Sequence[str]) -> dict[SplitName | None, list[str]]:
+    groups: dict[SplitName | None, list[str]] = {}
+    for path in files:
+        words = set(re.split(r"[^a-z]+", root.relative(path).lower()))
+        split: SplitName = "val" if words & set(_LEGACY_SPLITS[1]) else "test" if "test" in words else "train"
+        groups.setdefault(split, []).append(path)
+    return groups
 
 
 def _listing(folder: StoragePath) -> str:

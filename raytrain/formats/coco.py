@@ -13,13 +13,13 @@ from raytrain.data.labels.objects import Role
 from raytrain.data.labels.outlines import Outline
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
-from raytrain.formats.base import IMAGE_SUFFIXES, FolderFormat, files_in, having, in_folder, path_column
+from raytrain.formats.base import IMAGE_SUFFIXES, FolderFormat, child, files_in, having, in_folder, path_column
 from raytrain.formats.coco_file import Annotation, BoxAnnotation, CocoFile, MaskAnnotation
 from raytrain.formats.finding.images import ImageFinder
 from raytrain.formats.inventory import head_of
 from raytrain.formats.labels.boxes import Boxes, BoxFormat, frames_of, scales_to, turned_corners
 from raytrain.formats.labels.drawn import drawn_coding, drawn_mask
-from raytrain.formats.labels.remarks import Remarks
+from raytrain.formats.labels.remarks import TURNED_BOXES, Remarks
 from raytrain.storage import StoragePath
 
 SIGNATURE = re.compile(r'(?s)\A\s*\{.*?"(?:images|annotations|categories)"\s*:\s*\[')
@@ -68,6 +68,8 @@ class Coco(CocoLayout, BoxFormat):
         return Dataset(root, train_table, val_table, masks, {} if masks else classes, **remarks.fields())
 
     def _files(self, root: StoragePath, files: Sequence[str]) -> tuple[StoragePath, StoragePath | None]:
+        if self.legacy_layout and (folder := child(root, "annotations")):
+            files = files_in(folder, (".json",))
         of_instances = [path for path in files if not _OTHER_KINDS.search(posixpath.basename(path))]
         files = of_instances or [path for path in files if "keypoints" in posixpath.basename(path)]
         if not (files or self.train):
@@ -113,7 +115,12 @@ class Coco(CocoLayout, BoxFormat):
             is_crowd[rows] = [bool(annotation.iscrowd) for annotation in chunk]
             areas[rows] = [area if isinstance(area := annotation.area, float) else 0 for annotation in chunk]
             areas[rows] *= scales[image_indices].prod(1)
-            corners[rows] = _corners(chunk) * np.tile(scales[image_indices], 2)
+            degrees = np.array(
+                [annotation.attributes is not None and annotation.degrees() for annotation in chunk], float
+            )
+            if len(turned := np.flatnonzero(degrees)):
+                remarks.add(TURNED_BOXES, coco.where(rows.start + turned[0]), len(turned))
+            corners[rows] = _corners(chunk, degrees) * np.tile(scales[image_indices], 2)
         order = np.argsort(owners, kind="stable")
         order = order[scales[owners[order], 0] > 0]
         corners, areas, owners = corners[order], areas[order], owners[order]
@@ -126,12 +133,9 @@ class Coco(CocoLayout, BoxFormat):
         return self.table_of(root, images, frames, boxes, remarks)
 
 
-def _corners(annotations: Sequence[BoxAnnotation]) -> np.ndarray:
+def _corners(annotations: Sequence[BoxAnnotation], degrees: np.ndarray) -> np.ndarray:
     corners = np.array([annotation.bbox for annotation in annotations], np.float64)
     corners[:, 2:] += corners[:, :2]
-    degrees = np.array(
-        [annotation.attributes is not None and annotation.degrees() for annotation in annotations], float
-    )
     corners[degrees != 0] = turned_corners(corners[degrees != 0], degrees[degrees != 0])
     return corners
 

@@ -52,7 +52,7 @@ class LabelTables(FolderFormat):
         if val is None and len(train_files) == 1:
             train, val = self._split_rows(root, train_files[0], train)
         train, val = (table and self._without_passing_columns(table) for table in (train, val))
-        unfit = [] if val else self._unlisted_validation(root, train)
+        unfit = [] if val or self.legacy_layout else self._unlisted_validation(root, train)
         return Dataset(root, train, val, unlabelled=unlabelled, unfit_keys=unfit)
 
     def files(self) -> tuple[StoragePath, list[StoragePath], list[StoragePath]]:
@@ -60,7 +60,7 @@ class LabelTables(FolderFormat):
         if (file := StoragePath.parse(self.root)).is_file():
             return file.parent, [file], []
         root = self.folder()
-        if self.train or split_entry(root, "train", self.suffixes):
+        if self.train or self.legacy_layout or split_entry(root, "train", self.suffixes):
             train, val = (self._tables_at(root, split) if split else [] for split in self.splits(root, self.suffixes))
         elif len(tables := self._tables_in(root, root)) == 1 and by_split(root, tables, by_file_name=True).get(None):
             train, val = tables, []

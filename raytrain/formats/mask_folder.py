@@ -1,6 +1,7 @@
 """Images with a mask each: in another folder, or beside them with a mark such as `_mask`."""
 
 from raytrain.data.samples import Dataset
+from raytrain.formats import legacy
 from raytrain.formats.base import IMAGE_SUFFIXES, having
 from raytrain.formats.finding.images import ImageFinder
 from raytrain.formats.finding.pairs import sort_pictures
@@ -16,6 +17,12 @@ class MaskFolder(MaskFormat):
     def read(self) -> Dataset:
         root = self.folder()
         files = self.all_files(root)
+        if self.legacy_layout:
+            sides, masks = legacy.images_and_masks(self, root)
+            if not sides[0]:
+                raise self.wrong_layout("images/ and masks/, or the same under train/ and val/")
+            class_list = [path for path in files if root.relative(path).lower() == "classes.txt"]
+            return self.masked(ImageFinder(root, sorted({*sides[0], *sides[1]})), masks, class_list, sides=sides)
         pictures = having(files, IMAGE_SUFFIXES)
         images, masks = sort_pictures(root, pictures)
         if self.masks:

@@ -9,13 +9,14 @@ import pyarrow as pa
 
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
+from raytrain.formats import legacy
 from raytrain.formats.base import IMAGE_SUFFIXES, fields_of, files_in, having, numbers_of
 from raytrain.formats.finding.folder_names import split_of
 from raytrain.formats.finding.images import ImageFinder
 from raytrain.formats.finding.pairs import listed_images, photos_among, split_images
 from raytrain.formats.labels.boxes import Box, Frame, box_labels
 from raytrain.formats.labels.label_files import LabelFiles
-from raytrain.formats.labels.remarks import Remarks
+from raytrain.formats.labels.remarks import KEYPOINT_LINES, Remarks
 from raytrain.formats.yolo_settings import MAX_CLASSES, NAME_LISTS, Settings, listed_names, settings_of
 from raytrain.recipe.fields import Fraction
 from raytrain.storage import StoragePath
@@ -36,8 +37,9 @@ class Yolo(LabelFiles):
     def read(self) -> Dataset:
         root, remarks = self.folder(), Remarks()
         files = self.all_files(root)
-        settings = settings_of(root, files)
-        names = self.classes or settings.names() or listed_names(root, files)
+        class_files = legacy.yolo_class_files(root, files) if self.legacy_layout else files
+        settings = settings_of(root, class_files)
+        names = self.classes or settings.names() or listed_names(root, class_files)
         finder = ImageFinder(root, photos_among(root, having(files, IMAGE_SUFFIXES)))
         if not (finder.images or settings.entries("train")):
             raise self.wrong_layout("images with a text file each, in labels/ or beside them")
@@ -78,6 +80,8 @@ class Yolo(LabelFiles):
         remarks: Remarks,
     ) -> list[list[str]]:
         """The keys `train` and `val` come first, then the dataset's settings, then the names of folders and lists."""
+        if self.legacy_layout:
+            return legacy.yolo_splits(self, finder.root, settings)
         lists = sorted(set(having(files, (".txt",))) - set(label_files.values()))
         train = [] if self.train else _stated_split(settings, ("train",), finder, lists, remarks)
         val = [] if self.val else _stated_split(settings, ("val", "valid", "validation"), finder, lists, remarks)
@@ -162,7 +166,7 @@ class _Lines:
                 self.polygons.append((where, numbers[:length]))
             return numbers[:length], numbers[-1] if len(numbers) % 2 else None
         if length > 4:
-            self.remarks.add("Lines with keypoints, of which the box is read", where)
+            self.remarks.add(KEYPOINT_LINES, where)
         return numbers[:4], numbers[length] if len(numbers) > length else None
 
 

@@ -15,6 +15,7 @@ _PHOTOS_NOT_READ = ["*.heic", "*.heif", "*.hif", "*.mpo"]
 # A key's suffix, its current default, and that of format 1.
 _CHANGED_DEFAULTS: tuple[tuple[str, Any, Any], ...] = (
     (".data.hold_out", "by_name", "shuffled"),
+    (".data.legacy_layout", None, True),
     (".data.stretch_masks", None, True),
     (".data.keep_group_category", None, True),
     (".data.class_names", True, False),
@@ -65,10 +66,10 @@ def added_since_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
     """The dotted keys that a stored recipe lacks, with values that keep its behaviour."""
     added: dict[str, Any] = {}
     for key, value in stored.items():
-        if key.endswith(".data.format"):
-            added[key.replace(".data.format", ".data.hold_out")] = "shuffled"
-            prefix = key.removesuffix("format")
-            added |= {prefix + name: kept for name, kept in _OF_FORMAT_1.get(value, {}).items()}
+        prefix = key.removesuffix("format")
+        if key.endswith(".data.format") and f"{prefix}hold_out" not in stored:
+            of_data = {"hold_out": "shuffled", "legacy_layout": True} | _OF_FORMAT_1.get(value, {})
+            added |= {prefix + name: kept for name, kept in of_data.items()}
         for marker, kept in _BESIDE.items():
             if key.endswith(f".{marker}"):
                 added |= {key.removesuffix(marker) + name: old for name, old in kept.items()}

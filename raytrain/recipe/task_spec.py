@@ -36,6 +36,8 @@ class DataSpec(Section):
     hold_out: Literal["by_name", "shuffled"] = "by_name"
     """`by_name` draws the split of each file, identity or recording from its name, so adding data moves no sample.
     `shuffled` takes an exact, stratified fraction, but one new sample moves many."""
+    legacy_layout: bool | None = None
+    """Look for splits, masks and class names only where 0.1.0 did. Its runs have this, and so keep their samples."""
     exact_labels: bool = False
     """Take labels as they are written, even `cat` beside `Cat`, or `#N/A`."""
     skip_unlabelled: bool | None = None

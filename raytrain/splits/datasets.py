@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 import pyarrow as pa
 
-from raytrain.checkpoint.store import Checkpoint
+from raytrain.checkpoint.store import WEIGHTS, Checkpoint
 from raytrain.data.media.bit_depth import rendering_of
 from raytrain.data.media.rendering import Rendering
 from raytrain.data.parts import MergedDataset
@@ -17,11 +17,11 @@ from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset, sample_count, stamps_of
 from raytrain.data.split import Split, cache_bytes
 from raytrain.errors import InputError, some
-from raytrain.formats import accounting
+from raytrain.formats import accounting, legacy
 from raytrain.formats.names import refusing_undecodable_names
 from raytrain.inputs.shared import refuse_unshareable
 from raytrain.recipe.schema import Recipe
-from raytrain.splits.changes import label_digests
+from raytrain.splits.changes import change_since, label_digests
 from raytrain.splits.holdout import split_alone, split_together
 from raytrain.splits.joining import join
 from raytrain.splits.labels import with_tidy_labels
@@ -107,7 +107,17 @@ def prepare_data(
             counts = sample_count(sides[name].train), sample_count(sides[name].val)
             train_eval = part[0] if part else None
             prepared[name] = TaskData(task, train, val, train_eval, record, leaks, counts, shared.get(name))
+            if checkpoint and is_apart and (why := legacy.misreading(datasets[name])):
+                _refuse_misread(why, checkpoint, name, prepared[name])
     return prepared
+
+
+def _refuse_misread(why: str, checkpoint: Checkpoint, name: str, data: TaskData) -> None:
+    if name in checkpoint.about["tasks"] and change_since(checkpoint.about["tasks"][name], data.stored()):
+        raise InputError(
+            f"{why}. They are read rightly now, so the run cannot resume. Start a new one, from its weights if you "
+            f"like, with warm_start={checkpoint.folder / WEIGHTS}"
+        )
 
 
 def read_all(recipe: Recipe, known: dict[str, Dataset]) -> dict[str, Dataset]:

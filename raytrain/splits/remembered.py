@@ -12,6 +12,7 @@ from raytrain.data import samples
 from raytrain.data.parts import MergedDataset
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError
+from raytrain.formats import legacy
 from raytrain.plan.seeds import mix
 from raytrain.splits.holdout import Sides, split_alone
 from raytrain.splits.parts import by_part, parts_of
@@ -69,6 +70,8 @@ def recalled_sides(
             return Sides(dataset.train.filter(~is_held), dataset.train.filter(is_held))
     elif not memory and "fingerprint" in stored and (sides := _format_1_sides(task, dataset, stored["fingerprint"])):
         return sides
+    if is_training_data and not memory and (why := legacy.misreading(dataset)):
+        raise InputError(f"{why}, so the samples that it held out cannot be found. Name others with --split")
     if is_training_data:
         raise InputError(f"the data has changed, and the samples that training held out cannot be found. {_REMEDY}")
     say("the data has no validation split, so its seeded share is scored; --split all takes everything.")

@@ -24,7 +24,7 @@ from raytrain.formats.labels.mask_values import (
     refuse_ambiguous,
     totals,
 )
-from raytrain.formats.labels.remarks import Remarks
+from raytrain.formats.labels.remarks import SOFT_MASKS, Remarks
 from raytrain.formats.labels.soft_edges import THRESHOLD, are_two_soft_classes
 from raytrain.storage import StoragePath
 
@@ -65,11 +65,17 @@ class MaskFormat(FolderFormat):
         files: Sequence[str],
         lists: Sequence[str] = (),
         standard: MaskCoding | None = None,
+        sides: Sequence[Sequence[str]] = (),
     ) -> Dataset:
-        """`files` may hold a list of classes, and `lists` those of the splits. `standard` is a benchmark's coding."""
+        """`files` may hold a list of classes, and `lists` those of the splits. `standard` is a benchmark's coding.
+
+        `sides` are the images to train and to validate on, where those are not to be looked for.
+        """
         root, remarks = finder.root, Remarks()
         mask_of, orphans = finder.paired(masks)
-        splits = [self._labelled(side, mask_of, remarks) for side in split_images(self, finder, mask_of, lists)]
+        splits = [
+            self._labelled(side, mask_of, remarks) for side in sides or split_images(self, finder, mask_of, lists)
+        ]
         used = [mask_of[image] for side in splits for image in side]
         refuse_left_over(self, finder, splits, mask_of, orphans)
         tables = [
@@ -87,7 +93,7 @@ class MaskFormat(FolderFormat):
             except InputError as error:
                 raise (_Doubt if step > 1 else InputError)(str(error)) from None
         if len(coding.classes) == 2 and len(coding.meanings) > IGNORE:
-            remarks.add(f"Masks with soft edges, read as two classes that part at {THRESHOLD}", used[0], len(used))
+            remarks.add(f"{SOFT_MASKS} that part at {THRESHOLD}", used[0], len(used))
         coding = MaskCoding(coding.classes, coding.meanings, stretches=bool(self.stretch_masks))
         for table in () if self.stretch_masks else tables:
             _refuse_stretched(root, table[::step] if table else table)

@@ -3,6 +3,10 @@
 import threading
 from typing import Any
 
+KEYPOINT_LINES = "Lines with keypoints, of which the box is read"
+TURNED_BOXES = "Turned boxes, read as the upright box around each"
+SOFT_MASKS = "Masks with soft edges, read as two classes"
+
 
 class Remarks:
     def __init__(self) -> None:
