@@ -1,84 +1,93 @@
-"""A step that mines 8 candidates per sample, on the DeepSORT network and Market-1501, against plain PyTorch.
+"""The time to a score with and without mining, on the tiles that `benchmarks.tiles` wrote into the given folder.
 
-Both score 64 identities x 4 images without gradients in evaluation mode, and train on the hardest 8 identities.
+Each run gets the same process CPU time on one thread, which includes loading, scoring and skipping but not validation.
+The runs of a seed take turns in short slices, so that a noisy spell hits them all.
 """
 
 import contextlib
+import math
+import statistics
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks.harness import compare, verdict
+from benchmarks.harness import processor, verdict
+from raytrain.data.prefetcher import read_here
+from raytrain.devices import CPU, tuned
+from raytrain.distributed.context import DistributedContext
+from raytrain.engine import preflight
+from raytrain.engine.trainer import Trainer
+from raytrain.recipe.loading import load_recipe
+from raytrain.splits import datasets
 
-BATCH, RATIO, WARM_UP, STEPS = 32, 8, 2, 6
-
-
-def steps_per_minute(step: Callable[[int], object]) -> float:
-    for index in range(WARM_UP + STEPS):
-        if index == WARM_UP:
-            started = time.perf_counter()
-        step(index)
-    return 60 * STEPS / (time.perf_counter() - started)
-
-
-def plain(root: Path) -> float:
-    import torch
-
-    from benchmarks import plain_reid
-    from raytrain.encoders.deepsort import DeepSort
-
-    class Backbone(DeepSort):
-        def forward(self, images):
-            return super().forward(images)[-1].flatten(1)
-
-    torch.multiprocessing.set_start_method("fork", force=True)
-    data = plain_reid.Market(root, plain_reid.AUGMENT)
-    network = plain_reid.Network(Backbone(plain_reid.SIZE), 128, max(data.labels) + 1)
-    optimizer, batches = torch.optim.AdamW(network.parameters(), 3e-3), plain_reid.loader(data, RATIO * BATCH)
-
-    def step(_: int) -> None:
-        images, labels = next(batches)
-        network.eval()
-        with torch.no_grad():
-            losses = network.losses(torch.cat([network(chunk) for chunk in images.split(BATCH)]), labels)
-        hardest = (4 * losses.view(-1, 4).mean(1).topk(BATCH // 4).indices[:, None] + torch.arange(4)).flatten()
-        network.train()
-        optimizer.zero_grad()
-        network.losses(network(images[hardest]), labels[hardest]).mean().backward()
-        optimizer.step()
-
-    return steps_per_minute(step)
+SEEDS = (1, 2, 3)
+SECONDS, VALIDATIONS, SLICES_PER_VALIDATION = 40, 12, 6
+BASELINE, MINING = "all tiles", "skip_easy 0.9"
+VARIANTS = {
+    BASELINE: {},
+    MINING: {"tasks.people.mining.skip_easy": 0.9},
+    "empty tiles pruned by hand": {"tasks.people.data.train": "pruned"},
+}
+SHARES_OF_THE_SCORE = (0.5, 0.75, 1)
 
 
-def ours(root: Path, precision: str) -> float:
-    from raytrain.data.prefetcher import read_here
-    from raytrain.devices import CPU, tuned
-    from raytrain.distributed.context import DistributedContext
-    from raytrain.engine import preflight
-    from raytrain.engine.trainer import Trainer
-    from raytrain.recipe.loading import load_recipe
-    from raytrain.splits import datasets
+class Contestant:
+    def __init__(self, overrides: Mapping[str, object]) -> None:
+        recipe = load_recipe("tiles_small", {"steps": 100_000, **overrides})
+        job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, lambda _: None), print)
+        self.trainer = Trainer(job, DistributedContext(CPU), read_here, None)
+        self.steps, self.seconds, self.scores = 0, 0.0, []
 
-    mining = {"schedule": "step", "base": RATIO, "step": 1, "ceil": RATIO}
-    task = {"type": "embedding", "data": {"format": "market1501", "root": root}, "batch": BATCH, "mining": mining}
-    task |= {"per_identity": 4, "pooling": "average"}
-    recipe = load_recipe({"steps": 600, "encoder": "deepsort", "precision": precision, "tasks": {"people": task}})
-    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
-    with tuned(CPU), contextlib.closing(Trainer(job, DistributedContext(CPU), read_here, None)) as trainer:
-        return steps_per_minute(trainer.step)
+    def train_until(self, seconds: float) -> None:
+        while self.seconds < seconds:
+            started = time.process_time()
+            self.trainer.step(self.steps)
+            self.steps, self.seconds = self.steps + 1, self.seconds + time.process_time() - started
+
+    def validate(self) -> None:
+        with self.trainer.step.ema.applied():
+            metrics = self.trainer.evaluator(self.trainer.dist, drawing=False).metrics
+        self.scores.append(metrics[self.trainer.job.recipe.validation.metric])
+
+    def close(self) -> None:
+        self.trainer.close()
 
 
-def main(root: Path) -> None:
-    contestants = {
-        "plain PyTorch, float32": partial(plain, root),
-        "raytrain, float32": partial(ours, root, "float32"),
-        "raytrain, defaults": partial(ours, root, "auto"),
-    }
-    baseline, float32, defaults = compare(contestants, "steps/minute").values()
-    verdict("Both in float32", float32 / baseline, 2)
-    verdict("With our defaults", defaults / baseline, 2)
+def curves(shared: dict) -> dict[str, list[float]]:
+    """Each variant's scores, at even intervals of its time."""
+    with tuned(CPU, threads=1), contextlib.ExitStack() as stack:
+        runs = {
+            name: stack.enter_context(contextlib.closing(Contestant(shared | keys))) for name, keys in VARIANTS.items()
+        }
+        slices = VALIDATIONS * SLICES_PER_VALIDATION
+        for number in range(1, slices + 1):
+            for run in runs.values():
+                run.train_until(SECONDS * number / slices)
+                if number % SLICES_PER_VALIDATION == 0:
+                    run.validate()
+    for name, run in runs.items():
+        print(f"  {name:28} {run.steps:5} steps:", *(f"{score:.3f}" for score in run.scores), flush=True)
+    return {name: run.scores for name, run in runs.items()}
+
+
+def seconds_to(target: float, scores: list[float]) -> float:
+    reached = (number for number, score in enumerate(scores, 1) if score >= target)
+    return next(reached, math.inf) * SECONDS / VALIDATIONS
+
+
+def main(tiles: Path) -> None:
+    print(f"{processor()}; average precision on the test tiles, every {SECONDS / VALIDATIONS:.1f} s")
+    data = {"tasks.people.data.root": tiles, "tasks.people.data.val": "test"}
+    by_seed = [curves(data | {"seed": seed}) for seed in SEEDS]
+    reached_by_all = min(max(runs[name]) for runs in by_seed for name in (BASELINE, MINING))
+    for share in SHARES_OF_THE_SCORE:
+        target, means = share * reached_by_all, {}
+        for name in VARIANTS:
+            seconds = [seconds_to(target, runs[name]) for runs in by_seed]
+            means[name] = statistics.mean(seconds)
+            print(f"  {name:28} reaches {target:.3f} in {means[name]:.1f} s ({min(seconds):.1f} to {max(seconds):.1f})")
+        verdict(f"Mining, to {target:.3f}", means[BASELINE] / means[MINING], 1.5 if share == 1 else None)
 
 
 if __name__ == "__main__":

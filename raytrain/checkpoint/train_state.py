@@ -57,4 +57,5 @@ class TrainState:
         return {f"smoothed/{name}": self.losses[name] for name in losses}
 
     def is_finished(self, steps: int, spec: Validation) -> bool:
-        return self.step >= steps or (spec.patience is not None and self.stale_validations >= spec.patience)
+        is_stale = spec.patience is not None and self.stale_validations >= spec.patience
+        return self.step >= steps or is_stale or spec.reaches_target(self.metrics)

@@ -26,6 +26,7 @@ from raytrain.evaluation.metrics import noise_of
 from raytrain.evaluation.previews import Preview
 from raytrain.models.multitask import MultiTaskModel
 from raytrain.plan.selection import Selection
+from raytrain.recipe.schema import TIME_TO_TARGET
 
 _STEPS_BETWEEN_DIVERGENCE_CHECKS = 10  # each is a host sync
 _STEPS_PLANNED_AHEAD = 100_000
@@ -101,6 +102,8 @@ class Trainer:
                 row = (
                     {"step": state.step, "seconds": round(time.monotonic() - started, 3)} | train_metrics | val_metrics
                 )
+                if self.job.recipe.validation.reaches_target(val_metrics):
+                    row[TIME_TO_TARGET] = row["seconds"]
                 if self.writer:
                     self.writer.log(row, previews, state.peak_step == state.step)
                 throughput.restart()

@@ -13,7 +13,7 @@ from raytrain.recipe.schema import Recipe
 # These do not affect the weights, except for the length, which `refuse_changes` lets only rise.
 _FREE = (
     *("name", "every", "keep_checkpoints", "cache_gb", "tracking", "cluster", "python_path", "warm_start"),
-    *("steps", "epochs", "validation.patience", "optimizer.max_skipped", "gpu", "profile"),
+    *("steps", "epochs", "validation.patience", "validation.target", "optimizer.max_skipped", "gpu", "profile"),
 )
 
 

@@ -1,6 +1,7 @@
 """The keys of a recipe, apart from those of its tasks."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ModelWrapValidatorHandler, SerializeAsAny, model_validator
@@ -88,6 +89,9 @@ class Every(Section):
     """Also save a checkpoint when the last one is this many seconds old."""
 
 
+TIME_TO_TARGET = "seconds_to_target"
+
+
 class Validation(Section):
     metric: str = "val/score"
     """The metric for early stopping and for the best checkpoint: the last, unless one beats it by more than noise.
@@ -100,14 +104,25 @@ class Validation(Section):
     """Early stopping: stop after this many validations without improvement."""
     min_delta: Amount = 0.0
     """The minimum improvement that resets the patience."""
+    target: float | None = None
+    """Stop at the first validation whose metric reaches this, and log `seconds_to_target`, which a sweep can lower."""
     watcher: bool = False
     """Validate only the last step, and keep each checkpoint until `raytrain eval --watch` has scored it."""
 
     @model_validator(mode="after")
-    def _patience_has_validations(self) -> Self:
-        if self.watcher and self.patience:
-            raise ValueError("patience needs training to validate, which watcher: true turns off")
+    def _stopping_has_validations(self) -> Self:
+        if self.watcher and self.stopping_key:
+            raise ValueError(f"{self.stopping_key} needs training to validate, which watcher: true turns off")
         return self
+
+    @property
+    def stopping_key(self) -> str | None:
+        """The key that may end a run early, if any."""
+        return "patience" if self.patience else None if self.target is None else "target"
+
+    def reaches_target(self, metrics: Mapping[str, float]) -> bool:
+        value = metrics.get(self.metric)
+        return self.target is not None and value is not None and not self.is_better(self.target, value)
 
     def is_better(self, value: float, than: float | None, by: float = 0.0) -> bool:
         sign = -1 if self.mode == "min" else 1

@@ -21,7 +21,7 @@ from raytrain.object_store import best_effort
 from raytrain.plan.sharding import usable_counts
 from raytrain.recipe.changes import continuing
 from raytrain.recipe.fields import flatten
-from raytrain.recipe.schema import Recipe
+from raytrain.recipe.schema import TIME_TO_TARGET, Recipe
 from raytrain.runs import records
 from raytrain.runs.defaults import with_defaults
 from raytrain.signals import Signals
@@ -165,10 +165,12 @@ class Driver:
 
     def _summarise(self, result: Result) -> None:
         ending = "Stopped early, without improvement," if result.stopped_early else "Finished"
+        rows = read_rows(self.run.metrics_file)
+        ending = "Reached the target" if rows and TIME_TO_TARGET in rows[-1] else ending
         skipped = f" {result.skipped_steps} non-finite steps were skipped." if result.skipped_steps else ""
         self.display.say(f"\n{ending} at step {result.step} after {duration(result.seconds)}.{skipped}\n")
         self.display.metrics(result.metrics, result.best_metrics, result.best_step)
-        profile = Profile.of(read_rows(self.run.metrics_file)) if self.recipe.profile else None
+        profile = Profile.of(rows) if self.recipe.profile else None
         if profile and profile.milliseconds:
             self.display.say("")
             self.display.table(*profile.table())

@@ -11,7 +11,7 @@ from raytrain.evaluation.metrics import directions, headlines
 from raytrain.plan import search
 from raytrain.plan.sharding import refuse_unshared
 from raytrain.recipe.loading import load_recipe
-from raytrain.recipe.schema import Recipe
+from raytrain.recipe.schema import TIME_TO_TARGET, Recipe
 from raytrain.recipe.sweep import Sweep
 from raytrain.runs.defaults import with_defaults
 from raytrain.splits import datasets
@@ -40,8 +40,10 @@ def refuse_bad_space(sweep: Sweep, recipe: Recipe) -> None:
         reasons = [_why_idle(loaded, key) for loaded in recipes]
         if all(reasons):
             raise InputError(f"space: {key} has no effect, because {reasons[0]}")
-    if sweep.scheduler == "pbt" and recipe.validation.patience:
-        raise InputError("validation.patience would end trials that pbt still needs; remove it")
+    if sweep.scheduler == "pbt" and (stopping_key := recipe.validation.stopping_key):
+        raise InputError(f"validation.{stopping_key} would end trials that pbt still needs; remove it")
+    if TIME_TO_TARGET in sweep.metric.mean and (recipe.validation.target is None or sweep.scheduler != "none"):
+        raise InputError(f"metric: {TIME_TO_TARGET} needs validation.target in the recipe, and no scheduler")
 
 
 def first_job(sweep: Sweep, recipe: Recipe, say: Callable[[str], None]) -> tuple[Job, Scorer]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from raytrain.errors import InputError, suggest
 from raytrain.folders.run import RunFolder
+from raytrain.recipe.schema import TIME_TO_TARGET
 from raytrain.recipe.sweep import Sweep
 from raytrain.storage import StoragePath
 
@@ -26,7 +27,7 @@ class Scorer:
 def scorer_of(sweep: Sweep, validated: Mapping[str, str | None], headlines: Mapping[str, str]) -> Scorer:
     """`validated` has the direction of each `val/` name that the recipe logs, and `headlines` each task's first."""
     known = {**validated, **{name.replace("val/", "smoothed/", 1): direction for name, direction in validated.items()}}
-    known |= {f"train/{task}/loss": "min" for task in headlines}
+    known |= {f"train/{task}/loss": "min" for task in headlines} | {TIME_TO_TARGET: "min"}
 
     def logged(name: str) -> str:
         if headlines.get(name, name) not in known:

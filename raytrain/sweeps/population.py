@@ -13,7 +13,7 @@ from raytrain.errors import InputError
 from raytrain.folders.sweep import ENDED, Status, SweepFolder, SweepState, Trial
 from raytrain.plan import search
 from raytrain.recipe.loading import load_recipe
-from raytrain.recipe.schema import Recipe
+from raytrain.recipe.schema import TIME_TO_TARGET, Recipe
 from raytrain.recipe.sweep import Sweep
 from raytrain.sweeps.objective import Scorer
 
@@ -68,6 +68,7 @@ class Population:
         trial = self.trials[number]
         if status == "finished" and not (trial.scores and trial.scores[-1][0] == trial.steps):
             status, error = "failed", f"{self.scorer.description} was not finite at the last validation"
+            error = "it did not reach validation.target" if TIME_TO_TARGET in self.scorer.factors else error
         trial.status, trial.error = status, error
         self.running.discard(number)
         self.folder.write_ledger(self.ledger)

@@ -289,6 +289,16 @@ def test_training_losses_are_smoothed_by_a_moving_average():
     assert smoothed == pytest.approx([1, 0.95, 0.9025, 0.957375])
 
 
+def test_a_run_ends_at_its_target_and_goes_on_to_a_harder_one(tmp_path):
+    keys = recipe(steps=200, every={"validate": 2}, validation={"metric": "val/shape/loss", "target": 1.1})
+    first = train(tmp_path, keys)
+    *earlier, last = rows(tmp_path)
+    assert last["val/shape/loss"] <= 1.1 < min(row["val/shape/loss"] for row in earlier)
+    assert [row.get("seconds_to_target") for row in (*earlier, last)] == [None] * len(earlier) + [last["seconds"]]
+    assert raytrain.resume(tmp_path, quiet=True) == first
+    assert first.step < train(tmp_path, keys, ["validation.target=1.05"]).step < 200
+
+
 def test_early_stopping_keeps_the_best_and_the_last_few(tmp_path, without_noise):
     validation = {"metric": "val/shape/loss", "patience": 4, "smoothing": 3}
     keys = recipe(steps=200, every={"validate": 1}, validation=validation, keep_checkpoints=2, optimizer={"lr": 0.3})

@@ -126,6 +126,8 @@ def test_a_sweep_lowers_what_is_better_low(metric):
         ({"metric": {"shape": 1, "val/shape/loss": 1}}, "cannot mix"),
         ({"workers": 1024, "overrides": {"tasks.shape.batch": 2048}}, "can never be scheduled"),
         ({"scheduler": "pbt", "search": "optuna"}, "use search: random"),
+        ({"metric": "seconds_to_target"}, "needs validation.target"),
+        ({"scheduler": "pbt", "overrides": {"validation.target": 0.9}}, "validation.target would end trials"),
         ({"trails": 3}, "did you mean 'trials'"),
     ],
 )

@@ -53,6 +53,15 @@ def test_asha_stops_the_worse_survives_failures_and_tells_mlflow_the_truth(clust
 
 
 @pytest.mark.slow
+def test_the_trial_that_reaches_a_target_soonest_is_the_best(cluster, tmp_path):
+    base = recipe({"a": task("segmentation")}, steps=40, every={"validate": 4})
+    base["validation"] = {"metric": "val/a/miou", "target": 0.25}
+    result = tune(tmp_path, recipe=base, space={"optimizer.lr": {"grid": [1e-9, 2e-2]}}, metric="seconds_to_target")
+    assert (result.trials[0].error, result.best.id) == ("it did not reach validation.target", 1)
+    assert result.best.score == rows(tmp_path / result.best.folder)[-1]["seconds"]
+
+
+@pytest.mark.slow
 def test_asha_leaves_no_worker_of_a_stopped_trial_behind(cluster, tmp_path):
     base = recipe({"a": task("probes:Probe", pause=0.02)}, steps=60, every={"validate": 20})
     space = {"optimizer.lr": {"grid": [1e-2, 1e-9]}}

@@ -141,3 +141,10 @@ def test_quick_elu_has_the_same_values_and_gradients(dtype):
     gradients = [torch.autograd.grad(each.sum(), values)[0] for each in (found, expected)]
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*gradients, atol=torch.finfo(dtype).eps, rtol=0)
+
+
+def test_two_classes_are_also_scored_without_a_threshold():
+    binary = job_of(recipe({"a": task("classification", positive="disc")})).tasks["a"]
+    logits = torch.tensor([[0.0, -1], [0, -2], [0, -3], [5, 1]])  # each is called negative
+    scores = binary.metrics(binary.tally({"logits": logits}, {"label": torch.tensor([1, 0, 1, 0])}))
+    assert (scores["recall"], scores["average_precision"]) == (0, pytest.approx((1 + 2 / 3) / 2))

@@ -1,3 +1,5 @@
+import math
+
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -14,6 +16,7 @@ from raytrain.errors import InputError, some, suggest
 from raytrain.inputs.base import Input
 from raytrain.plan.samplers import ClassBalancedSampler, Sampler
 from raytrain.tasks import drawing, tables
+from raytrain.tasks.attributes.scores import average_precision
 from raytrain.tasks.base import Diagnostics, Look, Outputs, Tally, Task, declared
 from raytrain.tasks.classification.heads import Flattened, Pooled
 from raytrain.tasks.classification.spec import ClassificationSpec
@@ -54,7 +57,7 @@ class Classification(Task):
     replayable = True
     columns = ("image", "label")
     readings = ("accuracy",)
-    metric_names = ("accuracy", "mean_class_accuracy", "precision", "recall", "loss")
+    metric_names = ("accuracy", "mean_class_accuracy", "precision", "recall", "average_precision", "loss")
     directions = declared(metric_names, falling=["loss"])
 
     def __init__(self, spec: ClassificationSpec) -> None:
@@ -95,7 +98,8 @@ class Classification(Task):
 
     def tally(self, outputs: Outputs, batch: Batch) -> Tally:
         loss = self.losses(outputs, batch)["cross_entropy"]
-        return Tally(rows={"label": batch["label"], "guess": outputs["logits"].argmax(1), "loss": loss})
+        rows = {"label": batch["label"], "guess": outputs["logits"].argmax(1), "loss": loss}
+        return Tally(rows=rows | ({"margin": outputs["logits"].float().diff()[:, 0]} if len(self.classes) == 2 else {}))
 
     def metrics(self, tally: Tally) -> dict[str, float]:
         labels, guesses, classes = tally.rows["label"], tally.rows["guess"], len(self.classes)
@@ -108,8 +112,15 @@ class Classification(Task):
             "mean_class_accuracy": recalls.nanmean().item(),
             "precision": precisions[scored].mean().item(),
             "recall": recalls[scored].nan_to_num().mean().item(),
+            "average_precision": self._average_precision(tally),
             "loss": tally.rows["loss"].double().mean().item(),
         }
+
+    def _average_precision(self, tally: Tally) -> float:
+        """Of the second of two classes. It needs no threshold, which a rare class seldom has at a half."""
+        if "margin" not in tally.rows:
+            return math.nan
+        return average_precision(tally.rows["margin"].double().sigmoid().numpy(), tally.rows["label"].numpy() == 1)
 
     def preview(self, tally: Tally, look: Look) -> Image.Image:
         batch, outputs = look(tally.shown(18))
