@@ -31,6 +31,7 @@ FORMATS = {
     "hpatches": "hpatches:Hpatches",
     "image_folder": "image_folder:ImageFolder",
     "image_list": "image_list:ImageList",
+    "image_names": "image_names:ImageNames",
     "kitti_object": "kitti_object:KittiObject",
     "kitti_road": "kitti_road:KittiRoad",
     "label_studio": "label_studio:LabelStudio",

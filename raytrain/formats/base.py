@@ -37,6 +37,7 @@ UNOPENED_SUFFIXES = (
 """Pictures and videos that are not read, and so must be reported."""
 ANY_IMAGE_SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 HELD_OUT = "none"
+IF_VALIDATION = "If it is for validation, set val: none under data to hold out some training samples instead"
 _LEGACY_SPLITS = (("train", "training"), ("val", "valid", "validation"))
 _EMPTY_FIELD = re.compile(r"(?:^|[,;]\s*)[,;]\s*[^\s,;]")
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from raytrain.data.decoders import UNREADABLE, open_rgb
 from raytrain.errors import some
 from raytrain.formats.base import IMAGE_SUFFIXES, having
 from raytrain.formats.finding.folder_names import IMAGE_WORDS, LABEL_WORDS, holds_labels, split_in, split_of, words_of
-from raytrain.formats.finding.images import ImageFinder, has_label_mark
+from raytrain.formats.finding.images import ImageFinder, has_label_mark, without_last_word
 from raytrain.formats.inventory import name_of
 from raytrain.storage import StoragePath
 
@@ -86,7 +86,8 @@ def _paired_folders(folder: StoragePath, by_class: dict[str, list[str]]) -> str 
     if len(by_class) > _MAX_FOLDERS_COMPARED:
         return None
     by_name = {
-        name: {name_of(path): path for path in having(paths, IMAGE_SUFFIXES)} for name, paths in by_class.items()
+        name: {without_last_word(name_of(path)): path for path in having(paths, IMAGE_SUFFIXES)}
+        for name, paths in by_class.items()
     }
     for one, other in itertools.combinations(by_name, 2):
         common = sorted(by_name[one].keys() & by_name[other].keys())
@@ -97,7 +98,10 @@ def _paired_folders(folder: StoragePath, by_class: dict[str, list[str]]) -> str 
             ]
             for masks, images, are_masks, are_not in ((one, other, *looks), (other, one, *looks[::-1])):
                 if all(are_masks) and not any(are_not):
-                    return f"{masks} would be a class, but looks like the masks of {images}, with the same file names"
+                    return (
+                        f"{masks} would be a class, but looks like the masks of {images}, with the same file names. If "
+                        f"so, set masks: {masks} under data, in the format mask_folder"
+                    )
     return None
 
 

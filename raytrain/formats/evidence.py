@@ -8,6 +8,7 @@ from raytrain.data.decoders import UNREADABLE, open_rgb
 from raytrain.formats import bdd100k, coco, labelme, voc
 from raytrain.formats.base import IMAGE_SUFFIXES, having, in_folder
 from raytrain.formats.finding.folder_names import IMAGE_WORDS
+from raytrain.formats.finding.images import has_label_mark
 from raytrain.formats.finding.pairs import sort_pictures
 from raytrain.formats.inventory import Inventory, head_of, name_of
 from raytrain.storage import MAX_TEXT_BYTES
@@ -89,6 +90,9 @@ def paired_masks(files: Inventory) -> bool:
     image_folder, mask_folder = (posixpath.dirname(files.root.relative(paths[0])) for paths in (images, masks))
     if image_folder != mask_folder and not IMAGE_WORDS.isdisjoint(image_folder.lower().split("/")):
         return True
+    is_unnamed = image_folder == mask_folder and not has_label_mark(masks[0])
+    if is_unnamed and any(_is_flat(files, path) for path in _spread(images, _MASKS_SEEN)):  # drawings and their copies
+        return False
     return all(_is_flat(files, path) for path in _spread(masks, _MASKS_SEEN))
 
 

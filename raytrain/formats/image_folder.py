@@ -7,8 +7,10 @@ import pyarrow as pa
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some
 from raytrain.formats.accounting import exclude_value
-from raytrain.formats.base import FolderFormat, files_in, path_column, text_column
+from raytrain.formats.base import FolderFormat, files_in, is_stray, path_column, text_column
 from raytrain.formats.class_folders import why_no_classes
+from raytrain.formats.finding.folder_names import role_of, split_in
+from raytrain.formats.finding.splits import split_entry
 from raytrain.storage import StoragePath
 
 
@@ -18,6 +20,8 @@ class ImageFolder(FolderFormat):
         return self._read(root, root)
 
     def _read(self, root: StoragePath, parent: StoragePath) -> Dataset:
+        if by_class := self._with_splits_in_classes(root, parent):
+            return by_class
         train, val = self.splits(parent)
         images = self._images(root, train) if train else []
         # A folder called `train` that holds only images is a class: pictures of trains.
@@ -33,6 +37,20 @@ class ImageFolder(FolderFormat):
         doubt = None if self.exact_labels else why_no_classes(train, images)
         val_table = val and self._val_table(root, val, table["label"].unique().to_pylist())
         return Dataset(root, table, val_table, unfit_keys=[doubt] if doubt else [])
+
+    def _with_splits_in_classes(self, root: StoragePath, parent: StoragePath) -> Dataset | None:
+        """For `cat/train` and `cat/val`."""
+        classes = [] if self.legacy_layout else [entry for entry in parent.folders() if not is_stray(entry.name)]
+        if len(classes) < 2 or any(split_in(entry.name) or role_of([entry.name]) for entry in classes):
+            return None
+        if not all(split_entry(entry, "train") for entry in classes):
+            return None
+        train, val = self.splits_by_folder(root, self._images(root, parent))
+        if any(parent.relative(path).count("/") != 2 for path in train):  # each is a dataset with classes of its own
+            return None
+        doubt = None if self.exact_labels else why_no_classes(parent, train)
+        val_table = self._table(root, parent, val) if val else None
+        return Dataset(root, self._table(root, parent, train), val_table, unfit_keys=[doubt] if doubt else [])
 
     def _val_table(self, root: StoragePath, folder: StoragePath, classes: Collection[str]) -> pa.Table:
         images = self._images(root, folder)

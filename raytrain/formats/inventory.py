@@ -31,13 +31,18 @@ _HEAD_BYTES, _LINES_SEEN, _MAX_TABLES_IN_A_FOLDER = 1 << 16, 40, 50
 def unopened_among(paths: Sequence[str]) -> list[str]:
     """Pictures of a kind that is not read. A RAW file beside its JPEG is the same picture, and so not among them."""
     unopened = [path for path in paths if path.lower().endswith(UNOPENED_SUFFIXES)]
-    readable = {stem(path) for path in paths if path.lower().endswith(_PICTURE_SUFFIXES)} if unopened else ()
+    readable = {stem(path) for path in paths if is_picture_name(path)} if unopened else ()
     return [path for path in unopened if stem(path) not in readable]
+
+
+def is_picture_name(path: str) -> bool:
+    """Of an image or a video."""
+    return path.lower().endswith(_PICTURE_SUFFIXES)
 
 
 def is_irrelevant(path: str) -> bool:
     """Documents, code, archives and the like."""
-    return not path.lower().endswith(_PICTURE_SUFFIXES) and bool(_IRRELEVANT.search(path))
+    return not is_picture_name(path) and bool(_IRRELEVANT.search(path))
 
 
 def name_of(path: str) -> str:
@@ -65,7 +70,7 @@ class Inventory:
     @functools.cached_property
     def pictures(self) -> list[str]:
         """Images and videos."""
-        return [path for path in self.paths if path.lower().endswith(_PICTURE_SUFFIXES)]
+        return list(filter(is_picture_name, self.paths))
 
     @functools.cached_property
     def names(self) -> set[str]:
@@ -113,7 +118,7 @@ class Inventory:
     def _are_bare(self, lines: Sequence[str]) -> bool:
         """A header may come first. A name may hold spaces."""
         entries = [line.strip(' \t,;"') for line in lines[1:] or lines]
-        return all(not re.search(r"[\s,;|]", entry) or self._is_name(entry) for entry in entries)
+        return all(not re.search(r"[\s,;|<]", entry) or self._is_name(entry) for entry in entries)
 
     def _is_name(self, entry: str) -> bool:
         name = entry.replace("\\", "/").rpartition("/")[2]

@@ -13,7 +13,10 @@ from raytrain.formats.base import IMAGE_SUFFIXES, text_column
 from raytrain.formats.table_file import Cells
 from raytrain.storage import StoragePath
 
-_LABEL_HEADINGS = ("label", "class", "category", "class_name", "label_name", "labels", "class_id", "category_id")
+_LABEL_HEADINGS = (
+    *("label", "class", "category", "class_name", "classname", "label_name", "labels", "class_id", "category_id"),
+    "choice",  # Label Studio's
+)
 _NAMES_CLASSES = re.compile(r"class|categor|species|identity|(?:\b|_)id\b")
 _FRACTION = re.compile(r"-?\d*[.,]0*[1-9]\d*|-?\d(?:\.\d+)?e-\d+")
 _WHOLE = re.compile(r"(-?\d{1,18})(?:[.,]0*)?")

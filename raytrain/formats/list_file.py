@@ -16,6 +16,8 @@ from raytrain.storage import MAX_TEXT_BYTES, StoragePath, refuse_larger
 
 # The path ends at its suffix, so paths and labels may both hold spaces, whatever separates them.
 _PATH_AND_REST = rf"""(?i)^["']?(?:\./)?(?P<path>.+?(?:{ANY_IMAGE_SUFFIX}))["']?(?P<rest>[\s,;|].*)$"""
+# Only a number may come before a space, since a path alone may hold spaces too.
+_LABEL_AND_PATH = rf"""(?i)^(?:([^,;|\t]+?)\s*[,;|\t]|(\d+) )\s*(.+(?:{ANY_IMAGE_SUFFIX})["']?)$"""
 _BLANK_OR_COMMENT = r"^(?:[\s,;]*$|#)"
 
 
@@ -23,6 +25,7 @@ def read_list(root: StoragePath, file: StoragePath, second: str) -> pa.Table:
     """The columns `image` and `second`. Paths are relative to the file's folder, and in the table to `root`."""
     folder = root.relative(file.parent.path)
     chunks, first_numbers = _lines(file), [1]
+    is_label_first = second == "label" and _is_label_first(file)
     for chunk in chunks:
         first_numbers.append(first_numbers[-1] + len(chunk))
 
@@ -32,7 +35,10 @@ def read_list(root: StoragePath, file: StoragePath, second: str) -> pa.Table:
         numbers = np.flatnonzero(~pc.match_substring_regex(lines, _BLANK_OR_COMMENT).to_numpy(zero_copy_only=False))
         if index == 0 and len(numbers) and not re.search(r"[/\\]|\.\w", lines[numbers[0]].as_py()):  # a header
             numbers = numbers[1:]
-        parts = pc.extract_regex(pc.replace_substring(lines.take(numbers), "\\", "/"), _PATH_AND_REST)
+        entries = pc.replace_substring(lines.take(numbers), "\\", "/")
+        if is_label_first:
+            entries = pc.replace_substring_regex(entries, _LABEL_AND_PATH, "\\3\t\\1\\2")
+        parts = pc.extract_regex(entries, _PATH_AND_REST)
         rests = pc.dictionary_encode(pc.struct_field(parts, "rest"))
         fields = text_column([_single_field(rest) for rest in rests.dictionary.to_pylist()]).take(rests.indices)
         if fields.null_count:
@@ -64,6 +70,11 @@ def is_plain_list(file: StoragePath) -> bool:
         return True
     headings, parts = re.split(r"\s*[,;\t|]\s*", lines[0].rstrip(",;|")), re.match(_PATH_AND_REST, lines[1])
     return len(headings) <= 2 and all(headings) and bool(parts and _single_field(parts["rest"]))
+
+
+def _is_label_first(file: StoragePath) -> bool:
+    line = next(iter(_first_lines(file)), "")
+    return bool(re.match(_LABEL_AND_PATH, line)) and not re.match(_PATH_AND_REST, line)
 
 
 def _is_typed(file: StoragePath) -> bool:

@@ -32,4 +32,4 @@ class MaskFolder(MaskFormat):
             images = sorted(set(self.named_files(root, pictures, self.images, what="folder")) - set(masks))
         if not (images and masks):
             raise self.wrong_layout("images/ and masks/, or masks such as a_mask.png beside a.jpg")
-        return self.masked(ImageFinder(root, images), masks, files, having(files, (".txt",)))
+        return self.masked(ImageFinder(root, images, any_mark=True), masks, files, having(files, (".txt",)))

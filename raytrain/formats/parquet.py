@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from raytrain.data.samples import Dataset
 from raytrain.errors import InputError, some, suggest
-from raytrain.formats.base import FolderFormat, files_in, path_column, text_column
+from raytrain.formats.base import IF_VALIDATION, FolderFormat, files_in, path_column, text_column
 from raytrain.formats.table_file import PARQUET_SUFFIXES, cell_references, holds_bytes
 from raytrain.storage import StoragePath
 
@@ -44,10 +44,7 @@ class Parquet(FolderFormat):
         if not table["label"].null_count:
             return table
         if table["label"].null_count == len(table):
-            raise InputError(
-                f"{root.at(paths[0])} labels no image: all its labels are {_NO_LABEL}. If it is for validation, set "
-                "val: none under data to hold out some training samples instead"
-            )
+            raise InputError(f"{root.at(paths[0])} labels no image: all its labels are {_NO_LABEL}. {IF_VALIDATION}")
         unlabelled += table["image"].filter(table["label"].is_null()).to_pylist()
         return table.drop_null()
 

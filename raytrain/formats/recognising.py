@@ -10,6 +10,7 @@ from raytrain.formats import evidence
 from raytrain.formats.base import ANY_IMAGE_SUFFIX, IMAGE_SUFFIXES, stem
 from raytrain.formats.cvat import Cvat
 from raytrain.formats.finding.folder_names import IMAGE_WORDS, split_in, split_of
+from raytrain.formats.image_names import names_show_classes
 from raytrain.formats.inventory import Inventory, is_irrelevant
 from raytrain.formats.label_studio import LabelStudio
 from raytrain.formats.table_file import TABLE_SUFFIXES
@@ -104,6 +105,7 @@ _SIGNATURES: Sequence[tuple[str, str, Sequence[Evidence]]] = (
 _WITHOUT_LABEL_FILES: Sequence[tuple[str, str, Sequence[Evidence]]] = (
     ("video_folder", "video", [".*/.*", _is_mostly_videos]),
     ("image_folder", "classification", [f".*{_IMAGE}", class_folders]),
+    ("image_names", "classification", [names_show_classes]),
     ("photos", "local_features", [f".*{_IMAGE}"]),
 )
 _OTHER_TYPES = {"hpatches": "local_features", "table": "attributes"}

@@ -31,6 +31,14 @@ _SPLIT_HEADINGS = ("split", "set", "subset", "partition", "data set", "dataset",
 _SHAPE_HEADING = re.compile(
     r"x[ _-]?min|bbox(?:es)?|boxes|bbox[ _-]\w+|encodedpixels|predictionstring|region_shape_\w+"
 )
+_BOX_HEADINGS = (
+    ("x1", "y1", "x2", "y2"),
+    *(
+        (*corner, *size)
+        for corner in (("x", "y"), ("x_center", "y_center"), ("left", "top"))
+        for size in (("w", "h"), ("width", "height"))
+    ),
+)
 _ROWS_PER_CHUNK, _HEAD_BYTES = 20_000, 1 << 20
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -75,7 +83,9 @@ def read_cells(file: StoragePath, image_heading: str | None) -> Cells:
     for index, (heading, column) in enumerate(zip(cells.headings, cells.columns, strict=True)):
         if heading and cells.headings.count(heading) > 1:
             raise InputError(f"{file}: the header has the column '{heading}' twice")
-        is_shape = _SHAPE_HEADING.fullmatch(heading) or (heading == "x1" and {"y1", "x2", "y2"} <= set(cells.headings))
+        is_shape = _SHAPE_HEADING.fullmatch(heading) or any(
+            heading == first and set(others) <= set(cells.headings) for first, *others in _BOX_HEADINGS
+        )
         if is_shape and not (heading == "boxes" and set(column.unique().to_pylist()) <= {"0", "1"}):  # a class
             raise InputError(
                 f"{file}: the column '{heading}' is of boxes or masks, which are not read from a table. Export them as "

@@ -22,7 +22,7 @@ from raytrain.recipe.fields import Fraction
 from raytrain.storage import StoragePath
 
 _VISIBILITIES = {0, 1, 2}
-_MOST_MISMATCHED = 0.1
+_MOST_MISMATCHED, _LARGEST_FRACTION = 0.1, 2
 _FEWEST_POLYGONS, _POLYGONS_SEEN = 8, 500
 
 
@@ -139,6 +139,8 @@ class _Lines:
                 self.remarks.add(f"Boxes with a confidence, {outcome}", where)
                 if is_low:
                     continue
+            if sorted(coordinates)[-2] > _LARGEST_FRACTION:
+                raise InputError(f"{where}: the numbers look like pixels, but must be fractions of the image's size")
             xs, ys = coordinates[::2], coordinates[1::2]
             if len(coordinates) == 4:
                 (left, right), (top, bottom) = ((centre - side / 2, centre + side / 2) for centre, side in (xs, ys))

@@ -49,20 +49,27 @@ def init(
         raise InputError(f"{file} exists already; remove it, or name another file with --out")
     if not locations:
         raise InputError("name a folder of data")
-    tasks: dict[str, FoundTask] = {}
+    tasks, notes = dict[str, FoundTask](), list[str]()
     for folder in map(StoragePath.parse, locations):
         search = FolderSearch(folder, file.parent, given, taken=list(tasks))
         try:
             with refusing_undecodable_names():
-                found, notes = search.tasks()
+                found, of_folder = search.tasks()
         except (InputError, OSError) as error:
             raise InputError(_with_remedy(str(error))) from None
         tasks |= found
-        for line in (*(f"{name}: {task.keys['type']}. {task.remark}" for name, task in found.items()), *notes):
-            display.say(line)
+        notes += of_folder
     if not tasks:
         raise InputError("the keys leave out every task")
-    text = _text(_with_choices(given.applied(_recipe_keys(tasks)), tasks), tasks)
+    inputs = inputs_of(tasks)
+    for name in (name for names in inputs if len(names) > 1 for name in names):
+        if read_anew := tasks[name].when_shared:
+            tasks[name] = read_anew()
+    for name, task in tasks.items():
+        display.say("\n".join([f"{name}: {task.keys['type']}. {task.remark}", *task.dataset.notes]))
+    for note in notes:
+        display.say(note)
+    text = _text(_with_choices(given.applied(_recipe_keys(tasks, inputs)), tasks), tasks)
     load_recipe(yaml_text.parse_keys(text, str(file), file.parent.path), origin="the given keys")
     try:
         file.write(text.encode())
@@ -83,12 +90,12 @@ def _with_remedy(message: str) -> str:
     return f"{message}\nNo recipe was written. init takes keys as arguments, such as {examples or 'data.KEY=VALUE'}"
 
 
-def _recipe_keys(tasks: Mapping[str, FoundTask]) -> dict[str, Any]:
+def _recipe_keys(tasks: Mapping[str, FoundTask], inputs: Sequence[Sequence[str]]) -> dict[str, Any]:
     input_keys, task_keys = dict[str, Any](), dict[str, Any]()
     input_names = (
         name for name in ("camera", *(f"camera_{n + 2}" for n in range(2 * len(tasks)))) if name not in tasks
     )
-    for names in inputs_of(tasks):
+    for names in inputs:
         joining = {"input": next(input_names)} if len(names) > 1 else {}
         input_keys |= {name: {} for name in joining.values()}
         task_keys |= {name: tasks[name].keys | joining for name in names}

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ class FoundTask:
     frame: list[int]
     """The usual height and width of its files; empty for patches."""
     remark: str
+    when_shared: "Callable[[], FoundTask] | None" = None
+    """Reads it anew, if it has images that are background alone, but unlabelled on a shared input."""
 
 
 def inputs_of(tasks: Mapping[str, FoundTask]) -> list[list[str]]:

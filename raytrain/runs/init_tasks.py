@@ -1,5 +1,6 @@
 """The tasks that `init` finds in one folder: one for each kind of label, with every file accounted for."""
 
+import dataclasses
 import re
 import statistics
 from collections.abc import Collection
@@ -10,11 +11,13 @@ from raytrain.data.reader import refuse_unreadable
 from raytrain.data.samples import Dataset, sample_count
 from raytrain.errors import InputError, some
 from raytrain.formats import accounting
-from raytrain.formats.accounting import Reading
 from raytrain.formats.base import FolderFormat
 from raytrain.formats.class_folders import why_masks, why_splits
+from raytrain.formats.finding.splits import named_split
 from raytrain.formats.frames import sample_frames
 from raytrain.formats.inventory import Inventory
+from raytrain.formats.labels.remarks import AS_BACKGROUND
+from raytrain.formats.readings import Reading, sample_files, with_files_read, without_excluded
 from raytrain.formats.recognising import Layout, class_folders, recognised, unwrapped, usual_type
 from raytrain.recipe.loading import validated
 from raytrain.runs.init_inputs import FoundTask
@@ -26,6 +29,8 @@ from raytrain.storage import StoragePath
 _FORMAT_FOR_TYPE = {
     ("table", "classification"): "image_list",
     ("table", "embedding"): "image_list",
+    ("photos", "classification"): "image_names",
+    ("photos", "embedding"): "image_names",
     ("image_folder", "video"): "video_folder",
     ("image_list", "video"): "video_list",
 }
@@ -55,11 +60,6 @@ class FolderSearch:
                     failures.setdefault(name, f"{files.root} looks like the format {layout.format}, but: {error}")
         if failures and not tasks:
             raise InputError(f"{next(iter(failures.values()))}\nIf it is in another format, name that as data.format")
-        for layout, reading in by_layout.items() if len(tasks) > 1 else ():
-            # These will share an input, where an image without a label file is not background.
-            if getattr(reading.spec, "missing_is_background", False) and reading.dataset.notes:
-                name = wanted[layout.kind]
-                tasks[name], by_layout[layout] = self._task(name, layout, files, skip_unlabelled=True)
         ways_out = [
             failure if name in tasks else f"{failure}\nTo go on without that task, add tasks.{name}=null"
             for name, failure in failures.items()
@@ -76,7 +76,7 @@ class FolderSearch:
         notes += [
             f"No task {name}: {failures[name]}" for kind, name in wanted.items() if kind in lost and name not in tasks
         ]
-        return tasks, [*(note for reading in by_layout.values() for note in reading.dataset.notes), *notes]
+        return tasks, notes
 
     def _is_told(self) -> bool:
         return bool(self.given.type_of(self.name) or self.given.data_key(self.name, "format"))
@@ -95,6 +95,13 @@ class FolderSearch:
                 raise InputError(f"say with --type what to learn from the format {format}")
             return unwrapped(files)[-1], [Layout(format, kind)]
         files, found = recognised(files, self._without_excluded)
+        masks = self.given.data_key(self.name, "masks")
+        if (
+            masks
+            and found[0].format in ("image_folder", "photos")
+            and named_split(files.root, files.pictures, str(masks))
+        ):
+            found = [Layout("mask_folder", "segmentation")]
         layouts = list(dict.fromkeys(self._by_content(layout, files) for layout in found))
         # Beside a table of other things, folders may still be classes, unless they are numbered parts.
         if layouts == [ATTRIBUTES] and len({re.sub(r"\d+", "", name) for name in class_folders(files)}) > 1:
@@ -135,10 +142,17 @@ class FolderSearch:
             columns, remark = column_keys(reading.spec, dataset, self.given.task_key(name, "columns"))
             keys, remarks = keys | columns, [*remarks, remark]
         elif kind == "classification":
+            remarks += ["The class is taken from each file's name."] if layout.format == "image_names" else []
             remarks.append(_classes(reading))
         elif layout.format == "photos":
             remarks.append("No labels were found, so it learns to match points between views of each photo.")
-        return FoundTask(keys, dataset, frame, " ".join(filter(None, remarks))), reading
+            remarks.append("For classes in the files' names, use the type classification with data.label_pattern.")
+        task = FoundTask(keys, dataset, frame, " ".join(filter(None, remarks)))
+        if any(note.startswith(AS_BACKGROUND) for note in dataset.notes):
+            task = dataclasses.replace(
+                task, when_shared=lambda: self._task(name, layout, files, skip_unlabelled=True)[0]
+            )
+        return task, reading
 
     def _refuse_doubts(self, reading: Reading) -> None:
         """A recipe that names its format has settled some of these."""
@@ -149,7 +163,8 @@ class FolderSearch:
             return
         if spec.format in ("image_folder", "video_folder") and (doubt := why_splits(dataset.root, dataset.train)):
             raise InputError(doubt)
-        if spec.format == "photos" and (doubt := why_masks(dataset.root, sorted(accounting.sample_files(dataset)))):
+        is_flat = spec.format in ("photos", "image_names")
+        if is_flat and (doubt := why_masks(dataset.root, sorted(sample_files(dataset)))):
             raise InputError(doubt)
 
     def _written(self, root: StoragePath) -> str:
@@ -162,7 +177,7 @@ def _read(keys: dict[str, Any], task_type: str) -> tuple[dict[str, Any], Reading
 
     def attempt(data: dict[str, Any]) -> tuple[dict[str, Any], Reading]:
         spec = validated(registry.format_class(data["format"]), data, "data").for_task(task_type)
-        return data, Reading(spec, accounting.without_excluded(spec, accounting.with_files_read(spec.survey)))
+        return data, Reading(spec, without_excluded(spec, with_files_read(spec.survey)))
 
     try:
         return attempt(keys)
@@ -175,7 +190,7 @@ def _read(keys: dict[str, Any], task_type: str) -> tuple[dict[str, Any], Reading
 def _missing(files: Inventory, dataset: Dataset) -> list[str]:
     if "frames" in dataset.train.column_names:  # videos have been opened, and may be folders
         return []
-    unlisted = accounting.sample_files(dataset) - set(files.paths)
+    unlisted = sample_files(dataset) - set(files.paths)
     inside = sorted(path for path in unlisted if path.startswith(f"{files.root.path}/"))
     sizes = zip(inside, files.root.sizes(inside), strict=True)
     return [f"{files.root.at(path)}: no such file" for path, size in sizes if size is None]

@@ -19,6 +19,7 @@ from raytrain.data.split import Split, cache_bytes
 from raytrain.errors import InputError, some
 from raytrain.formats import accounting, legacy
 from raytrain.formats.names import refusing_undecodable_names
+from raytrain.formats.readings import Reading, with_files_read, without_excluded
 from raytrain.inputs.shared import refuse_unshareable
 from raytrain.recipe.schema import Recipe
 from raytrain.splits.changes import change_since, label_digests
@@ -69,7 +70,7 @@ def prepare_data(
             if inferred := task.Diagnostics(task).inferred(sides[name].of(datasets[name])):
                 say("\n  ".join([f"{name} learns:", *inferred]))
     if not checkpoint:  # a run goes on with the files that it began with
-        readings = [accounting.Reading(task.spec.data, read_once(task, known)) for task in tasks.values()]
+        readings = [Reading(task.spec.data, read_once(task, known)) for task in tasks.values()]
         for note in accounting.account_for_recipe(readings):
             say(note)
     joins = [
@@ -131,7 +132,7 @@ def read_all(recipe: Recipe, known: dict[str, Dataset]) -> dict[str, Dataset]:
 
 def read_once(task: Task, known: dict[str, Dataset]) -> Dataset:
     if (key := task.spec.data.model_dump_json()) not in known:
-        known[key] = accounting.with_files_read(task.spec.data.read)
+        known[key] = with_files_read(task.spec.data.read)
         pa.default_memory_pool().release_unused()  # parsing millions of lines leaves much behind
     return known[key]
 
@@ -140,7 +141,7 @@ def usable(task: Task, dataset: Dataset, cache_gb: float, say: Say) -> Dataset:
     """Unreadable samples leave before the plan is made, so that skipping them cannot depend on timing."""
     if isinstance(dataset, MergedDataset):
         return dataset.with_parts(by_part(task, dataset, lambda _, alone, part: usable(alone, part, cache_gb, say)))
-    spec, dataset = task.spec, accounting.without_excluded(task.spec.data, dataset)
+    spec, dataset = task.spec, without_excluded(task.spec.data, dataset)
     if lacking := [column for column in task.columns if column not in dataset.train.column_names]:
         raise InputError(f"{spec.type} needs each sample's {some(lacking)}, which the format {spec.data.format} lacks")
     if "label" in task.columns and not spec.data.exact_labels:

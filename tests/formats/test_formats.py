@@ -84,14 +84,7 @@ def test_fewer_identities_than_a_batch_needs(tmp_path):
 )
 def test_lists_as_people_save_them(tmp_path, text):
     (tmp_path / "train.txt").write_bytes(text.encode())
-    if text.startswith("big"):
-        with pytest.raises(InputError, match=r"train\.txt, line 1: expected an image"):
-            read("image_list", tmp_path)
-    else:
-        assert listed(read("image_list", tmp_path).train) == [
-            ("pets/a b.png", "big cat"),
-            ("pets/c.png", "dog"),
-        ]
+    assert listed(read("image_list", tmp_path).train) == [("pets/a b.png", "big cat"), ("pets/c.png", "dog")]
 
 
 @pytest.mark.parametrize("line", ["b.png", "b.png,cat,dog", "nonsense"])

@@ -327,7 +327,7 @@ def test_check_eval_export_and_predict_take_a_list(street, tmp_path):
         return [scores[f"val/a/{name}/samples"] for name in ("cars", "people")]
 
     assert [samples(run.folder, split) for split in ("train", "all", "test")] == [[8, 8 - held], [16, 8], [8, 8]]
-    with pytest.raises(InputError, match=r"data.0: .* no 'night' among"):
+    with pytest.raises(InputError, match=r"data.0: .* no split 'night' among"):
         samples(run.folder, "night")
 
     raytrain.export(run.folder, out=(file := tmp_path / "model.safetensors"), quiet=True)

@@ -66,7 +66,7 @@ def test_a_refusal_names_what_was_seen_and_a_key_that_leads_on(tmp_path, paths):
     with pytest.raises(InputError, match=(STOPS | STOPS_ONLY_INIT)[paths]) as refusal:
         written(root)
     assert not (tmp_path / "recipe.yaml").exists()
-    (key,) = shlex.split(re.search("as arguments, such as (.*)", str(refusal.value))[1])
+    *_, key = shlex.split(re.search("as arguments, such as (.*)", str(refusal.value))[1])
     assert key.removeprefix("data.").partition("=")[0] in written(root, key)["tasks"]["data"]["data"]
 
 

@@ -41,9 +41,10 @@ def split_in(name: str) -> SplitName | None:
 def split_of(name: str, siblings: Collection[str] = ()) -> SplitName | None:
     """`valid`, `training_set`, `train2017` and `train_images` are splits, and `train_station` is not.
 
-    `cars_train` is one if `siblings` has another split of the same name, such as `cars_test`.
+    `cars_train` is one if `siblings` has another split of the same name, such as `cars_test`. Pascal VOC's
+    `train_train` lists a class.
     """
-    if not (split := split_in(name)):
+    if not (split := split_in(name)) or sum(word in _SPLITS for word in words_of(name)) > 1:
         return None
     own_words = _own_words(name)
     has_twin = (split_in(other) not in (None, split) and _own_words(other) == own_words for other in siblings)
@@ -63,10 +64,6 @@ def role_of(names: Sequence[str]) -> Literal["images", "labels"] | None:
 def holds_labels(name: str) -> bool:
     """As `masks`, `train_labels` and `SegmentationClass` do."""
     return role_of([name]) == "labels"
-
-
-def holds_images(name: str) -> bool:
-    return role_of([name]) == "images"
 
 
 def without_role(name: str) -> str:

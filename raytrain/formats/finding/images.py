@@ -17,8 +17,9 @@ from raytrain.storage import StoragePath
 _LABEL_AFFIX = r"masks?|labels?|gt|seg|segmentation|anno|annotation|lesion|manual\d|drivable_id|gt(?:fine|coarse)_\w+"
 _IMAGE_AFFIX = r"image|img|sat|rgb|training|leftimg8bit"
 _LABEL_MARK, _IMAGE_MARK = (
-    re.compile(rf"(?i)[_. -](?:{words})$|^(?:{words})(?:[_. -]|(?=\d))") for words in (_LABEL_AFFIX, _IMAGE_AFFIX)
+    re.compile(rf"(?i)[_. -](?:{words})$|^(?:{words})(?:[_. -]|(?=\d)|$)") for words in (_LABEL_AFFIX, _IMAGE_AFFIX)
 )
+_LAST_WORD = re.compile(r"(?i)[_-][a-z][a-z\d]*$")
 _UPLOAD_PREFIX = re.compile(r"(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
 _MANY = 1000
 
@@ -36,11 +37,18 @@ def has_label_mark(path: str) -> bool:
     return bool(_LABEL_MARK.search(stem(posixpath.basename(path))))
 
 
+def without_last_word(name: str) -> str:
+    """Which may be a mark of any kind, as CamVid's `_L` is."""
+    return _LAST_WORD.sub("", name)
+
+
 class ImageFinder:
     """Among `images`, by default all under `root`. Letter case counts only between otherwise equal matches."""
 
-    def __init__(self, root: StoragePath, images: Sequence[str] | None = None) -> None:
-        self.root = root
+    def __init__(self, root: StoragePath, images: Sequence[str] | None = None, any_mark: bool = False) -> None:
+        """With `any_mark`, a label's name may end in any further word, as it always may in a folder of labels."""
+        self.root, self._any_mark = root, any_mark
+        self._by_place: dict[int, dict[tuple[str, ...], list[str]]] = {}
         self.images = files_in(root) if images is None else images
         self._known = set(self.images)
         self._described: dict[str, _Folder] = {}
@@ -72,7 +80,7 @@ class ImageFinder:
             if path in self._known or (is_outside and os.path.isfile(path)):
                 return path
         *folders, base = _parts(name) or [""]
-        candidates = self._by_name.get(base) or self._by_stem.get(base)
+        candidates = self._by_name.get(base) or self._by_stem.get(base) or self._by_upload_name.get(base)
         if not candidates and base.endswith(IMAGE_SUFFIXES):  # converted since
             candidates = [path for path in self._by_stem.get(stem(base), ()) if not self._folder_of(path).holds_labels]
         near = self._folder_of(file.path)
@@ -101,7 +109,7 @@ class ImageFinder:
         name, near = _plain(written), self._folder_of(label)
         candidates: list[str] = []
         for namesakes in self._namesakes(name, near):
-            if candidates := [path for path in namesakes if self._may_pair(near, self._folder_of(path))]:
+            if candidates := self._pairable(near, namesakes):
                 break
 
         def rank(path: str) -> tuple[int, ...]:
@@ -145,16 +153,21 @@ class ImageFinder:
         yield self._by_stem.get(name, ())
         yield self._by_name.get(name, ())
         bare = _LABEL_MARK.sub("", name)
-        if bare == name and folder.holds_labels:  # there any last word is a mark, as in CamVid's `_L`
-            bare = re.sub(r"[_-][a-z][a-z\d]*$", "", name)
+        if bare == name and (folder.holds_labels or self._any_mark):
+            bare = without_last_word(name)
         yield self._by_stem.get(bare, ())
         yield self._by_bare.get(bare, ())
+        yield self._by_stem.get(_UPLOAD_PREFIX.sub("", name), ())
 
-    def _may_pair(self, label: _Folder, image: _Folder) -> bool:
+    def _pairable(self, label: _Folder, namesakes: Sequence[str]) -> list[str]:
         """Names repeat from one split or sequence to the next, so a label stays within its own if that has images."""
-        if label.place and label.place in self._places:
-            return label.place == image.place
-        return not (label.split and image.split) or label.split == image.split
+        if not (label.place and label.place in self._places):
+            return [path for path in namesakes if not label.split or self._folder_of(path).split in (None, label.split)]
+        if id(namesakes) not in self._by_place:  # grouped once, since every sequence may have an image of this name
+            by_place = self._by_place[id(namesakes)] = {}
+            for path in namesakes:
+                by_place.setdefault(self._folder_of(path).place, []).append(path)
+        return self._by_place[id(namesakes)].get(label.place, [])
 
     def _folder_of(self, path: str) -> _Folder:
         folder = path.rpartition("/")[0]
@@ -197,6 +210,11 @@ class ImageFinder:
     @functools.cached_property
     def _by_bare(self) -> dict[str, list[str]]:
         return self._indexed(lambda name: _IMAGE_MARK.sub("", stem(name)))
+
+    @functools.cached_property
+    def _by_upload_name(self) -> dict[str, list[str]]:
+        """As a web form stores a file: with underscores for spaces, and without other signs."""
+        return self._indexed(lambda name: re.sub(r"[^-\w.]", "", name.replace(" ", "_")))
 
     def _indexed(self, key: Callable[[str], str]) -> dict[str, list[str]]:
         index: dict[str, list[str]] = {}

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from raytrain.errors import InputError, some
 from raytrain.formats.base import HELD_OUT, IMAGE_SUFFIXES, FolderFormat, having, lines_of, stem
 from raytrain.formats.finding.folder_names import SplitName, role_of, split_of, words_of
-from raytrain.formats.finding.images import ImageFinder, has_label_mark
+from raytrain.formats.finding.images import ImageFinder, has_label_mark, without_last_word
 from raytrain.formats.finding.splits import by_split, entry_named_for
 from raytrain.storage import StoragePath
 
 _PREVIEW_WORDS = frozenset({"visualization", "visualizations", "visualisation", "overlays", "colormaps"})
+_PAIRED_SHARE = 0.8
 _HEADINGS = ("id", "image", "images", "name", "file", "filename", "file_name", "path", "image_id")
 
 
@@ -21,7 +22,7 @@ class Pictures(NamedTuple):
 
 
 def sort_pictures(root: StoragePath, pictures: Sequence[str]) -> Pictures:
-    """By their folders' names or, where those name no masks, by a mark such as `_mask`.
+    """By their folders' names or, where those name no masks, by a mark such as `_mask`, or by coming in pairs.
 
     Beside a folder that is named for images, other pictures are previews or the like, and are in neither list.
     """
@@ -35,9 +36,20 @@ def sort_pictures(root: StoragePath, pictures: Sequence[str]) -> Pictures:
     }
     masks = [path for path in pictures if roles[folder_of[path]] == "labels"]
     if not masks and len(marked := list(filter(has_label_mark, pictures))) < len(pictures):
-        masks = marked
+        masks = marked or second_of_pairs(pictures)
     wanted, taken = "images" if "images" in roles.values() else None, set(masks)
     return Pictures([path for path in pictures if roles[folder_of[path]] == wanted and path not in taken], masks)
+
+
+def second_of_pairs(pictures: Sequence[str]) -> list[str]:
+    """If nearly all lie in pairs: each `a.png` beside an `a.jpg`, or each `a_x.png` beside an `a.png`."""
+    jpegs, stems = set(map(stem, having(pictures, (".jpg", ".jpeg")))), set(map(stem, pictures))
+    by_ending: dict[str, list[str]] = {}
+    for path in pictures:
+        if (first := without_last_word(name := stem(path))) != name and first in stems:
+            by_ending.setdefault(name[len(first) :], []).append(path)
+    kinds = [[path for path in having(pictures, (".png",)) if stem(path) in jpegs], *by_ending.values()]
+    return next((seconds for seconds in kinds if 2 * len(seconds) >= _PAIRED_SHARE * len(pictures)), [])
 
 
 def photos_among(root: StoragePath, pictures: Sequence[str]) -> list[str]:

@@ -103,6 +103,10 @@ class BoxFormat(FolderFormat):
         if (counts := np.bincount(boxes.images, minlength=1)).max() > MAX_OBJECTS:
             last = counts[: counts.argmax() + 1].sum() - 1
             raise InputError(f"{boxes.where(last)}: an image may have at most {MAX_OBJECTS:,} objects")
+        if 0 < boxes.corners.max(initial=0) <= 1 + _SLACK_FRACTION and sizes.max() > 2 and not self.legacy_layout:
+            raise InputError(
+                f"{boxes.where(0)}: all boxes lie in the first pixel. They must be in pixels, not fractions"
+            )
         boxes = self._inside(boxes, sizes[boxes.images, ::-1], remarks)
         table = pa.table({"image": path_column(root, images), **object_columns(sizes, boxes)})
         if boxes.areas is None or not boxes.areas.any():

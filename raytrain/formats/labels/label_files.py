@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 from raytrain.errors import InputError, some
+from raytrain.formats.base import IF_VALIDATION
 from raytrain.formats.finding.images import ImageFinder
 from raytrain.formats.finding.pairs import refuse_left_over, split_images
 from raytrain.formats.labels.boxes import BoxFormat
-from raytrain.formats.labels.remarks import Remarks
+from raytrain.formats.labels.remarks import AS_BACKGROUND, Remarks
 
 
 class LabelFiles(BoxFormat):
@@ -39,9 +40,9 @@ class LabelFiles(BoxFormat):
         if not (missing := [image for image in images if image not in label_files]):
             return list(images)
         if len(missing) == len(images):
-            raise InputError(f"there is no label file for any image of a split: {some(missing, 3)}")
+            raise InputError(f"there is no label file for any image of a split: {some(missing, 3)}. {IF_VALIDATION}")
         if self.unlabelled_is_empty or (self.missing_is_background and self.skip_unlabelled is None):
-            remarks.add("Images without a label file, trained as background", missing[0], len(missing))
+            remarks.add(AS_BACKGROUND, missing[0], len(missing))
             return list(images)
         if not self.skip_unlabelled:
             raise InputError(

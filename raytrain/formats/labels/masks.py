@@ -11,7 +11,7 @@ from pydantic import Field
 from raytrain.data.decoders import IGNORE, Colour, MaskCoding, NoSuchClass, refuse_stretched
 from raytrain.data.samples import Dataset, picture_size
 from raytrain.errors import InputError, some
-from raytrain.formats.base import FolderFormat, path_column
+from raytrain.formats.base import IF_VALIDATION, FolderFormat, path_column
 from raytrain.formats.finding.images import ImageFinder
 from raytrain.formats.finding.pairs import refuse_left_over, split_images
 from raytrain.formats.labels.class_lists import ClassValues, listed_classes
@@ -102,7 +102,7 @@ class MaskFormat(FolderFormat):
     def _labelled(self, images: Sequence[str], mask_of: Mapping[str, str], remarks: Remarks) -> list[str]:
         if unpaired := [image for image in images if image not in mask_of]:
             if len(unpaired) == len(images):
-                raise InputError(f"there is no mask for any image of a split: {some(unpaired)}")
+                raise InputError(f"there is no mask for any image of a split: {some(unpaired, 3)}. {IF_VALIDATION}")
             if not self.skip_unlabelled:
                 remedy = "To train without those, set skip_unlabelled: true under data"
                 raise InputError(f"there is no mask for {some(unpaired)}. {remedy}")

@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+AS_BACKGROUND = "Images without a label file, trained as background"
 KEYPOINT_LINES = "Lines with keypoints, of which the box is read"
 TURNED_BOXES = "Turned boxes, read as the upright box around each"
 SOFT_MASKS = "Masks with soft edges, read as two classes"
