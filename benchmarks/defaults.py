@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import raytrain
+from raytrain.folders.run import Result
 from raytrain.recipe.loading import load_recipe
 
 SHIPPED = {
@@ -27,7 +28,7 @@ PACE_STEPS, CAMVID_MINUTES = 24, 15
 QUIET = {"tracking.mlflow": False, "every.validate": 10**8}
 
 
-def train(recipe, steps: int | None = None) -> tuple[raytrain.Result, float]:
+def train(recipe, steps: int | None = None) -> tuple[Result, float]:
     """With the median seconds of a step. Of a recipe with stages, the first alone is trained."""
     overrides = QUIET | {"every.log": 4} | ({"steps": steps} if steps else {})
     with tempfile.TemporaryDirectory() as out:
