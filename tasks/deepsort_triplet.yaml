@@ -6,6 +6,7 @@ tasks:
     type: embedding
     # A tenth of the identities is held out for validation. For the test set: raytrain eval RUN --split test
     data: {format: market1501, root: data/market1501, val: none, hold_out: shuffled, split_seed: 1234}
+    size: [128, 64]
     batch: 128
     per_identity: 4
     neck: false

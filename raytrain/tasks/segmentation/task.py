@@ -186,7 +186,7 @@ class Segmentation(Task):
         return Tally(sums, {"loss": self._pixel_terms(*self._compared(outputs, batch))["cross_entropy"]})
 
     def tally_with_files(self, outputs: Outputs, batch: Batch, split: Split) -> Tally:
-        if self.spec.score_at == "input":
+        if self.spec.score_at == "input" or not hasattr(split.reader.decoders["mask"], "whole"):  # a subclass's own
             return self.tally(outputs, batch)
         sums: Outputs = {}
         losses_by_image = outputs["logits"].new_zeros(len(batch["row"]))
