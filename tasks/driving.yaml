@@ -2,7 +2,11 @@
 steps: 600
 encoder: {model: resnet18.a1_in1k, pretrained: true}
 inputs:
-  camera: {size: [192, 624], batch: 12}  # a third for each task
+  camera:
+    size: [192, 624]
+    batch: 12  # a third for each task
+    # Strong, because there are few frames with cars.
+    augment: {scale: [0.7, 1.6], shift: 0.1, brightness: 0.15, contrast: 0.4, saturation: 0.5, hue: 0.1}
 tasks:
   road: {type: segmentation, input: camera, data: kitti_road}
   cars: {type: detection, input: camera, data: kitti_object}

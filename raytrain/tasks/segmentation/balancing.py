@@ -9,6 +9,9 @@ from raytrain.data.decoders import IGNORE, UNREADABLE, Decoder, context_of
 from raytrain.data.samples import Dataset
 from raytrain.host import on_all_cores
 
+BIAS_TAKEN_BACK = 0.5
+"""A weight w multiplies the odds that its class is predicted by w. The loss sees logits that have this share of log w
+added already, so the model's own lean only by the rest (Menon et al., 2021)."""
 _MASKS_READ = 64
 _POWER, _RAREST_SHARE = -0.5, 0.01  # full inverse frequency would buy recall with far more false positives
 

@@ -12,7 +12,7 @@ class SegmentationSpec(TaskSpec):
         288 * 352, keeps_shapes=True, batch=8, epochs=12, fewest_steps=600, lr=1e-2, encoder_rate=0.2, mosaic=0
     )
     default_augment = Augment(
-        flip=AUTO_FLIP, scale=(0.7, 1.6), shift=0.1, brightness=0.15, contrast=0.4, saturation=0.5, hue=0.1
+        flip=AUTO_FLIP, scale=(0.9, 1.3), shift=0.05, brightness=0.08, contrast=0.2, saturation=0.2, hue=0.02
     )
 
     head: Literal["pyramid", "fcn8s"] = "pyramid"

@@ -19,7 +19,7 @@ from raytrain.tasks import drawing, pixels
 from raytrain.tasks.base import LABELLED, Diagnostics, Look, Outputs, Tally, Task, declared
 from raytrain.tasks.partial_labels import LABELLED_CLASSES, labelled_classes, marginal_logits
 from raytrain.tasks.segmentation import losses, road_scores
-from raytrain.tasks.segmentation.balancing import balanced_weights
+from raytrain.tasks.segmentation.balancing import BIAS_TAKEN_BACK, balanced_weights
 from raytrain.tasks.segmentation.class_values import values_by_recipe, values_in_masks
 from raytrain.tasks.segmentation.decoding import MergedMaskDecoder, recoded, whole_masks
 from raytrain.tasks.segmentation.heads import Fcn8s, PyramidDecoder
@@ -133,6 +133,9 @@ class Segmentation(Task):
 
     def _compared(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, Tensor]:
         """Log-probabilities and labels, as the losses take them."""
+        if self.spec.class_weights == "balanced" and self.balanced_weights:
+            weights = _on_device(tuple(self.balanced_weights), batch["mask"].device)
+            outputs = {"logits": outputs["logits"] + BIAS_TAKEN_BACK * weights.log()[:, None, None]}
         logits = self._as_labelled(outputs, batch)
         return logits.float().log_softmax(1), losses.labels_by_cell(batch["mask"], logits.shape[2:])
 
