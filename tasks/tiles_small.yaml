@@ -11,6 +11,7 @@ tasks:
     batch: 32
     tap: layer2
     width: 32
+    augment: {scale: [0.7, 1.6], shift: 0.1, brightness: 0.15, contrast: 0.4, saturation: 0.5, hue: 0.1}
 ema: 0.99
 optimizer: {lr: 1.0e-3}
 schedule: {decay: constant, warmup: 20}
