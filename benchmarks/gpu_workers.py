@@ -16,10 +16,9 @@ from torch import distributed
 
 from raytrain.data.prefetcher import read_here
 from raytrain.distributed.context import DistributedContext
-from raytrain.engine import preflight
 from raytrain.engine.trainer import Trainer
 from raytrain.recipe.loading import load_recipe
-from raytrain.splits import datasets
+from raytrain.runs.preparing import prepare
 
 MAX_RATIO, WARM_UP, STEPS = 1.5, 40, 400
 RECIPE = {
@@ -40,7 +39,7 @@ def milliseconds(rank: int, workers: int, meeting: str, gpus: int) -> float:
         DistributedContext(device, rank, workers, None, distributed.new_group(backend="gloo")),
         load_recipe(RECIPE),
     )
-    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
+    job, _ = prepare(recipe, print)
     with contextlib.closing(Trainer(job, dist, read_here, None)) as trainer:
         trainer.run(WARM_UP)
         started = time.perf_counter()

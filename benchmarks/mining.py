@@ -16,10 +16,9 @@ from benchmarks.harness import processor, verdict
 from raytrain.data.prefetcher import read_here
 from raytrain.devices import CPU, tuned
 from raytrain.distributed.context import DistributedContext
-from raytrain.engine import preflight
 from raytrain.engine.trainer import Trainer
 from raytrain.recipe.loading import load_recipe
-from raytrain.splits import datasets
+from raytrain.runs.preparing import prepare
 
 SEEDS = (1, 2, 3)
 SECONDS, VALIDATIONS, SLICES_PER_VALIDATION = 40, 12, 6
@@ -35,7 +34,7 @@ SHARES_OF_THE_SCORE = (0.5, 0.75, 1)
 class Contestant:
     def __init__(self, overrides: Mapping[str, object]) -> None:
         recipe = load_recipe("tiles_small", {"steps": 100_000, **overrides})
-        job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, lambda _: None), print)
+        job, _ = prepare(recipe, lambda _: None)
         self.trainer = Trainer(job, DistributedContext(CPU), read_here, None)
         self.steps, self.seconds, self.scores = 0, 0.0, []
 

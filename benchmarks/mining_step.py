@@ -56,16 +56,15 @@ def ours(root: Path, precision: str) -> float:
     from raytrain.data.prefetcher import read_here
     from raytrain.devices import CPU, tuned
     from raytrain.distributed.context import DistributedContext
-    from raytrain.engine import preflight
     from raytrain.engine.trainer import Trainer
     from raytrain.recipe.loading import load_recipe
-    from raytrain.splits import datasets
+    from raytrain.runs.preparing import prepare
 
     mining = {"schedule": "step", "base": RATIO, "step": 1, "ceil": RATIO}
     task = {"type": "embedding", "data": {"format": "market1501", "root": root}, "batch": BATCH, "mining": mining}
     task |= {"per_identity": 4, "pooling": "average"}
     recipe = load_recipe({"steps": 600, "encoder": "deepsort", "precision": precision, "tasks": {"people": task}})
-    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
+    job, _ = prepare(recipe, print)
     with tuned(CPU), contextlib.closing(Trainer(job, DistributedContext(CPU), read_here, None)) as trainer:
         return steps_per_minute(trainer.step)
 

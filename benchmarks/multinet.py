@@ -41,13 +41,13 @@ def ready_trainer(recipe):
     from raytrain.data.prefetcher import read_here
     from raytrain.devices import CPU
     from raytrain.distributed.context import DistributedContext
-    from raytrain.engine import preflight
     from raytrain.engine.trainer import Trainer
     from raytrain.host import keep_freed_memory
+    from raytrain.runs.preparing import prepare
     from raytrain.splits import datasets
 
     keep_freed_memory()
-    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, lambda _: None), print)
+    job, _ = prepare(recipe, lambda _: None)
     datasets.fill_caches(job.data)
     return Trainer(job, DistributedContext(CPU), read_here, None)
 

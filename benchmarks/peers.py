@@ -21,12 +21,12 @@ from raytrain.data.split import Split
 from raytrain.devices import CPU
 from raytrain.encoders.base import NO_ENCODER
 from raytrain.encoders.catalogue import build_encoder
-from raytrain.engine import preflight
 from raytrain.engine.streams import describer
 from raytrain.host import core_count
 from raytrain.plan.samplers import TABLE_ROWS
 from raytrain.plan.schedules import rate_factor
 from raytrain.recipe.loading import load_recipe
+from raytrain.runs.preparing import prepare
 from raytrain.splits import datasets
 
 
@@ -108,7 +108,7 @@ class Peer:
 
     def __post_init__(self):
         recipe = load_recipe(self.keys)
-        self.job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
+        self.job, _ = prepare(recipe, print)
         self.network = Network(self.job, torch.channels_last if self.tuned else torch.contiguous_format)
         self.batches, self.is_mixed = Batches(self.job, self.network.maps_of), recipe.precision == "bfloat16"
         self.device, self.losses, self.times = "cuda" if torch.cuda.is_available() else "cpu", [], {}

@@ -15,16 +15,15 @@ def seconds() -> tuple[list[float], ...]:
     from raytrain.data.prefetcher import read_here
     from raytrain.devices import CPU
     from raytrain.distributed.context import DistributedContext
-    from raytrain.engine import preflight
     from raytrain.folders.control import Control
     from raytrain.folders.run import RunFolder
     from raytrain.recipe.loading import load_recipe
-    from raytrain.splits import datasets
+    from raytrain.runs.preparing import prepare
     from raytrain.storage import StoragePath
 
     task = {"type": "classification", "data": {"format": "shapes"}, "size": 64, "batch": 16}
     recipe = load_recipe({"steps": 1000, "encoder": ENCODER, "tasks": {"a": task}, "keep_checkpoints": 1})
-    job, _ = preflight.prepare_job(recipe, datasets.prepare_data(recipe, print), print)
+    job, _ = prepare(recipe, print)
     saves, pauses, losses = [], [], []
 
     def timed(work) -> float:

@@ -21,12 +21,10 @@ from raytrain.data.prefetcher import read_here
 from raytrain.devices import CPU
 from raytrain.distributed.context import DistributedContext
 from raytrain.encoders.base import Maps
-from raytrain.engine import preflight
 from raytrain.engine.streams import SampleStream
 from raytrain.engine.trainer import Trainer
 from raytrain.recipe.loading import load_recipe
-from raytrain.runs.defaults import with_defaults
-from raytrain.splits import datasets
+from raytrain.runs.preparing import prepare
 
 ENCODER = {"model": "resnet10t", "options": {"channels": [8, 8, 16, 16], "stem_width": 8}}
 # Registering a task type without a line here fails the shared tests, which so cover every type.
@@ -88,9 +86,7 @@ def train(out, keys, overrides=(), workers=0):
 
 
 def job_of(keys, overrides=()):
-    loaded = load_recipe(keys, overrides)
-    loaded = with_defaults(loaded, datasets.read_all(loaded, {}))
-    return preflight.prepare_job(loaded, datasets.prepare_data(loaded, print), print)[0]
+    return prepare(load_recipe(keys, overrides), print)[0]
 
 
 def weights(result):

@@ -84,13 +84,12 @@ def check(
 def _check(recipe: Recipe, display: Display, known: "dict[str, Dataset]", is_later_stage: bool) -> Check:
     from raytrain.cluster.worker import local_device
     from raytrain.engine import dry_run, preflight
-    from raytrain.runs.defaults import with_defaults
+    from raytrain.runs.preparing import prepare
     from raytrain.splits import datasets
     from raytrain.tasks.sketching import sketch
 
-    recipe = with_defaults(recipe, datasets.read_all(recipe, known), display.say)
-    data = datasets.prepare_data(recipe, display.say, known)
-    job, model = preflight.prepare_job(recipe, data, display.say, resuming=is_later_stage)
+    job, model = prepare(recipe, display.say, known, has_weights=is_later_stage)
+    recipe, data = job.recipe, job.data
     workers = usable_counts(recipe, *recipe.cluster.worker_range())[-1]
     preflight.refuse_unfit(job, model, workers)
     datasets.fill_caches(data, everything=True)

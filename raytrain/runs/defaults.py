@@ -23,6 +23,7 @@ _SAME_SHAPE = 1.1  # a ratio of aspect ratios
 _LONG_RUN, _MAX_STEPS, _MAX_BATCH_GROWTH = 10_000, 30_000, 4
 _CLIP = 5.0
 _FRAMES_MEASURED = 100
+_WITHOUT_EFFECT: tuple[object, ...] = (0, 1, {}, "stretch")
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,8 @@ class _Member:
         """A format that lacks them is refused later, with the reason."""
         return "image" in self.dataset.train.column_names
 
-    @property
-    def samples_to_see(self) -> float:
-        return self.defaults.epochs * len(self.dataset.train)
+    def steps_at(self, batch: float) -> int:
+        return max(self.defaults.fewest_steps, int(round(self.defaults.epochs * len(self.dataset.train) / batch, -2)))
 
 
 def with_defaults(recipe: Recipe, datasets: Mapping[str, Dataset], say: Callable[[str], None] | None = None) -> Recipe:
@@ -46,11 +46,9 @@ def with_defaults(recipe: Recipe, datasets: Mapping[str, Dataset], say: Callable
     if not recipe.open_keys:
         return recipe
     chosen = chosen_keys(recipe, datasets)
-    # What only leaves a feature off is no news.
-    if say and (
-        told := {key: value for key, value in chosen.items() if value is False or value not in (0, 1, {}, "stretch")}
-    ):
-        say(f"Chosen from the data: {yaml_text.dump(told, on_one_line=True).strip()[1:-1]}")
+    news = {key: value for key, value in chosen.items() if value is False or value not in _WITHOUT_EFFECT}
+    if say and news:
+        say(f"Chosen from the data: {yaml_text.dump(news, on_one_line=True).strip()[1:-1]}")
     return load_recipe(recipe.provisional_keys(), chosen)
 
 
@@ -66,15 +64,13 @@ def chosen_keys(recipe: Recipe, datasets: Mapping[str, Dataset]) -> dict[str, An
         prefix, sharing = recipe.input_key(names[0]), [members[name] for name in names]
         is_open = {key.removeprefix(f"{prefix}.") for key in recipe.open_keys if key.startswith(f"{prefix}.")}
         image_sets = _image_sets(sharing) if "batch" in is_open or "steps" in recipe.open_keys else 1
-        keys = (
-            _input(sharing, is_open, image_sets)
-            if all(member.spec.type in registry.TASK_TYPES for member in sharing)
-            else {}
-        )
-        chosen |= {f"{prefix}.{key}": value for key, value in (keys | ({"augment": False} if freezes else {})).items()}
-        own_batch = keys.get("batch", sharing[0].spec.batch) / image_sets
-        steps = max(steps, *(max(m.defaults.fewest_steps, round(m.samples_to_see / own_batch, -2)) for m in sharing))
-    chosen |= {"steps": min(int(steps), _MAX_STEPS)} | ({"freeze": ["encoder"]} if freezes else {})
+        are_built_in = all(member.spec.type in registry.TASK_TYPES for member in sharing)
+        keys = _input(sharing, is_open, image_sets) if are_built_in else {}
+        keys |= {"augment": False} if freezes else {}
+        chosen |= {f"{prefix}.{key}": value for key, value in keys.items()}
+        batch_per_task = keys.get("batch", sharing[0].spec.batch) / image_sets
+        steps = max(steps, *(member.steps_at(batch_per_task) for member in sharing))
+    chosen |= {"steps": min(steps, _MAX_STEPS)} | ({"freeze": ["encoder"]} if freezes else {})
     return {key: value for key, value in chosen.items() if key in recipe.open_keys}
 
 
@@ -117,24 +113,31 @@ def _input(members: Sequence[_Member], is_open: set[str], image_sets: int) -> di
         spare = 1 - lead.spec.augment.mixup - lead.spec.augment.cutmix
         keys["augment.mosaic"] = max(0, min(spare, max(member.defaults.mosaic or 0 for member in members)))
     if lead.defaults.pixels and lead.spec.uses_encoder and is_open & {"size", "fit"} and (frames := _frames(members)):
-        aspects = [width / height for height, width in frames]
         may_pad = all(member.spec.can_letterbox and not _stretches_masks(member.dataset) for member in members)
-        wants_pad = any(member.defaults.keeps_shapes for member in members) and max(aspects) > _SAME_SHAPE * min(
-            aspects
-        )
-        keys["fit"] = "letterbox" if may_pad and wants_pad else "stretch"
+        wants_pad = any(member.defaults.keeps_shapes for member in members) and _differ_in_shape(frames)
+        keys["fit"] = lead.spec.fit if "fit" not in is_open else "letterbox" if may_pad and wants_pad else "stretch"
         if not (lead.spec.crop or lead.spec.augment.trim):  # these count pixels of the field's default size
-            is_padded = (keys["fit"] if "fit" in is_open else lead.spec.fit) == "letterbox"
-            aspect = statistics.geometric_mean(aspects) if is_padded else statistics.median_low(aspects)
-            pixels = min(lead.defaults.pixels, statistics.median_low(map(math.prod, frames)))
-            sides = math.sqrt(pixels / aspect), math.sqrt(pixels * aspect)
-            keys["size"] = [max(2, round(side / _SIDE_UNIT)) * _SIDE_UNIT for side in sides]
+            keys["size"] = _size(frames, lead.defaults.pixels, is_padded=keys["fit"] == "letterbox")
     return keys
+
+
+def _differ_in_shape(frames: Sequence[tuple[int, int]]) -> bool:
+    aspects = [width / height for height, width in frames]
+    return max(aspects) > _SAME_SHAPE * min(aspects)
+
+
+def _size(frames: Sequence[tuple[int, int]], most_pixels: int, is_padded: bool) -> list[int]:
+    """A padded canvas lies between the images' shapes. Otherwise it is the usual one."""
+    aspects = [width / height for height, width in frames]
+    aspect = statistics.geometric_mean(aspects) if is_padded else statistics.median_low(aspects)
+    pixels = min(most_pixels, statistics.median_low(map(math.prod, frames)))
+    sides = math.sqrt(pixels / aspect), math.sqrt(pixels * aspect)
+    return [max(2, round(side / _SIDE_UNIT)) * _SIDE_UNIT for side in sides]
 
 
 def _batch(lead: _Member, image_sets: int) -> int:
     batch = lead.defaults.batch
-    while lead.samples_to_see / batch > _LONG_RUN and batch < _MAX_BATCH_GROWTH * lead.defaults.batch:
+    while lead.steps_at(batch) > _LONG_RUN and batch < _MAX_BATCH_GROWTH * lead.defaults.batch:
         batch *= 2
     batch = min(batch, 2 ** int(math.log2(lead.defaults.max_batch or max(8, len(lead.dataset.train)))))
     unit = lead.spec.micro_batch or 1

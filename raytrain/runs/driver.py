@@ -23,7 +23,7 @@ from raytrain.recipe.changes import continuing
 from raytrain.recipe.fields import flatten
 from raytrain.recipe.schema import TIME_TO_TARGET, Recipe
 from raytrain.runs import records
-from raytrain.runs.defaults import with_defaults
+from raytrain.runs.preparing import prepare
 from raytrain.signals import Signals
 from raytrain.splits import datasets
 from raytrain.tracking.display import Display, duration
@@ -42,7 +42,7 @@ class Driver:
         known: dict[str, Dataset] | None = None,
     ) -> None:
         """`known` are datasets that have been read already."""
-        self.recipe, self.run, self.display, self.known = recipe, run, display, {} if known is None else known
+        self.recipe, self.run, self.display, self.known = recipe, run, display, known
         self.address = session.cluster_address(address)
         self.control = Control(run)
         self.signals = Signals()
@@ -57,9 +57,8 @@ class Driver:
             checkpoint = run.to_resume(say) if claimed else None
             if run.has_progress():
                 self.recipe = continuing(self.recipe, flatten(run.recipe_keys()))
-            self.recipe = with_defaults(self.recipe, datasets.read_all(self.recipe, self.known), say)
-            data = datasets.prepare_data(self.recipe, say, self.known, checkpoint)
-            job, model = preflight.prepare_job(self.recipe, data, say, resuming=checkpoint is not None)
+            job, model = prepare(self.recipe, say, self.known, checkpoint)
+            self.recipe = job.recipe
             defaults = preflight.harmless_counts(job, model)
             request = resources.private_request(job.recipe, defaults=defaults) if self._is_private else None
             preflight.refuse_unfit(job, model, request.most if request else self._counts()[-1])

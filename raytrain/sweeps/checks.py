@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-from raytrain.data.samples import Dataset
 from raytrain.engine import preflight
 from raytrain.engine.job import Job
 from raytrain.errors import InputError, suggest
@@ -13,8 +12,7 @@ from raytrain.plan.sharding import refuse_unshared
 from raytrain.recipe.loading import load_recipe
 from raytrain.recipe.schema import TIME_TO_TARGET, Recipe
 from raytrain.recipe.sweep import Sweep
-from raytrain.runs.defaults import with_defaults
-from raytrain.splits import datasets
+from raytrain.runs.preparing import prepare
 from raytrain.sweeps.objective import Scorer, scorer_of
 
 _VALIDATIONS_FOR_A_SCHEDULER = 8
@@ -51,9 +49,7 @@ def first_job(sweep: Sweep, recipe: Recipe, say: Callable[[str], None]) -> tuple
     if recipe.stages:
         raise InputError("a sweep trains one stage: set stages={} and give that stage's keys and a warm_start")
     first = load_recipe(recipe, search.random_config(sweep.space, recipe.seed, 0))
-    known: dict[str, Dataset] = {}
-    first = with_defaults(first, datasets.read_all(first, known))
-    job, model = preflight.prepare_job(first, datasets.prepare_data(first, say, known), say)
+    job, model = prepare(first, say)
     preflight.refuse_unfit(job, model, sweep.workers)
     return job, scorer_of(sweep, directions(job.tasks), headlines(job.tasks))
 

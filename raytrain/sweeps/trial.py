@@ -26,8 +26,7 @@ from raytrain.folders.run import RunFolder
 from raytrain.folders.sweep import SweepFolder
 from raytrain.recipe.loading import load_recipe
 from raytrain.runs import records
-from raytrain.runs.defaults import with_defaults
-from raytrain.splits import datasets
+from raytrain.runs.preparing import prepare
 from raytrain.sweeps.objective import Scorer
 from raytrain.sweeps.population import Segment
 from raytrain.tracking.report import write_report
@@ -95,10 +94,8 @@ class TrialActor(tune.Trainable):
 
     def _prepared(self, segment: Segment, run: RunFolder) -> Job:
         recipe = load_recipe(self.context.recipe, segment.overrides)
-        recipe = with_defaults(recipe, datasets.read_all(recipe, self.datasets))
         checkpoint = run.to_resume()
-        data = datasets.prepare_data(recipe, print, self.datasets, checkpoint)
-        job, model = preflight.prepare_job(recipe, data, print, resuming=checkpoint is not None)
+        job, model = prepare(recipe, print, self.datasets, checkpoint)
         preflight.refuse_unfit(job, model, self.context.request.most)
         records.claim(run, job, checkpoint)
         return job
