@@ -43,7 +43,7 @@ bench-gpu: install
 
 bench-parts: install
 	$(RUN) $(BIN)/python -m benchmarks.batches $(DATA)/market1501
-	$(RUN) $(BIN)/python -m benchmarks.mining $(DATA)/market1501
+	$(RUN) $(BIN)/python -m benchmarks.mining_step $(DATA)/market1501
 	$(RUN) $(BIN)/python -m benchmarks.sweeps
 	$(RUN) $(BIN)/python -m benchmarks.scale
 	$(RUN) $(BIN)/python -m benchmarks.init_speed
