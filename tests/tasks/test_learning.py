@@ -55,6 +55,8 @@ def test_every_task_type_beats_chance_and_draws_a_preview(tmp_path, kind):
 
     metric_names = job_of(keys).tasks["a"].metric_names
     assert metric_names[0] == case.metric
-    declared = {f"val/a/{name}" for name in metric_names if "/" not in name} - {"val/a/ap_large"}  # no shape is
+    declared = {f"val/a/{name}" for name in metric_names if "/" not in name}
+    # No shape is a large object, and there are more than two of them.
+    declared -= {"val/a/ap_large"} | ({"val/a/average_precision"} if kind == "classification" else set())
     assert {name for name in result.metrics if name.count("/") < 3} == declared | {"val/a/samples", "val/score"}
     assert (tmp_path / f"previews/a-{case.steps:08d}.png").stat().st_size > 1000

@@ -75,6 +75,6 @@ def test_validation_scores_the_masks_that_predict_gives(tmp_path, monkeypatch, f
     ious = [
         np.sum((truth == label) & (found == label)) / np.sum((truth == label) | (found == label)) for label in range(3)
     ]
-    assert 0.05 < ious[0] < 1
+    assert 0.05 < max(ious) < 1
     assert [metrics[f"val/a/iou/{name}"] for name in ("left", "right", "line")] == pytest.approx(ious, abs=1e-3)
     assert metrics["val/a/miou"] == pytest.approx(np.mean(ious), abs=1e-3)

@@ -38,13 +38,7 @@ def test_one_run_is_one_mlflow_run_with_each_step_once(tmp_path, mlflow_client):
     (run,) = mlflow_client.search_runs([mlflow_client.get_experiment_by_name("mine").experiment_id])
     assert (run.info.run_id, run.info.status) == (result.mlflow_run_id, "FINISHED")
     assert (run.data.params["tasks.shape.batch"], run.data.tags["steps"]) == ("8", "10")
-    assert [point.step for point in mlflow_client.get_metric_history(run.info.run_id, "train/shape/loss")] == [
-        2,
-        4,
-        6,
-        8,
-        10,
-    ]
+    assert [step for step, _ in history(mlflow_client, run.info.run_id, "train/shape/loss")] == [2, 4, 6, 8, 10]
     assert run.data.metrics["val/shape/accuracy"] == result.metrics["val/shape/accuracy"]
     artifacts = Path(run.info.artifact_uri.removeprefix("file://"))
     for stored, source in {
@@ -73,7 +67,7 @@ def test_without_its_mlflow_server_a_run_finishes_and_later_catches_up(tmp_path,
     assert "MLflow is not up to date" in printed
     assert "hunter2" not in printed
     run_id = raytrain.resume(tmp_path / "run", quiet=True).mlflow_run_id
-    assert [point.step for point in mlflow_client.get_metric_history(run_id, "train/shape/loss")] == [2, 4, 6]
+    assert [step for step, _ in history(mlflow_client, run_id, "train/shape/loss")] == [2, 4, 6]
 
 
 def test_steps_that_are_trained_again_get_their_new_values(tmp_path, mlflow_client, without_model):
