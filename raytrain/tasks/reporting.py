@@ -9,9 +9,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
-import torch
 from PIL import Image
-from torch.nn import functional
 
 from raytrain.data.tiles import Tile
 from raytrain.storage import StoragePath
@@ -89,11 +87,6 @@ def nested(kind: pa.DataType, depth: int) -> pa.DataType:
 def png(image: Image.Image) -> bytes:
     image.save(buffer := io.BytesIO(), "PNG", compress_level=1)
     return buffer.getvalue()
-
-
-def resized(maps: np.ndarray, frame: tuple[int, int]) -> np.ndarray:
-    """C x H x W values, at an image's own size."""
-    return functional.interpolate(torch.from_numpy(maps)[None], frame, mode="bilinear")[0].numpy()
 
 
 def write_lines(file: StoragePath, lines: Iterable[str]) -> None:
